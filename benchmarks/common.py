@@ -10,13 +10,17 @@ import jax
 import numpy as np
 
 from devplace._cli import machine
+from devplace._cli.accelerator import NoAccelerator, ensure_accelerator
 from devplace._report import display
 from devplace._report.timing import interleaved, short_time
 
 
 def start() -> None:
     jax.config.update("jax_num_cpu_devices", 2)
-    machine.ensure_accelerator()
+    try:
+        ensure_accelerator()
+    except NoAccelerator as failure:
+        sys.exit(display.paragraph(str(failure)))
 
 
 @dataclasses.dataclass

@@ -1,5 +1,7 @@
 """For tests of programs that use devplace, on machines without a GPU."""
 
+from typing import Literal
+
 from devplace._compat import standin
 from devplace._core import sites
 from devplace._core.errors import error
@@ -11,19 +13,34 @@ from devplace._split.steps import Call, walk
 __all__ = ["assert_runs_on", "assert_transfers", "simulate_accelerator"]
 
 
-def simulate_accelerator(devices: int = 2) -> None:
+def simulate_accelerator(devices: int = 2, like: Literal["cuda", "metal"] | None = None) -> None:
     """Make a stand-in accelerator JAX's default backend. Call it before JAX uses any device.
 
     ```python
     # conftest.py
-    devplace.testing.simulate_accelerator()
+    devplace.testing.simulate_accelerator(like="cuda")
     ```
 
     The stand-in is a second CPU client, named `"sim"`; the target `"gpu"` finds it too. As with
     CUDA, one `jax.jit` cannot mix it with `"cpu"`, and it lacks `schur` and `hessenberg`. It says
-    nothing about a GPU's speed. Calling this again does nothing.
+    nothing about a GPU's speed. `like` makes it stricter:
+
+    - `"cuda"`: its devices say `"gpu"`, a launch holds the calling thread, reading its memory
+      copies, a callback may not use it, `jax.export` sees an accelerator, and float32 products at
+      default precision round as TF32.
+    - `"metal"`: it has no callbacks, float64, complex numbers or LAPACK.
+
+    Calling this again does nothing, unless it asks for another `like`, which is an error.
     """
+    if not (like is None or (isinstance(like, str) and like in standin.LIKES)):
+        raise error(f'like must be "cuda", "metal" or None, but got {like!r}.')
     if standin.is_installed():
+        if like not in (None, standin.like()):
+            raise error(
+                f"this asks for like={like!r}, but the stand-in was already made with"
+                f" like={standin.like()!r}, and a process can have only one. Change the first call"
+                " of simulate_accelerator, or run this in a process of its own."
+            )
         return
     if not isinstance(devices, int) or devices < 1:
         raise error(f"devices must be a positive whole number, but got {devices!r}.")
@@ -33,7 +50,7 @@ def simulate_accelerator(devices: int = 2) -> None:
             " it before anything makes an array or lists devices, such as at the top of"
             " conftest.py."
         )
-    standin.install(devices)
+    standin.install(devices, like)
 
 
 def assert_runs_on(plan: Plan, primitive: str, target: Target) -> None:

@@ -1,4 +1,7 @@
-"""The default backend is a real GPU where there is one, and the stand-in otherwise.
+"""The default backend is a real GPU where there is one, and the CUDA-like stand-in otherwise.
+
+DEVPLACE_STAND_IN=1 chooses the stand-in on any machine, and DEVPLACE_TEST_DEVICES=1 gives it one
+device, as most machines with a GPU have.
 
 In most tests `log1p` marks work that must run on the CPU, and `tanh` work that must stay home.
 """
@@ -12,11 +15,15 @@ import jax
 import pytest
 import support
 
-from devplace._cli.machine import ensure_accelerator
+from devplace._cli.accelerator import NoAccelerator, ensure_accelerator
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", "highest")
-ensure_accelerator()
+try:
+    ensure_accelerator(int(os.environ.get("DEVPLACE_TEST_DEVICES", "2")))
+    obstacle = None
+except NoAccelerator as failure:
+    obstacle = str(failure)
 support.verify_every_plan()
 
 patient = hypothesis.settings(
@@ -25,6 +32,11 @@ patient = hypothesis.settings(
 hypothesis.settings.register_profile("thorough", patient, max_examples=3000, derandomize=False)
 hypothesis.settings.register_profile("quick", patient, max_examples=25, derandomize=True)
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_configure():
+    if obstacle:
+        raise pytest.UsageError(obstacle)
 
 
 @pytest.fixture

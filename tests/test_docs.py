@@ -11,7 +11,6 @@ from scipy.sparse.linalg import spsolve
 from support import normal
 
 import devplace
-from devplace._report.display import is_stand_in
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in manual.ROOT.glob("docs/*.md"))]
 PUBLIC = {
@@ -25,8 +24,8 @@ PUBLIC = {
 @pytest.fixture(autouse=True)
 def scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if not is_stand_in():
-        monkeypatch.setattr(devplace.testing, "simulate_accelerator", mock.Mock())
+    # The examples run on the accelerator that the tests have already chosen.
+    monkeypatch.setattr(devplace.testing, "simulate_accelerator", mock.Mock())
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from typing import Any
 import jax
 
 from devplace._cli import machine, results
+from devplace._cli.accelerator import ensure_accelerator
 from devplace._cli.measure import VARIANTS, Case, Result, measure
 from devplace._cli.workloads import WORKLOADS, Shape
 from devplace._core import sites
@@ -183,7 +184,7 @@ def _sweep(
 def run(options: argparse.Namespace) -> int:
     cases, done = cases_of(options), list[Result]()
     _check_outputs(options)
-    machine.ensure_accelerator()
+    ensure_accelerator()
     _check_memory(cases)
 
     def save() -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 import devplace
 from devplace._cli import machine
+from devplace._cli.accelerator import ensure_accelerator
 from devplace._report import display
 from devplace._report.timing import interleaved, short_time
 
@@ -25,7 +26,7 @@ def gradient(pinv: Callable[[jax.Array], jax.Array]) -> Callable[[jax.Array], ja
 
 
 def run(shape: tuple[int, ...] = SHAPE, budget: float = 3.0) -> int:
-    machine.ensure_accelerator()
+    ensure_accelerator()
     data = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     x, x_on_cpu = jnp.asarray(data), devplace.transfer(data, "cpu")
     plain = jax.jit(gradient(jnp.linalg.pinv))
@@ -56,5 +57,5 @@ def run(shape: tuple[int, ...] = SHAPE, budget: float = 3.0) -> int:
     ]
     print(display.table(["", "median", "spread", "against placed"], rows, [1, 2, 3]))
     if display.is_stand_in():
-        print(f"\n{display.paragraph(f'There is no GPU here. {display.STAND_IN}')}")
+        print(f"\n{display.paragraph(f'No GPU was used. {display.STAND_IN}')}")
     return 0 if agrees else 1

@@ -6,19 +6,11 @@ import platform
 from typing import Any
 
 import jax
-import jax.extend.backend
 
 import devplace
 from devplace._core import sites
 from devplace._report import display
 from devplace._split.describe import short_bytes
-
-
-def ensure_accelerator() -> None:
-    """Use the real accelerator if there is one, and the stand-in otherwise."""
-    if sites.platform_of(jax.devices()[0]) == "cpu":
-        jax.extend.backend.clear_backends()
-        devplace.testing.simulate_accelerator()
 
 
 def _first_line(path: str, prefix: str = "") -> str:
@@ -37,7 +29,7 @@ def cpu_name() -> str:
 
 def memory_of(device: jax.Device) -> int | None:
     """The bytes that a device can hold, if that is known."""
-    if device.platform != "cpu":
+    if device.device_kind != "cpu":  # The stand-in says that it is a GPU, but is of this kind.
         return (device.memory_stats() or {}).get("bytes_limit")
     if not hasattr(os, "sysconf"):
         return None
@@ -71,7 +63,7 @@ def print_devices() -> None:
     rows = []
     for device in sites.local_devices():
         memory = memory_of(device)
-        kind = cpu_name() if device.platform == "cpu" else device.device_kind
+        kind = cpu_name() if device.device_kind == "cpu" else device.device_kind
         default = "default" if device == sites.default_device() else ""
         rows.append([sites.name_of(device), kind, short_bytes(memory) if memory else "", default])
     print(display.table(["target", "device", "memory", ""], rows, [2]))

@@ -57,7 +57,12 @@ def measure(case: Case, budget: float) -> Result:
             calls, firsts = {}, {}
             for variant in group:
                 try:
-                    call, start = _call(variant, workload, case.mode, data), time.perf_counter()
+                    fun = jitted(variant, workload, case.mode)
+                    x = devplace.transfer(data, "cpu" if variant == "cpu" else "default")
+                    call, start = functools.partial(fun, x), time.perf_counter()
+                    if would_abort(variant, fun, x):
+                        failures[variant] = "compute_on cannot call LAPACK on CUDA: XLA aborts"
+                        continue
                     results[variant] = jax.block_until_ready(call())
                     calls[variant], firsts[variant] = call, time.perf_counter() - start
                 except Exception as failure:
@@ -72,7 +77,8 @@ def measure(case: Case, budget: float) -> Result:
     return Result(case, timings, failures)
 
 
-def _call(variant: str, workload: Workload, mode: str, data: np.ndarray) -> Callable[[], Any]:
+def jitted(variant: str, workload: Workload, mode: str) -> Callable[..., Any]:
+    """The function of one array that is timed for a variant."""
     wrappers: dict[str, Callable[[Any], Any]] = {
         "placed": devplace.on("cpu"),
         "pure_callback": functools.partial(_by_callback, workload),
@@ -80,8 +86,17 @@ def _call(variant: str, workload: Workload, mode: str, data: np.ndarray) -> Call
     }
     program = workload.program(wrappers.get(variant, lambda f: f)(workload.in_jax))
     fun = program if mode == "value" else jax.grad(lambda x: loss(program(x)))
-    x = devplace.transfer(data, "cpu" if variant == "cpu" else "default")
-    return functools.partial(devplace.jit(fun) if variant == "placed" else jax.jit(fun), x)
+    return devplace.jit(fun) if variant == "placed" else jax.jit(fun)
+
+
+def would_abort(variant: str, fun: Any, x: jax.Array | jax.ShapeDtypeStruct) -> bool:
+    """Whether compiling a variant for the device of `x` would end the process.
+
+    A GPU's plugin compiles the host's part of a `compute_on` program too, but has no LAPACK. It
+    fails a C++ check, which Python cannot catch.
+    """
+    on_gpu = x.sharding is not None and any(d.platform == "gpu" for d in x.sharding.device_set)
+    return variant == "compute_on" and on_gpu and "@lapack_" in fun.lower(x).as_text()
 
 
 def _by_callback(workload: Workload, operation: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from devplace._core import sites
+from devplace._compat import standin
 from devplace._core.errors import error
 from devplace._split.describe import WIDTH
 
@@ -21,8 +21,7 @@ STAND_IN = (
 
 
 def is_stand_in() -> bool:
-    default = jax.devices()[0]
-    return default.platform == "cpu" and sites.platform_of(default) != "cpu"
+    return standin.owns(jax.devices()[0])
 
 
 def paragraph(text: str) -> str:

@@ -1,0 +1,82 @@
+"""What the stand-in can lower and compile: the CPU's rules, less what a real backend lacks."""
+
+import dataclasses
+import functools
+import re
+import types
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax._src import callback
+from jax._src.interpreters import mlir
+from jax._src.lib import xla_client
+from jax._src.lib.mlir.dialects import hlo
+
+from devplace._compat.standin import identity
+from devplace._compat.standin.identity import NAME
+
+MISSING_ON_CUDA = {"schur", "hessenberg"}
+MISSING_ON_METAL = MISSING_ON_CUDA | set(
+    "cholesky eig eigh geqp3 geqrf householder_product lu ormqr svd triangular_solve tridiagonal"
+    " tridiagonal_solve debug_callback debug_print".split()
+)
+
+# Without a platform's own rule, JAX lowers some decompositions to operations that it expects the
+# compiler to expand. So those fail when they are compiled, as the dtypes do.
+_REJECTED_BY_METAL = re.compile(
+    r"(?<=[<x])f64(?=>)|complex<f\d+>|stablehlo\.(cholesky|triangular_solve)"
+    r"|(?<=custom_call @)(lapack_\w+|Qr|ProductOfElementaryHouseholderReflectors)\b"
+)
+
+
+def borrow_lowerings(without: Collection[str]) -> None:
+    tables = mlir._platform_specific_lowerings
+    tables[NAME].update({p: rule for p, rule in tables["cpu"].items() if p.name not in without})
+    mlir._platforms_with_donation.append(NAME)
+
+
+def borrow_callbacks(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Lower host callbacks as the CPU does, with each function passed through `wrap`."""
+    real = callback.emit_python_callback
+    # JAX checks that the backend matches the platform, and has no other use for it here.
+    as_cpu = {"platforms": ("cpu",), "backend": types.SimpleNamespace(platform="cpu")}
+
+    def emit(ctx: Any, fun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if tuple(ctx.module_context.platforms) == (NAME,):
+            ctx, fun = ctx.replace(module_context=ctx.module_context.replace(**as_cpu)), wrap(fun)
+        return real(ctx, fun, *args, **kwargs)
+
+    callback.emit_python_callback = emit
+
+
+def round_products_as_tf32() -> None:
+    """At default precision, keep ten bits of each float32 operand's mantissa."""
+    table = mlir._platform_specific_lowerings[NAME]
+    for primitive in (lax.dot_general_p, lax.conv_general_dilated_p):
+        entry = table[primitive]
+        table[primitive] = dataclasses.replace(entry, rule=functools.partial(_as_tf32, entry.rule))
+
+
+def _as_tf32(rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) -> Any:
+    defaults = None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT
+    if params["precision"] in defaults and all(a.dtype == np.float32 for a in ctx.avals_in):
+        exponent, mantissa = mlir.i32_attr(8), mlir.i32_attr(10)
+        operands = tuple(hlo.reduce_precision(x, exponent, mantissa) for x in operands)
+    return rule(ctx, *operands, **params)
+
+
+def reject_what_metal_lacks() -> None:
+    """Fail as a plugin's compiler does: after JAX has lowered the program without complaint."""
+    real = xla_client.Client.compile_and_load
+
+    def compile_and_load(client: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+        if client is identity.client and (found := _REJECTED_BY_METAL.search(str(module))):
+            raise jax.errors.JaxRuntimeError(
+                f"UNIMPLEMENTED: the stand-in for Metal cannot compile {found[0]}."
+            )
+        return real(client, module, *args, **kwargs)
+
+    xla_client.Client.compile_and_load = compile_and_load
