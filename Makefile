@@ -3,7 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 JAX ?= jax
 # The extra for the NVIDIA driver, if there is one. `GPU=` leaves it out.
-GPU ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA Version: (12|13).*/cuda\1/p')
+GPU ?= $(shell nvidia-smi 2>/dev/null | sed -nE \
+	's/.*CUDA (UMD )?Version: *12.*/cuda12/p; s/.*CUDA (UMD )?Version: *1[3-9].*/cuda13/p' | head -1)
 
 EXTRAS_demo =
 EXTRAS_test = test
@@ -28,7 +29,7 @@ lint: $(VENV)-dev/ready
 	$(VENV)-dev/bin/mypy
 
 report: $(VENV)-dev/ready
-	$(VENV)-dev/bin/python benchmarks/report.py
+	$(VENV)-dev/bin/python benchmarks/report.py $(REPORT)
 
 $(VENV)-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

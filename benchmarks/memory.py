@@ -1,6 +1,8 @@
 """Time and memory beside plain JAX. Each variant runs in a fresh process, in turns.
 
-`python benchmarks/memory.py [WORD ...]` picks rows. Linux only.
+`python benchmarks/memory.py [WORD ...]` picks rows, and `--once` runs each once instead of three
+times. "peak" is the growth of the host's memory. On a GPU, "GPU peak" is the most that its
+allocator held during the process, arguments included. Linux only.
 """
 
 import functools
@@ -107,6 +109,7 @@ def measure(case, variant):
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Reset the peak.
     first = seconds(call)
     peak = status("VmHWM") - before
+    on_gpu = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", -1)
     seconds(call, 8)
     faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     warm = statistics.median(seconds(call) for _ in range(20))
@@ -114,28 +117,31 @@ def measure(case, variant):
     answer = [float(np.abs(y).sum(dtype=float)) for y in jax.tree.leaves(call())]
     has_temporaries = hasattr(f, "lower") and "table" not in case
     temp = f.lower(*args).compile().memory_analysis().temp_size_in_bytes if has_temporaries else -1
-    print(
-        json.dumps(dict(first=first, warm=warm, peak=peak, temp=temp, faults=faults, answer=answer))
-    )
+    sizes = dict(peak=peak, on_gpu=on_gpu, temp=temp)
+    print(json.dumps(dict(first=first, warm=warm, faults=faults, answer=answer, **sizes)))
 
 
-def main(words):
-    rows = []
+def main(arguments):
+    # Otherwise this process would take most of a GPU's memory from those that it starts.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    common.start()
+    has_gpu = "peak_bytes_in_use" in (jax.devices()[0].memory_stats() or {})
+    rows, words = [], [word for word in arguments if word != "--once"]
     for case, (_, variants) in CASES.items():
         if words and not any(word in case for word in words):
             continue
         runs = {variant: [] for variant in variants}
-        for variant in variants * 3:
+        for variant in variants * (1 if "--once" in arguments else 3):
             command = [sys.executable, __file__, "--one", case, variant]
             env = os.environ | ({"MALLOC_ARENA_MAX": "1"} if "1 arena" in variant else {})
             runs[variant].append(json.loads(subprocess.check_output(command, env=env)))
         for variant, found in runs.items():
             common.assert_close(found[0]["answer"], runs["jax.jit"][0]["answer"], 1e-3)
-            first, warm, peak, temp, faults = (
+            first, warm, peak, on_gpu, temp, faults = (
                 statistics.median(r[k] for r in found)
-                for k in ("first", "warm", "peak", "temp", "faults")
+                for k in ("first", "warm", "peak", "on_gpu", "temp", "faults")
             )
-            sizes = short_bytes(peak), short_bytes(temp) if temp >= 0 else ""
+            sizes = [short_bytes(n) if n >= 0 else "" for n in (peak, *[on_gpu] * has_gpu, temp)]
             rows.append(
                 [
                     case * (variant == variants[0]),
@@ -146,10 +152,8 @@ def main(words):
                     f"{faults:,.0f}",
                 ]
             )
-    common.start()
-    common.report(
-        ["work", "variant", "first call", "warm", "peak", "temporary", "faults"], rows, range(2, 7)
-    )
+    header = ["work", "variant", "first call", "warm", "peak", *["GPU peak"] * has_gpu]
+    common.report([*header, "temporary", "faults"], rows, range(2, 7 + has_gpu))
 
 
 if __name__ == "__main__":

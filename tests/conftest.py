@@ -26,6 +26,9 @@ except NoAccelerator as failure:
     obstacle = str(failure)
 support.verify_every_plan()
 
+# It needs the CUDA plugin, so it runs only when it is named, as by `make test-h100`.
+collect_ignore = ["test_h100.py"]
+
 patient = hypothesis.settings(
     deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
@@ -34,9 +37,22 @@ hypothesis.settings.register_profile("quick", patient, max_examples=25, derandom
 hypothesis.settings.load_profile("quick")
 
 
-def pytest_configure():
+def pytest_addoption(parser):
+    parser.addoption("--every", type=int, default=1, metavar="N", help="run every Nth test")
+
+
+def pytest_configure(config):
     if obstacle:
         raise pytest.UsageError(obstacle)
+    if config.getoption("every") < 1:
+        raise pytest.UsageError("--every must be 1 or more.")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    step = config.getoption("every")
+    config.hook.pytest_deselected(items=[item for i, item in enumerate(items) if i % step])
+    items[:] = items[::step]
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import pytest
 from support import X, assert_same, check, everywhere, normal, python, total
 
 import devplace
+from devplace._compat import standin
 from devplace._report.display import is_stand_in
 from devplace._run import hops
 
@@ -82,4 +83,5 @@ def test_copies_on_a_hop_on_the_stand_in(home, cpu):
         moved = hops.hop(x.aval, source, destination)(x).block_until_ready()
         return int(moved.unsafe_buffer_pointer() != x.unsafe_buffer_pointer())
 
-    assert [copies(home, cpu), copies(cpu, home), copies(home, jax.devices()[1])] == [0, 0, 1]
+    assert [copies(home, cpu), copies(cpu, home)] == [int(standin.SEES_EVERY_READ), 0]
+    assert [copies(home, other) for other in jax.devices()[1:]] == [1] * (jax.device_count() - 1)

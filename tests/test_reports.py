@@ -33,7 +33,9 @@ def test_profile_counts_crossings_and_names_dead_regions(tmp_path, xla):
     assert report.dead == [f"{__file__}:{looping.__code__.co_firstlineno + 1}"]
     (loop,) = [row for row in report.steps if row["kind"] == "loop"]
     assert [row["calls"] for row in loop["bodies"][0]] == [7] * 4
-    assert all(row["memory"] >= 16 for row in loop["bodies"][0] if row["kind"] == "segment")
+    assert [row["memory"] >= 16 for row in loop["bodies"][0] if row["kind"] == "segment"] == [
+        True
+    ] * 2
     text = str(report)
     assert "crosses devices 14 times" in text and "dead code" in text
     assert max(map(len, text.splitlines())) <= 80

@@ -42,7 +42,7 @@ def ensure_accelerator(devices: int = 2) -> None:
             raise _unusable(f"JAX cannot use this machine's GPU ({driver}).", failures + errors)
     if standin.is_too_late():
         jax.extend.backend.clear_backends()
-    devplace.testing.simulate_accelerator(devices)
+    devplace.testing.simulate_accelerator(devices, like="cuda")
 
 
 def _is_stand_in_wanted() -> bool:

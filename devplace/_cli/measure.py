@@ -66,7 +66,7 @@ def measure(case: Case, budget: float) -> Result:
                     results[variant] = jax.block_until_ready(call())
                     calls[variant], firsts[variant] = call, time.perf_counter() - start
                 except Exception as failure:
-                    failures[variant] = _reason(failure)
+                    failures[variant] = reason(failure)
             for name, timing in interleaved(calls, budget * len(group) / len(VARIANTS)).items():
                 timings[name] = dataclasses.replace(timing, first=firsts[name])
         is_right = (_value_check if case.mode == "value" else _gradient_check)(workload, data)
@@ -140,7 +140,8 @@ def _gradient_check(workload: Workload, data: np.ndarray) -> Callable[[Any, floa
     return check
 
 
-def _reason(failure: Exception) -> str:
+def reason(failure: Exception) -> str:
+    """A footnote for a variant that failed."""
     text = str(failure).strip()
     if "callbacks do not support JVP" in text:
         return "pure_callback has no derivative"
