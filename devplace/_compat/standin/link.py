@@ -117,12 +117,7 @@ def _refuse_in_callback(action: str) -> None:
         )
 
 
-def _watch_reads() -> None:
-    cls = array.ArrayImpl
-    names = "_to_np_array_did_copy", "_single_device_array_to_np_array_did_copy"
-    name = next(name for name in names if hasattr(cls, name))
-    real_read = getattr(cls, name)
-
+def _watched(real_read: Callable[[Any], Any]) -> Callable[[Any], tuple[np.ndarray, bool]]:
     def read(x: Any) -> tuple[np.ndarray, bool]:
         if not identity.holds(x):
             return real_read(x)
@@ -137,12 +132,20 @@ def _watch_reads() -> None:
             value.setflags(write=False)
         return value, is_copy
 
-    setattr(cls, name, read)
+    return read
+
+
+def _watch_reads() -> None:
+    cls = array.ArrayImpl
+    # Which of these JAX calls depends on its version.
+    for name in ("_to_np_array_did_copy", "_single_device_array_to_np_array_did_copy"):
+        if hasattr(cls, name):
+            setattr(cls, name, _watched(getattr(cls, name)))
     if SEES_EVERY_READ:
         real_buffer = cls.__buffer__
 
         def buffer(x: Any, flags: int) -> memoryview:
-            if identity.holds(x):  # NumPy then falls back on `read`.
+            if identity.holds(x):  # NumPy then falls back on the methods above.
                 raise BufferError("an array on an accelerator has no Python buffer.")
             return real_buffer(x, flags)
 
