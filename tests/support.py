@@ -2,6 +2,8 @@
 
 import contextlib
 import gc
+import os
+import pathlib
 import re
 import subprocess
 import sys
@@ -20,6 +22,7 @@ from devplace._run import bridge, launch
 from devplace._split.split import split
 from devplace._split.verify import verify
 
+TESTS = pathlib.Path(__file__).parent
 X = np.array([0.5, 1.0, 2.0, 3.0], np.float32)
 LOG1P, EXPM1, TANH, SVD = "log_plus_one", "exponential_minus_one", "stablehlo.tanh", "gesdd|gesvd"
 
@@ -86,23 +89,37 @@ class Compilations:
 
 
 def assert_same(got, want, tol=1e-4, floor=1e-7):
+    """The same containers, types and values. Only floating-point values may differ, by rounding.
+
+    Weak types are compared where both sides are JAX arrays, since NumPy has none.
+    """
     assert jax.tree.structure(got) == jax.tree.structure(want)
     for g, w in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (g.shape, g.dtype) == (w.shape, w.dtype)
+        if isinstance(g, jax.Array) and isinstance(w, jax.Array):
+            assert jax.typeof(g).weak_type == jax.typeof(w).weak_type, "the weak types differ"
         if jax.dtypes.issubdtype(w.dtype, jax.dtypes.prng_key):
             g, w = jax.random.key_data(g), jax.random.key_data(w)
-        assert (g.shape, g.dtype) == (w.shape, w.dtype)
-        if w.dtype != jax.dtypes.float0:
-            g, w = np.asarray(g, complex), np.asarray(w, complex)
-            np.testing.assert_allclose(g, w, rtol=tol, atol=tol * np.abs(w).max(initial=0) + floor)
+        if jnp.issubdtype(w.dtype, jnp.inexact):
+            g, w = np.asarray(g).astype(complex), np.asarray(w).astype(complex)
+            scale = np.abs(w[np.isfinite(w)]).max(initial=0)
+            np.testing.assert_allclose(g, w, rtol=tol, atol=tol * scale + floor)
+        elif w.dtype != jax.dtypes.float0:
+            np.testing.assert_array_equal(np.asarray(g), np.asarray(w))
 
 
 def check(program, run, xla, *args, pattern=LOG1P, tol=1e-4):
-    """`program(on)` gives the unannotated answer, with `pattern` compiled for the CPU alone."""
+    """`program(on)` gives the unannotated answer, with `pattern` compiled for the CPU alone.
+
+    Any `tanh` that the unannotated program needs must have been compiled for home alone.
+    """
     args = jax.tree.map(jnp.asarray, args or (X,))
     got = run(program(devplace.on))(*args)
     assert xla.on_cpu(pattern)
-    assert xla.where(TANH) <= {jax.devices()[0]}
-    assert_same(got, jax.jit(program(unplaced))(*args), tol)
+    has_tanh, reference = xla.where(TANH), jax.jit(program(unplaced))
+    assert has_tanh <= {jax.devices()[0]}
+    assert has_tanh or TANH not in reference.lower(*args).as_text()
+    assert_same(got, reference(*args), tol)
     return got
 
 
@@ -129,12 +146,24 @@ def refused(pattern):
     return pytest.raises(devplace.PlacementError, match=rf"(?s)test_\w+\.py:\d+: .*{pattern}")
 
 
-def python(code, *args):
+def python(code, *args, timeout=100):
+    """What a program prints in a new process, which can import the tests' modules."""
+    paths = [str(TESTS.parent), str(TESTS), os.environ.get("PYTHONPATH")]
     done = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *args],
         capture_output=True,
         text=True,
-        timeout=200,
+        timeout=timeout,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))},
     )
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, f"exit status {done.returncode}\n{done.stderr}"
     return done.stdout
+
+
+def in_child(function, *args, timeout=100):
+    """Call a test module's function in a new process, so that a hang or an abort is a failure.
+
+    It has the same devices as the tests. The arguments are passed by their `repr`.
+    """
+    module, name = function.__module__, function.__name__
+    return python(f"import conftest, {module}; {module}.{name}(*{args!r})", timeout=timeout)

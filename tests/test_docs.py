@@ -1,3 +1,4 @@
+import inspect
 import re
 from unittest import mock
 
@@ -57,8 +58,20 @@ def test_docstrings(name):
     manual.run(PUBLIC[name].__doc__, given)
 
 
-def test_the_reference_has_every_public_name():
-    assert [name for name in PUBLIC if name not in manual.page("docs/api.md")] == []
+@pytest.mark.parametrize("name", PUBLIC)
+def test_the_reference_has_an_entry_with_every_argument(name):
+    """An entry is a heading, or a table's row, that begins with the name or the signature."""
+    entries = re.findall(
+        rf"(?m)^(?:#+|\|) `(?:testing\.)?{name}(\(.*?\))?`", manual.page("docs/api.md")
+    )
+    assert entries
+    if inspect.isclass(PUBLIC[name]) and not any(entries):
+        return  # Users do not make these.
+    section = manual.page("docs/api.md").partition(f"{name}{max(entries, key=len)}`")[2]
+    described = re.findall(r"\w+", max(entries, key=len) + section.partition("\n#")[0])
+    arguments = inspect.signature(PUBLIC[name]).parameters.values()
+    named = [a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+    assert [argument for argument in named if argument not in described] == []
 
 
 @pytest.mark.parametrize("name", PAGES)

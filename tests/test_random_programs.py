@@ -1,5 +1,7 @@
 """`--hypothesis-profile thorough` runs 3,000 programs; `--hypothesis-seed` picks others."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import programs
@@ -14,7 +16,8 @@ def test_a_random_program_is_unchanged_but_for_where_it_runs(case):
     args = jnp.array([0.3, -0.7, 1.1]), jnp.array([2, 1, 3])
     wanted_effects, effects = [], []
     try:
-        want = jax.block_until_ready(jax.jit(case.function(None, wanted_effects))(*args))
+        reference = jax.jit(case.function(None, wanted_effects)).lower(*args).compile()
+        want = jax.block_until_ready(reference(*args))
     except (AttributeError, NotImplementedError, TypeError, ValueError):
         reject()  # JAX refuses it, as it does forward mode through a custom_vjp.
 
@@ -29,5 +32,8 @@ def test_a_random_program_is_unchanged_but_for_where_it_runs(case):
     assert_same(got, want, tol=1e-3, floor=1e-4)
     assert effects == wanted_effects
     for pattern, target in zip(programs.PATTERNS, targets, strict=True):
+        # A marker may be dead code. One that survives XLA's optimizations must have run somewhere.
+        if re.search(rf" {pattern.removeprefix('stablehlo.')}\(", reference.as_text()):
+            assert xla.where(pattern)
         by_callback = target in jax.devices("cpu") and case.way != "devplace.jit"
         assert xla.where(pattern) <= {target, *[private_cpu()] * by_callback}

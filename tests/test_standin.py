@@ -2,7 +2,6 @@
 
 import functools
 import json
-import pathlib
 import re
 
 import pytest
@@ -11,14 +10,12 @@ from support import python, refused
 import devplace
 from devplace._compat import standin
 
-FOLDER = str(pathlib.Path(__file__).parent)
 with_every_read = pytest.mark.skipif(not standin.SEES_EVERY_READ, reason="needs Python 3.12")
 
 
 @functools.cache
 def seen(like):
-    code = "import sys; sys.path[:0] = sys.argv[1:2]; import traits; traits.main(sys.argv[2])"
-    return json.loads(python(code, FOLDER, like))
+    return json.loads(python(f"import traits; traits.main({like!r})"))
 
 
 @pytest.mark.parametrize(

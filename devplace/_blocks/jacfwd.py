@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from devplace._blocks.staging import check_count, orchestrated
-from devplace._compat import jaxprs
+from devplace._compat import arrays, jaxprs
 from devplace._core import avals, survey
 from devplace._core.errors import error
 
@@ -89,7 +89,8 @@ def _columns_of(which: int, inputs: Sequence[Any], push: Callable[..., Any], col
     columns = min(columns, x.size)
 
     def column(index: jax.Array) -> Any:
-        basis = (jnp.arange(x.size) == index).astype(x.dtype).reshape(x.shape)
+        is_chosen = (jnp.arange(x.size) == index).reshape(x.shape)
+        basis = jnp.where(is_chosen, jnp.ones_like(x), jnp.zeros_like(x))  # Of x's weak type.
         return push(*(basis if i == which else jnp.zeros_like(y) for i, y in enumerate(inputs)))
 
     def block(start: Any) -> Any:
@@ -103,8 +104,13 @@ def _columns_of(which: int, inputs: Sequence[Any], push: Callable[..., Any], col
     if columns == x.size:
         whole = block(0)
     else:
-        empty = jax.tree.map(lambda y: _widened(y, x.size), jax.eval_shape(block, 0))
-        whole = lax.fori_loop(0, -(-x.size // columns), fill, empty)
+        types = jax.eval_shape(block, 0)
+        empty = jax.tree.map(lambda y: _widened(y, x.size), types)
+        filled = lax.fori_loop(0, -(-x.size // columns), fill, empty)
+        # Updating a slice drops a weak type.
+        whole = jax.tree.map(
+            lambda y, t: arrays.with_type(y, t) if t.weak_type else y, filled, types
+        )
     return jax.tree.map(lambda y: y.reshape(y.shape[:-1] + x.shape), whole)
 
 
