@@ -9,10 +9,14 @@ GPU ?= $(shell nvidia-smi 2>/dev/null | sed -nE \
 EXTRAS_demo =
 EXTRAS_test = test
 EXTRAS_dev = test recipes dev
+EXTRAS_h100 = test
+# XLA's compiler for NVIDIA GPUs, without the libraries that running would need. Python 3.12 or later.
+PACKAGES_h100 = jax==0.12.1 jax-cuda13-pjrt==0.12.1 jax-cuda13-plugin==0.12.1 \
+	nvidia-cuda-nvcc nvidia-nvvm
 comma := ,
 extras = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])
 
-.PHONY: demo test test-slow lint report
+.PHONY: demo test test-slow test-h100 lint report
 
 demo: $(VENV)-demo/ready
 	$(VENV)-demo/bin/devplace demo
@@ -22,6 +26,10 @@ test: $(VENV)-test/ready
 
 test-slow: $(VENV)-dev/ready
 	$(VENV)-dev/bin/python -m pytest -q -n 2 -m slow
+
+test-h100: GPU =
+test-h100: $(VENV)-h100/ready
+	DEVPLACE_STAND_IN=1 $(VENV)-h100/bin/python -m pytest -q -n 2 tests/test_h100.py
 
 lint: $(VENV)-dev/ready
 	$(VENV)-dev/bin/ruff check .
@@ -34,5 +42,5 @@ report: $(VENV)-dev/ready
 $(VENV)-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q --disable-pip-version-check \
-		-e ".$(call extras,$(EXTRAS_$*) $(GPU))" "$(JAX)"
+		-e ".$(call extras,$(EXTRAS_$*) $(GPU))" "$(JAX)" $(PACKAGES_$*)
 	touch $@
