@@ -64,10 +64,10 @@ def sections(quick: bool, folder: pathlib.Path) -> dict[str, Section]:
     """The most telling first. The quick limits, with their grace, add up to under 8 minutes."""
     first = {
         "devices": Section(["-c", DESCRIBE_MACHINE], 30),
-        "demo": Section(["-m", "devplace", "demo"], 60),
-        "bench": Section(bench(quick, folder), 150),
+        "demo": Section(["-m", "devplace", "demo"], 55),
+        "bench": Section(bench(quick, folder), 140),
         "tests": Section(tests(quick), 150, ("pytest", "hypothesis")),
-        "memory": Section(["benchmarks/memory.py", *["--once", "MLP"] * quick], 40),
+        "memory": Section(["benchmarks/memory.py", *["--once", "MLP"] * quick], 55),
     }
     if quick:
         return first

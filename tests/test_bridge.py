@@ -69,16 +69,16 @@ def test_lowering_for_cuda_uses_its_callback_and_keeps_the_svd_out():
     assert "python_gpu_callback" in text and "geqrf" in text and "gesvd" not in text
 
 
-def queue_many_calls(caller):
-    x = devplace.transfer(normal(64, 7, 16), caller)
+def queue_many_calls():
     pinv = devplace.on("cpu")(jnp.linalg.pinv)
     in_python = devplace.nojit(lambda x: pinv(x))
     f = jax.jit(lambda x: pinv(x) + in_python(x))
-    with ThreadPoolExecutor(3) as pool:
-        for batch in pool.map(lambda _: [f(x) for _ in range(45)], range(3)):
-            assert_same(batch[-1], 2 * np.linalg.pinv(np.asarray(x)), 1e-3)
+    for caller in ("default", "cpu:1"):
+        x = devplace.transfer(normal(64, 7, 16), caller)
+        with ThreadPoolExecutor(3) as pool:
+            for batch in pool.map(lambda x: [f(x) for _ in range(45)], [x] * 3):
+                assert_same(batch[-1], 2 * np.linalg.pinv(np.asarray(x)), 1e-3)
 
 
-@pytest.mark.parametrize("caller", ["default", "cpu:1"])
-def test_no_deadlock_with_a_long_queue(caller):
-    in_child(queue_many_calls, caller)
+def test_no_deadlock_with_a_long_queue():
+    in_child(queue_many_calls)
