@@ -21,8 +21,8 @@ import numpy as np
 from speed import normal, on_cpu
 
 import devplace
+from devplace._format.words import short_bytes
 from devplace._report.timing import seconds, short_time
-from devplace._split.describe import short_bytes
 
 
 def network(w, x):

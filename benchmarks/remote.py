@@ -10,8 +10,8 @@ import jax
 import numpy as np
 
 import devplace
+from devplace._format.words import short_bytes
 from devplace._report.timing import seconds, short_time
-from devplace._split.describe import short_bytes
 
 
 def measure():

@@ -12,9 +12,11 @@ from jax import lax
 
 import devplace
 from devplace._cli import demo
+from devplace._core import sites
 from devplace._mark.jit import trace
 from devplace._report.timing import interleaved
-from devplace._run import launch
+from devplace._run import homes
+from devplace._split.policy import Policy
 from devplace._split.split import split
 
 on_cpu = devplace.on("cpu")
@@ -129,8 +131,8 @@ def splitting():
             return x
 
         program, args, *_ = trace(devplace.jit(f), (normal(8),), {})
-        locations = [launch.locate(x) for x in args]
-        return lambda: split(program, launch.home_of(program, locations), locations)
+        locations = [sites.locate(x) for x in args]
+        return lambda: split(program, Policy(homes.of_call(program, locations)), locations)
 
     return Race(splitter(10_000), splitter(1_000), differ=True)
 

@@ -1,8 +1,8 @@
 """Device placement for JAX: run parts of one program on different devices, with gradients."""
 
 from devplace import testing as testing
-from devplace._blocks.chunked import chunked as chunked
-from devplace._blocks.jacfwd import jacfwd as jacfwd
+from devplace._chunks.chunked import chunked as chunked
+from devplace._chunks.jacfwd import jacfwd as jacfwd
 from devplace._core.errors import PlacementError as PlacementError
 from devplace._mark import rules as _rules  # noqa: F401  Importing it registers them.
 from devplace._mark.jit import jit as jit

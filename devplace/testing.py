@@ -3,10 +3,10 @@
 from typing import Literal
 
 from devplace._compat import standin
-from devplace._core import sites
+from devplace._core import targets
 from devplace._core.errors import error
-from devplace._core.sites import Target
-from devplace._split import describe
+from devplace._core.targets import Target
+from devplace._format import words
 from devplace._split.plan import Plan
 from devplace._split.steps import Call, walk
 
@@ -61,19 +61,19 @@ def assert_runs_on(plan: Plan, primitive: str, target: Target) -> None:
     ```
     """
     __tracebackhide__ = True
-    device = sites.resolve(target)
+    site = targets.resolve(target)
     segments = [*_checked(plan).segments, *plan.setup_segments]
-    found = {segment.device for segment in segments if primitive in segment.primitives}
+    found = {segment.site for segment in segments if primitive in segment.primitives}
     if primitive == "nojit":
         found = {step.site for step in walk(plan.main.steps) if isinstance(step, Call)}
-    if found != {device}:
+    if found != {site}:
         actual = (
-            f"runs on {', '.join(sorted(map(sites.name_of, found)))}"
+            f"runs on {', '.join(sorted(at.name for at in found))}"
             if found
             else "is not in the plan"
         )
         raise AssertionError(
-            f"{primitive} should run on {sites.name_of(device)} alone, but it {actual}.\n{plan}"
+            f"{primitive} should run on {site.name} alone, but it {actual}.\n{plan}"
         )
 
 
@@ -91,7 +91,7 @@ def assert_transfers(
     for actual, limit, noun in ((count, max_count, "array"), (size, max_bytes, "byte")):
         if limit is not None and actual > limit:
             raise AssertionError(
-                f"the plan moves {describe.plural(actual, noun)}, over the budget of {limit:,}."
+                f"the plan moves {words.plural(actual, noun)}, over the budget of {limit:,}."
                 f"\n{plan}"
             )
 

@@ -9,7 +9,6 @@ import importlib.resources
 import itertools
 import mmap
 import re
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,7 @@ from devplace._cli import demo, measure
 from devplace._cli.workloads import WORKLOADS
 from devplace._compat import arrays
 from devplace._run import executables
+from devplace._run.executables import Options
 from devplace._split.steps import Run, walk
 
 away = devplace.on("cpu")
@@ -85,9 +85,8 @@ def compile_segments(f, x):
         plan = f.plan(jax.ShapeDtypeStruct(x.shape, x.dtype))
     steps = walk([*plan.setup.steps, *plan.main.steps])
     ours = [step for step in steps if isinstance(step, Run) and step.segment.device == device()]
-    with mock.patch.object(arrays, "direct_call"):
-        built = [executables.Executable(step, executables.Dispatch.ANY) for step in ours]
-    return [executable.compiled.as_text() for executable in built]
+    lowered = [part for step in ours for part in executables.executable(step, Options()).lower()]
+    return [part.compile().as_text() for part in lowered]
 
 
 def count_callbacks(text):

@@ -8,7 +8,7 @@ import textwrap
 
 import jax
 
-from devplace._core.sites import name_of
+from devplace._core import sites
 
 ROOT = pathlib.Path(__file__).parents[1]
 _EXAMPLE = re.compile(r"```python\n(.*?)```(?:\n\n```text\n(.*?)```)?", re.DOTALL)
@@ -26,7 +26,7 @@ def run(text, namespace=None):
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             exec(compile(code, "example.py", "exec"), namespace)
         if output:
-            want = output.replace("sim:0", name_of(jax.devices()[0]))
+            want = output.replace("sim:0", sites.at(jax.devices()[0]).name)
             assert printed.getvalue().split() == want.split(), printed.getvalue()
     return namespace
 

@@ -58,11 +58,7 @@ VALUE_ONLY = {
 
 @pytest.mark.parametrize("name", [*DIFFERENTIABLE, *VALUE_ONLY])
 @pytest.mark.parametrize("owner", ["devplace.jit", "jax.jit", "jax.jit of devplace.jit"])
-def test_mixed_control_flow(owner, name, xla, request):
-    if (owner, name) == ("devplace.jit", "constant output"):
-        reason = "a scan that is cut between devices drops the weak type of a stacked output"
-        request.applymarker(pytest.mark.xfail(strict=True, reason=reason))
-
+def test_mixed_control_flow(owner, name, xla):
     def program(on):
         f = (DIFFERENTIABLE | VALUE_ONLY)[name](on("cpu")(jnp.log1p))
         return f if name in VALUE_ONLY else lambda x: (f(x), jax.grad(total(f))(x))

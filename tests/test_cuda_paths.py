@@ -4,22 +4,19 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
-from support import X, assert_same, check, everywhere, normal, python, total
+from support import X, assert_same, away, check, everywhere, normal, python, total
 
 import devplace
-from devplace._compat import standin
+from devplace._compat import arrays, standin
+from devplace._core import sites
 from devplace._report.display import is_stand_in
-from devplace._run import hops
+from devplace._run import bridge, routes
 
 
 @everywhere
-def test_hops_that_download_first(run, xla, home, monkeypatch):
-    def needs_download(source, destination):
-        return source == home and destination.client is not home.client
-
-    monkeypatch.setattr(hops, "needs_download", needs_download)
-    monkeypatch.setattr(hops, "start_download", mock.Mock(wraps=hops.start_download))
+def test_keys_tables_and_scalars_are_downloaded_too(run, xla):
     table = normal(2**14, 4)
 
     def program(on):
@@ -30,14 +27,45 @@ def test_hops_that_download_first(run, xla, home, monkeypatch):
         return jax.value_and_grad(total(lambda x: region(jnp.tanh(x), jax.random.key(0), 7)))
 
     check(program, run, xla)
-    assert hops.start_download.called
 
 
-def test_an_array_that_the_host_has_is_not_downloaded_again():
-    x = jnp.asarray(X)
-    assert hops.start_download(x) is not x
-    x._npy_value = X
-    assert hops.start_download(x) is x
+counts_reads = pytest.mark.skipif(
+    not (is_stand_in() and standin.SEES_EVERY_READ), reason="only the stand-in counts its reads"
+)
+
+
+@counts_reads
+def test_a_large_array_leaves_through_pinned_memory():
+    f, x = devplace.jit(lambda x: jnp.tanh(away(jnp.tanh(x)))), normal(2**18)
+    f(x)
+    with standin.recorded_reads() as reads:
+        f(x)
+    assert reads == [(2**20, "pinned_host")]
+
+
+def test_the_cpu_reads_pinned_memory_in_place(home, cpu):
+    x = normal(2**18) + 1
+    route = routes.route(x.aval, sites.at(home), sites.at(cpu))
+    pinned = route.start(x)
+    assert pinned.sharding.memory_kind == "pinned_host"
+    assert route.finish(pinned).unsafe_buffer_pointer() == pinned.unsafe_buffer_pointer()
+
+
+def test_a_backend_without_pinned_memory_is_read_directly(home, cpu, monkeypatch):
+    monkeypatch.setattr(routes, "PINNED", "no such memory")
+    x = normal(2**18) + 1
+    route = routes.route(x.aval, sites.at(home), sites.at(cpu))
+    assert route.start(x).sharding.memory_kind == "device"
+    assert_same(route(x), np.asarray(x + 0))
+    assert not arrays.has_host_copy(x)
+
+
+def test_an_array_that_the_host_has_is_not_downloaded_again(home, cpu):
+    x = normal(2**18)
+    route = routes.route(x.aval, sites.at(home), sites.at(cpu))
+    assert route.start(x) is not x
+    x._npy_value = np.zeros(x.shape, x.dtype)
+    assert route.start(x) is x
 
 
 WEIGHTS = {}
@@ -53,11 +81,11 @@ class Layer:
 
 @pytest.mark.parametrize("jit, is_callback", [(jax.jit, True), (devplace.jit, False)])
 def test_what_nojit_captures_is_read_before_its_callback(jit, is_callback, monkeypatch):
-    monkeypatch.setattr(hops, "keep_on_host", mock.Mock(wraps=hops.keep_on_host))
+    monkeypatch.setattr(bridge, "keep_on_host", mock.Mock(wraps=bridge.keep_on_host))
     monkeypatch.setitem(WEIGHTS, "w", jnp.full(4, 2.0))
     layer, scale = Layer(), jnp.asarray(X)
     assert_same(jit(devplace.nojit(lambda x: layer(x) * scale))(X), (2 * X + 1) * X)
-    kept = {id(call.args[0]) for call in hops.keep_on_host.call_args_list}
+    kept = {id(call.args[0]) for call in bridge.keep_on_host.call_args_list}
     assert kept == (set(map(id, [WEIGHTS["w"], layer.bias, scale])) if is_callback else set())
 
 
@@ -74,14 +102,3 @@ def test_without_the_cpu_backend():
             print(error)
     """)
     assert out.startswith("2.0 2.0") and "set JAX_PLATFORMS=sim,cpu" in out
-
-
-@pytest.mark.skipif(not is_stand_in(), reason="a GPU always copies")
-def test_copies_on_a_hop_on_the_stand_in(home, cpu):
-    def copies(source, destination):
-        x = jax.device_put(normal(2**20), source) + 1
-        moved = hops.hop(x.aval, source, destination)(x).block_until_ready()
-        return int(moved.unsafe_buffer_pointer() != x.unsafe_buffer_pointer())
-
-    assert [copies(home, cpu), copies(cpu, home)] == [int(standin.SEES_EVERY_READ), 0]
-    assert [copies(home, other) for other in jax.devices()[1:]] == [1] * (jax.device_count() - 1)

@@ -6,7 +6,7 @@ import pytest
 import devplace
 
 PACKAGE = pathlib.Path(devplace.__file__).parent
-LAYERS = ["_compat", "_core", "_split", "_run", "_mark", "_blocks", "_report", "_cli"]
+LAYERS = ["_compat", "_core", "_format", "_split", "_run", "_mark", "_chunks", "_report", "_cli"]
 
 
 def imports(path):

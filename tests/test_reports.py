@@ -11,6 +11,7 @@ from jax import lax
 from support import X, assert_same, away, normal, refused
 
 import devplace
+from devplace._core import sites
 from devplace._mark.jit import trace
 from devplace._report import autoplace, candidates
 from devplace._report.choose import Flow, Operation, choose, cost
@@ -171,7 +172,7 @@ def test_candidates_get_their_real_inputs_and_counts(home):
         )(x)
 
     program, args, *_ = trace(devplace.jit(f), (jnp.eye(2),), {})
-    loop, inner = candidates.find(program, args, home)
+    loop, inner = candidates.find(program, args, sites.at(home))
     assert (loop.name, inner.name, inner.calls, inner.inside) == ("while", "cholesky", 3, loop)
     assert_same(inner.args, [4 * np.eye(2, dtype=np.float32)])
 

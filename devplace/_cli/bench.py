@@ -11,15 +11,13 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 from devplace._cli import machine, results
 from devplace._cli.accelerator import ensure_accelerator
 from devplace._cli.measure import VARIANTS, Case, Result, measure
 from devplace._cli.workloads import WORKLOADS, Shape
-from devplace._core import sites
+from devplace._core import sites, targets
+from devplace._format.words import short_bytes
 from devplace._report import display
-from devplace._split.describe import short_bytes
 
 SHAPES = [(256, 8, 8), (8, 48, 48), (1, 160, 160)]
 _BYTES_PER_ELEMENT = 200
@@ -124,8 +122,8 @@ def cases_of(options: argparse.Namespace) -> list[Case]:
 
 
 def _check_memory(cases: Sequence[Case]) -> None:
-    for device in (jax.devices()[0], sites.resolve("cpu")):
-        limit = machine.memory_of(device)
+    for site in (sites.default(), targets.resolve("cpu")):
+        limit = machine.memory_of(site.devices[0])
         for case in cases:
             need = (
                 math.prod(case.shape) * _BYTES_PER_ELEMENT * (2 if case.dtype == "float64" else 1)
@@ -133,7 +131,7 @@ def _check_memory(cases: Sequence[Case]) -> None:
             if limit and need > limit:
                 raise UsageError(
                     f"{case.operation} at {results.shape_text(case.shape)} needs about"
-                    f" {short_bytes(need)}, but {sites.name_of(device)} has {short_bytes(limit)}."
+                    f" {short_bytes(need)}, but {site.name} has {short_bytes(limit)}."
                     " Choose a smaller shape."
                 )
 

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 
 import devplace
-from devplace._core import sites
+from devplace._core import sites, targets
+from devplace._format.words import short_bytes
 from devplace._report import display
-from devplace._split.describe import short_bytes
 
 
 def _first_line(path: str, prefix: str = "") -> str:
@@ -61,12 +61,13 @@ def summary() -> str:
 
 def print_devices() -> None:
     rows = []
-    for device in sites.local_devices():
+    for site in targets.local_sites():
+        (device,) = site.devices
         memory = memory_of(device)
         kind = cpu_name() if device.device_kind == "cpu" else device.device_kind
-        default = "default" if device == sites.default_device() else ""
-        rows.append([sites.name_of(device), kind, short_bytes(memory) if memory else "", default])
+        default = "default" if site == sites.default() else ""
+        rows.append([site.name, kind, short_bytes(memory) if memory else "", default])
     print(display.table(["target", "device", "memory", ""], rows, [2]))
     print(f"\ndevplace {devplace.__version__}, JAX {jax.__version__}")
-    if sites.platform_of(jax.devices()[0]) == "cpu":
-        print(f"\n{display.paragraph(sites.gpu_advice())}")
+    if sites.default().is_cpu:
+        print(f"\n{display.paragraph(targets.gpu_advice())}")

@@ -58,7 +58,7 @@ def measure(case: Case, budget: float) -> Result:
             for variant in group:
                 try:
                     fun = jitted(variant, workload, case.mode)
-                    x = devplace.transfer(data, "cpu" if variant == "cpu" else "default")
+                    x: Any = devplace.transfer(data, "cpu" if variant == "cpu" else "default")
                     call, start = functools.partial(fun, x), time.perf_counter()
                     if would_abort(variant, fun, x):
                         failures[variant] = "compute_on cannot call LAPACK on CUDA: XLA aborts"

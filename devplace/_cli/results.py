@@ -11,8 +11,9 @@ from typing import Any
 
 from devplace._cli import machine
 from devplace._cli.measure import VARIANTS, Result
+from devplace._core.survey import Trait
+from devplace._format.plans import COLOURS
 from devplace._report import display
-from devplace._split.describe import COLOURS
 
 VERSION = 1
 _SHORT = {"accelerator": "accel", "pure_callback": "pure_cb", "compute_on": "comp_on"}
@@ -152,7 +153,7 @@ def figure(results: Sequence[Result]) -> Any:
                 (lines[", ".join(key)],) = axes.plot(*zip(*points, strict=True), "o-", color=colour)
                 extent = max(extent, *(1.5 * max(gain, 1 / gain) for _, gain in points))
         if not axes.lines:
-            placed = any("placed" in r.timings for r in found)
+            placed = any(Trait.PLACED in r.timings for r in found)
             axes.text(
                 0.5,
                 0.75,

@@ -1,4 +1,4 @@
-"""Every private or version-dependent use of JAX, behind feature probes.
+"""Every private or version-dependent use of JAX.
 
 The rest of devplace imports JAX's public API and these modules, nothing else.
 """

@@ -2,23 +2,31 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
+import os
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.extend.backend
 import numpy as np
-from jax._src import array, core, dispatch, literals, sharding_impls, tree_util, xla_bridge
-from jax._src.lax import lax
-from jax._src.lib import guard_lib, jax_jit, xla_client
-from jax._src.random import prng
 
-Array: Any = array.ArrayImpl
-Ref = core.Ref
-physical_aval = core.physical_aval
+from devplace._compat import private
+from devplace._compat.private import core, dispatch, xla_bridge, xla_client
+from devplace._compat.types import Array, Aval, Client, Device, HostArray
+
+_guards = private.Module("jax._src.lib.guard_lib")
+_lax = private.Module("jax._src.lax.lax")
+_literals = private.Module("jax._src.literals")
+_prng = private.Module("jax._src.random.prng")
+_shardings = private.Module("jax._src.sharding_impls")
+
+Concrete: Any = private.array.ArrayImpl
+"""The class of arrays that hold data, as opposed to tracers and PRNG keys."""
 
 
-def backends() -> dict[str, Any]:
-    return dict(xla_bridge.backends())
+def backends() -> dict[str, Client]:
+    return dict(jax.extend.backend.backends())
 
 
 def backend_errors() -> dict[str, str]:
@@ -26,85 +34,127 @@ def backend_errors() -> dict[str, str]:
     return dict(xla_bridge._backend_errors)
 
 
-def lowering_platform(device: jax.Device) -> str:
+def lowering_platform(device: Device) -> str:
+    """The platform that JAX lowers for, such as "cuda" for a device that says "gpu"."""
     return getattr(device.client, "_raw_platform", None) or xla_bridge.canonicalize_platform(
         device.platform
     )
 
 
+_private_cpus: dict[bool, Device] = {}
+_starting = threading.Lock()
+
+
+def private_cpu(one_thread: bool = False) -> Device:
+    """The device of a CPU client of our own, whose programs start on the thread that calls them.
+
+    With `one_thread` they also stay there, since XLA then has no pool to share the work out to.
+    """
+    with _starting:
+        if one_thread not in _private_cpus:
+            # XLA sizes a client's pool from this variable, and takes no argument for it.
+            with _variable("PJRT_NPROC", "1") if one_thread else contextlib.nullcontext():
+                client = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+            _private_cpus[one_thread] = client.local_devices()[0]
+        return _private_cpus[one_thread]
+
+
+@contextlib.contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before, os.environ[name] = os.environ.get(name), value
+    try:
+        yield
+    finally:
+        os.environ.pop(name) if before is None else os.environ.update({name: before})
+
+
+def is_private(device: Device) -> bool:
+    return device in _private_cpus.values()
+
+
 @functools.cache
-def private_cpu() -> jax.Device:
-    """A device of our own synchronous CPU client, which a callback can use without deadlock."""
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+def sharding_on(device: Device, memory: str | None = None) -> jax.sharding.Sharding:
+    name = "make_single_device_sharding"
+    make = getattr(_shardings, name if private.has(_shardings, name) else "SingleDeviceSharding")
+    return make(device, memory_kind=memory)
 
 
-def is_private(device: object) -> bool:
-    return bool(private_cpu.cache_info().currsize) and device == private_cpu()
+def putter(aval: Aval, device: Device, memory: str | None) -> Callable[[Any], Array]:
+    """A function that makes an uncommitted array of exactly this type on a device.
+
+    It takes a NumPy array, or an array on another device of the same client.
+    """
+    put, sharding, devices = xla_client.batched_device_put, sharding_on(device, memory), [device]
+    return lambda x: put(aval, sharding, [x], devices, False, enable_x64=True)
 
 
-@functools.cache
-def sharding_on(device: jax.Device) -> jax.sharding.Sharding:
-    make = getattr(sharding_impls, "make_single_device_sharding", None)
-    return (make or sharding_impls.SingleDeviceSharding)(device)
+def copier(aval: Aval, device: Device, memory: str | None) -> Callable[[Any], Array]:
+    """A function that starts to copy an array into a new buffer of the same client."""
+    copy, sharding = (
+        xla_client.batched_copy_array_to_devices_with_sharding,
+        sharding_on(device, memory),
+    )
+    how = [sharding._internal_device_list], [sharding], [xla_client.ArrayCopySemantics.ALWAYS_COPY]
+    return lambda x: Concrete(aval, sharding, copy([x], *how), False, _skip_checks=True)
 
 
-def put(x: Any, aval: Any, sharding: Any, devices: list[jax.Device]) -> jax.Array:
-    """An uncommitted array of exactly this type, from NumPy or from a device of the same client."""
-    return xla_client.batched_device_put(aval, sharding, [x], devices, False, enable_x64=True)
-
-
-def alias(x: Any, committed: bool) -> jax.Array:
+def alias(x: Any, committed: bool) -> Array:
     """Another array object for the same single-device buffer."""
-    return Array(x.aval, x.sharding, [x], committed, _skip_checks=True)
+    return Concrete(x.aval, x.sharding, [x], committed, _skip_checks=True)
 
 
 def has_host_copy(x: Any) -> bool:
     return x._npy_value is not None
 
 
-def copy(x: Any, aval: Any) -> jax.Array:
-    """A new buffer on the same device."""
-    (copied,) = xla_client.batched_copy_array_to_devices_with_sharding(
-        [x],
-        [x.sharding._internal_device_list],
-        [x.sharding],
-        [xla_client.ArrayCopySemantics.ALWAYS_COPY],
-    )
-    return Array(aval, x.sharding, [copied], False, _skip_checks=True)
-
-
-def devices_in_order(sharding: Any) -> tuple[jax.Device, ...]:
+def devices_in_order(sharding: jax.sharding.Sharding) -> tuple[Device, ...]:
     return tuple(sharding._device_assignment)
 
 
-def with_type(x: Any, aval: Any) -> jax.Array:
+def with_type(x: Array, aval: Aval) -> Array:
     """Give an array a type's dtype and weak type."""
-    return lax._convert_element_type(x, aval.dtype, aval.weak_type)
+    return _lax._convert_element_type(x, aval.dtype, aval.weak_type)
 
 
-def constant(x: Any, aval: Any) -> np.ndarray:
+def constant(x: Any, aval: Aval) -> HostArray:
     """A host array that JAX takes with this dtype and weak type, whatever the x64 setting."""
-    plain = core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
-    return literals.TypedNdArray(np.asarray(x, aval.dtype), aval=plain)
+    plain = jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return _literals.TypedNdArray(np.asarray(x, aval.dtype), aval=plain)
 
 
-def key_data(key: Any) -> jax.Array:
-    """The data of a key. From a callback, a key arrives as its data already."""
+def key_data_type(aval: Aval) -> Aval:
+    return core.physical_aval(aval)
+
+
+def key_data(key: Any) -> Array:
+    """The data of a key. Any other array is returned as it is."""
     return getattr(key, "_base_array", key)
 
 
-def with_key_data(data: Any, dtype: Any) -> jax.Array:
-    if isinstance(data, Array):
-        return prng.PRNGKeyArray(dtype._impl, data)
+def with_key_data(data: Any, dtype: Any) -> Array:
+    if isinstance(data, Concrete):
+        return _prng.PRNGKeyArray(dtype._impl, data)
     return jax.random.wrap_key_data(data, impl=dtype._impl)
 
 
-def ref_value(ref: Any) -> jax.Array:
+def token_data(token: Any) -> Array:
+    """The empty array that stands for a token on its device."""
+    return getattr(token, "_buf", token)
+
+
+def token_of(data: object) -> Any:
+    return core.Token(data)
+
+
+def ref_value(ref: Any) -> Array:
     return ref._refs._buf
 
 
-def set_ref_value(ref: Any, value: Any) -> None:
+def set_ref_value(ref: Any, value: Array) -> None:
     ref._refs._buf._replace_with(value)
+
+
+_guard_state = _guards.thread_local_state
 
 
 class explicit_transfers:
@@ -113,7 +163,7 @@ class explicit_transfers:
     __slots__ = ("_before", "_state")
 
     def __enter__(self) -> None:
-        self._state = state = guard_lib.thread_local_state()
+        self._state = state = _guard_state()
         self._before = state.explicit_device_get, state.explicit_device_put
         state.explicit_device_get = state.explicit_device_put = True
 
@@ -132,36 +182,3 @@ def separate_effects() -> Iterator[None]:
         tokens.block_until_ready()
     finally:
         tokens.current_tokens, tokens.output_runtime_tokens = before
-
-
-def direct_call(compiled: Any) -> Callable[..., Any]:
-    """The C++ function that calling a compiled program would reach."""
-    return compiled._executable.create_cpp_call(compiled._params) or compiled
-
-
-def traced_parts(traced: Any) -> tuple[Any, list[Any], Any]:
-    """The jaxpr of `jax.jit(f).trace(...)`, the tracers that it takes first, and its out tree."""
-    return traced.jaxpr, list(traced._consts), traced.out_tree
-
-
-def jit_parts(fun: Any) -> tuple[Any, dict[str, Any]]:
-    """The function inside a `jax.jit` and its static arguments; any other function as it is."""
-    if not isinstance(fun, xla_client._xla.PjitFunction):
-        return fun, {}
-    info = fun._jit_info
-    return fun._fun, {
-        "static_argnums": info.static_argnums,
-        "static_argnames": info.static_argnames,
-    }
-
-
-def argument_parser(jitted: Any) -> Callable[[Any, Any], tuple[Hashable, list[Any]]]:
-    """`jax.jit`'s own split of a call into a key (structure and static values) and the leaves."""
-    numbers, names = jitted._jit_info.static_argnums, jitted._jit_info.static_argnames
-
-    def parse(args: Any, kwargs: Any) -> tuple[Hashable, list[Any]]:
-        return jax_jit.parse_arguments(
-            args, tuple(kwargs.values()), tuple(kwargs), numbers, names, tree_util.tracing_registry
-        )
-
-    return parse

@@ -1,27 +1,23 @@
 """Making, reading and evaluating jaxprs. A `Jaxpr` here is always a closed one."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeGuard
 
 import jax
-from jax._src import ad_util, api_util, config, core, effects, source_info_util
-from jax._src import linear_util as lu
-from jax._src.interpreters import mlir
-from jax._src.interpreters import partial_eval as pe
-from jax._src.state import discharge
-from jax._src.state.types import AbstractRef
+import jax.extend.core
+from jax.extend import linear_util, source_info_util
+from jax.interpreters import ad, partial_eval
 
-Aval: TypeAlias = Any
-Eqn: TypeAlias = Any
-Jaxpr: TypeAlias = Any
+from devplace._compat import private
+from devplace._compat.private import config, core, discharge, effects, mlir, pe
+from devplace._compat.types import Array, Atom, Aval, Effect, Eqn, Jaxpr, Params
 
-_Closed = getattr(core, "ClosedJaxpr", core.Jaxpr)  # Later versions have one class.
+_state = private.Module("jax._src.state.types")
+_Closed: Any = core.ClosedJaxpr if private.has(core, "ClosedJaxpr") else jax.extend.core.Jaxpr
 
-Literal = core.Literal
-Primitive = core.Primitive
-hoisted = core.jaxpr_const_args
-positional_effects = core.positional_effects
-zeros = ad_util.zeros_like_aval
+Literal = jax.extend.core.Literal
+Primitive: Any = jax.extend.core.Primitive
+zeros = ad.zeros_like_aval
 
 _CALL_BODIES = {
     "jit": "jaxpr",
@@ -35,15 +31,15 @@ _CALL_BODIES = {
 
 def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
     """Trace a function of flat arguments and results, without caching."""
-    flat = lu.wrap_init(
+    flat = linear_util.wrap_init(
         lambda *args: list(fun(*args)),
-        debug_info=api_util.debug_info("devplace", fun, (), {}).with_unknown_names(),
+        debug_info=jax.api_util.debug_info("devplace", fun, (), {}).with_unknown_names(),
     )
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(flat, list(avals))
+    jaxpr, _, consts = partial_eval.trace_to_jaxpr_dynamic(flat, list(avals))
     return _Closed(jaxpr, consts)
 
 
-def trace_operation(primitive: Any, avals: Sequence[Aval], params: dict[str, Any]) -> Jaxpr:
+def trace_operation(primitive: Any, avals: Sequence[Aval], params: Params) -> Jaxpr:
     """The jaxpr of one `bind`."""
 
     def bind(*args: Any) -> Sequence[Any]:
@@ -53,11 +49,11 @@ def trace_operation(primitive: Any, avals: Sequence[Aval], params: dict[str, Any
     return trace(bind, avals)
 
 
-def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Any]:
-    return list(core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args))
+def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Array]:
+    return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args)
 
 
-def apply(primitive: Any, args: Sequence[Any], params: dict[str, Any]) -> list[Any]:
+def apply(primitive: Any, args: Sequence[Any], params: Params) -> list[Array]:
     """Bind a primitive with the parameters of its equation."""
     result = primitive.bind(*args, **primitive.get_bind_params(params))
     return list(result) if primitive.multiple_results else [result]
@@ -67,18 +63,23 @@ def located_at(eqn: Eqn) -> Any:
     """A context in which new equations take this one's line and named scopes."""
     info = eqn.source_info
     names = source_info_util.current_name_stack() + info.name_stack
-    has_line = next(source_info_util.user_frames(info.traceback), None) is not None
-    return source_info_util.user_context(info.traceback if has_line else None, name_stack=names)
+    return source_info_util.user_context(
+        info.traceback if _has_line(eqn) else None, name_stack=names
+    )
 
 
-def evaluate_here(jaxpr: Jaxpr, *args: Any) -> list[Any]:
+def _has_line(eqn: Eqn) -> bool:
+    return any(private.source_info.user_frames(eqn.source_info.traceback))
+
+
+def evaluate_here(jaxpr: Jaxpr, *args: Any) -> list[Array]:
     """As `evaluate`, but equations that have no line of the user's take the current one."""
-    lines = (next(source_info_util.user_frames(e.source_info.traceback), None) for e in jaxpr.eqns)
-    return list(core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=any(lines)))
+    lines = any(map(_has_line, jaxpr.eqns))
+    return jax.core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=lines)
 
 
-def is_jaxpr(x: object) -> bool:
-    return isinstance(x, core.Jaxpr | _Closed)
+def is_jaxpr(x: object) -> TypeGuard[Jaxpr]:
+    return isinstance(x, jax.extend.core.Jaxpr | _Closed)
 
 
 def close(jaxpr: Any) -> Jaxpr:
@@ -92,13 +93,13 @@ def duplicate(jaxpr: Any) -> Any:
     return jaxpr.replace()
 
 
-def in_params(params: dict[str, Any]) -> Iterator[Any]:
+def in_params(params: Params) -> Iterator[Any]:
     """The jaxprs, open or closed, among an equation's parameters."""
     for value in params.values():
         yield from filter(is_jaxpr, value if isinstance(value, tuple) else (value,))
 
 
-def call_body(eqn: Eqn) -> tuple[Jaxpr, list[Any]] | None:
+def call_body(eqn: Eqn) -> tuple[Jaxpr, list[Atom]] | None:
     """What a call-like equation runs and on which operands, or None if it is not a call."""
     name, params = eqn.primitive.name, eqn.params
     body: Any = params.get(_CALL_BODIES.get(name, "call_jaxpr"))
@@ -115,10 +116,10 @@ def call_body(eqn: Eqn) -> tuple[Jaxpr, list[Any]] | None:
 
 def _library_expansion(eqn: Eqn) -> Jaxpr | None:
     """The JAX code behind another library's primitive, which may hide regions in its parameters."""
-    rule = getattr(mlir._lowerings.get(eqn.primitive), "rule", None)
+    rule: Any = getattr(mlir._lowerings.get(eqn.primitive), "rule", None)
     if getattr(rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
         return None
-    cells = dict(zip(rule.__code__.co_freevars, rule.__closure__, strict=True))  # type: ignore[union-attr]
+    cells = dict(zip(rule.__code__.co_freevars, rule.__closure__, strict=True))
     fun = cells["fun"].cell_contents
     module = getattr(getattr(fun, "func", fun), "__module__", None) or "jax"
     if module.partition(".")[0] in ("jax", "devplace") or has_platform_rule(eqn.primitive):
@@ -144,22 +145,32 @@ def scan_counts(eqn: Eqn) -> tuple[int, int]:
 def without_dead_code(jaxpr: Jaxpr, used: Sequence[bool]) -> Jaxpr:
     """Drop unused outputs and the equations behind them. All inputs stay."""
     keep = [False] * len(jaxpr.consts) + [True] * len(jaxpr.invars)
-    live, used_consts, _ = pe.dce_jaxpr_consts(jaxpr.jaxpr, list(used), keep)
+    live, used_consts, _ = partial_eval.dce_jaxpr_consts(jaxpr.jaxpr, list(used), keep)
     return _Closed(live, [c for c, u in zip(jaxpr.consts, used_consts, strict=True) if u])
 
 
 def constant_part(jaxpr: Jaxpr, output: int) -> Jaxpr | None:
     """A jaxpr without inputs that gives one output, or None if that needs inputs or effects."""
     used = [i == output for i in range(len(jaxpr.outvars))]
-    live, used_consts, used_inputs = pe.dce_jaxpr_consts(jaxpr.jaxpr, used)
+    live, used_consts, used_inputs = partial_eval.dce_jaxpr_consts(jaxpr.jaxpr, used)
     if any(used_inputs) or live.effects:
         return None
     return _Closed(live, [c for c, u in zip(jaxpr.consts, used_consts, strict=True) if u])
 
 
-def with_outputs(jaxpr: Jaxpr, atoms: Sequence[Any]) -> Jaxpr:
+def with_outputs(jaxpr: Jaxpr, atoms: Sequence[Atom]) -> Jaxpr:
     """The jaxpr that gives these of its own variables."""
     return _Closed(jaxpr.jaxpr.replace(outvars=list(atoms)), jaxpr.consts)
+
+
+def positional_effects(jaxpr: Jaxpr) -> Any:
+    """A jaxpr's effects, as an equation that calls it has them."""
+    return core.positional_effects(jaxpr)
+
+
+def hoisted(jaxpr: Jaxpr) -> list[tuple[Array, Aval]]:
+    """The constants, at any depth, that `jax.jit` would pass in where it `hoists_constants`."""
+    return core.jaxpr_const_args(jaxpr)
 
 
 def hoists_constants() -> bool:
@@ -168,7 +179,7 @@ def hoists_constants() -> bool:
 
 
 def is_ref(aval: Aval) -> bool:
-    return isinstance(aval, AbstractRef)
+    return isinstance(aval, _state.AbstractRef)
 
 
 def without_refs(jaxpr: Jaxpr) -> Jaxpr:
@@ -181,12 +192,12 @@ def without_refs(jaxpr: Jaxpr) -> Jaxpr:
     return jaxpr
 
 
-def is_observable(effect: Any) -> bool:
+def is_observable(effect: Effect) -> bool:
     """Whether an equation with this effect must run though nothing reads its results."""
     return not (pe.dceable_effects.contains(effect) or isinstance(effect, core.NamedAxisEffect))
 
 
-def is_ordered(effect: Any) -> bool:
+def is_ordered(effect: Effect) -> bool:
     return effects.ordered_effects.contains(effect)
 
 

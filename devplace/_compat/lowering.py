@@ -5,55 +5,58 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import callback, core, dispatch, effects
-from jax._src.compute_on import compute_on
-from jax._src.interpreters import mlir
-from jax._src.lib.mlir.dialects import hlo
+import jax.extend.mlir
+from jax.interpreters.mlir import TokenSet, lower_fun, register_lowering
 
-from devplace._compat.jaxprs import Aval
+from devplace._compat import private, standin
+from devplace._compat.jaxprs import Primitive
+from devplace._compat.private import callback, dispatch, effects, hlo
+from devplace._compat.types import Array, Aval, Device, Effect, LoweringContext
 
-_CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi", "sim"}
+_offloading = private.Module("jax._src.compute_on")
+_CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi"}
 
 
 def lower_with_devices(primitive: Any, rule: Callable[..., Any]) -> None:
     """Register a lowering rule that may ask `devices_of` its context."""
-    mlir.register_lowering(primitive, rule, cacheable=False)
+    register_lowering(primitive, rule, cacheable=False)
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
 def lower_as(fun: Callable[..., Sequence[Any]], ctx: Any, args: Sequence[Any]) -> Any:
-    return mlir.lower_fun(fun, multiple_results=True)(ctx, *args)
+    return lower_fun(fun, multiple_results=True)(ctx, *args)
 
 
-def platforms_of(ctx: Any) -> tuple[str, ...]:
+def platforms_of(ctx: LoweringContext) -> tuple[str, ...]:
     return tuple(ctx.platforms or ctx.module_context.platforms)
 
 
-def devices_of(ctx: Any) -> tuple[jax.Device, ...] | None:
+def devices_of(ctx: LoweringContext) -> tuple[Device, ...] | None:
     """The devices of the program being lowered; None inside `shard_map` or where it has none."""
     devices = getattr(ctx.module_context.axis_context, "device_assignment", None)
     return None if devices is None else tuple(devices)
 
 
-def has_explicit_axes(ctx: Any) -> bool:
+def has_explicit_axes(ctx: LoweringContext) -> bool:
     """Whether the types of an equation's results already say how they are sharded."""
-    meshes = [a.sharding.mesh for a in ctx.avals_out if isinstance(a, core.ShapedArray)]
+    meshes = [a.sharding.mesh for a in ctx.avals_out if isinstance(a, Aval)]
     return any(mesh.explicit_axes for mesh in meshes)
 
 
-def callback_obstacle(ctx: Any) -> str | None:
+def callback_obstacle(ctx: LoweringContext) -> str | None:
     """Why the program being lowered cannot call back to the host, if it cannot."""
     platforms, axes = platforms_of(ctx), ctx.module_context.axis_context
     if ctx.module_context.lowering_parameters.for_export or len(platforms) > 1:
         return "an exported program cannot hold host callbacks"
-    if platforms[0] not in _CALLBACK_PLATFORMS:
+    is_stand_in = platforms[0] == standin.NAME
+    if not (standin.has_callbacks() if is_stand_in else platforms[0] in _CALLBACK_PLATFORMS):
         return f"the {platforms[0]} backend has no host callbacks"
     if getattr(axes, "manual_axes", None) and axes.manual_axes != frozenset(axes.mesh.axis_names):
         return "JAX has no host callbacks in a shard_map over only some of the mesh's axes"
     return None
 
 
-_callback_p = core.Primitive("devplace_callback")
+_callback_p = Primitive("devplace_callback")
 _callback_p.multiple_results = True
 _callback_p.def_effectful_abstract_eval(lambda *_, fun, avals, effs: (avals, set(effs)))
 
@@ -62,8 +65,8 @@ def call_host(
     fun: Callable[..., Sequence[Any]],
     args: Sequence[Any],
     avals: Sequence[Aval],
-    effs: frozenset[Any] = frozenset(),
-) -> list[Any]:
+    effs: frozenset[Effect] = frozenset(),
+) -> list[Array]:
     """Stage a call of `fun` on NumPy arrays."""
     return _callback_p.bind(*args, fun=fun, avals=tuple(avals), effs=effs)
 
@@ -87,19 +90,18 @@ def _lower_callback(ctx: Any, *args: Any, fun: Any, avals: Any, effs: Any) -> An
         ),
     )
     if ordered:
-        ctx.set_tokens_out(
-            ctx.tokens_in.update_tokens(mlir.TokenSet(dict.fromkeys(ordered, token)))
-        )
+        ctx.set_tokens_out(ctx.tokens_in.update_tokens(TokenSet(dict.fromkeys(ordered, token))))
     # Otherwise they claim to be on one device, which XLA rejects as the result of a branch.
     pairs = zip(results, ctx.avals_out, strict=True)
-    return [mlir.lower_with_sharding_in_types(ctx, x, aval) for x, aval in pairs]
+    return [jax.extend.mlir.lower_with_sharding_in_types(ctx, x, aval) for x, aval in pairs]
 
 
-mlir.register_lowering(_callback_p, _lower_callback, cacheable=False)
+register_lowering(_callback_p, _lower_callback, cacheable=False)
 
 
 def compute_on_host(fun: Callable[..., Any]) -> Callable[..., Any]:
     """JAX's own host offloading, which `devplace bench` compares with."""
+    compute_on = _offloading.compute_on
     if "out_memory_spaces" in inspect.signature(compute_on).parameters:
         options: dict[str, Any] = {
             "compute_type": "device_host",

@@ -4,10 +4,15 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, distributed
-from jax._src.lib import xla_client
-from jax._src.lib.mlir import ir, passmanager
-from jax._src.lib.mlir.dialects import sdy
+
+from devplace._compat import private
+from devplace._compat.private import core, xla_client
+from devplace._compat.types import Array, Aval
+
+distributed = private.Module("jax._src.distributed")
+ir = private.Module("jax._src.lib.mlir.ir")
+passmanager = private.Module("jax._src.lib.mlir.passmanager")
+sdy = private.Module("jax._src.lib.mlir.dialects.sdy")
 
 Spec = tuple[tuple[str, ...], ...]
 """For each dimension, the names of the mesh axes that split it."""
@@ -34,7 +39,7 @@ def _spec(attributes: Any) -> Spec | None:
     return tuple(tuple(a.name for a in refs if a.sub_axis_info is None) for refs in axes)
 
 
-def scatter(x: np.ndarray, aval: Any, sharding: jax.NamedSharding) -> jax.Array:
+def scatter(x: np.ndarray, aval: Aval, sharding: jax.NamedSharding) -> Array:
     """A sharded array of exactly this dtype and weak type, from its whole value."""
     indices = sharding.addressable_devices_indices_map(aval.shape)
     shards = [np.asarray(x[index]) for index in indices.values()]
@@ -44,7 +49,7 @@ def scatter(x: np.ndarray, aval: Any, sharding: jax.NamedSharding) -> jax.Array:
     )
 
 
-def elsewhere(aval: Any, sharding: jax.sharding.Sharding) -> jax.Array:
+def elsewhere(aval: Aval, sharding: jax.sharding.Sharding) -> Array:
     """This process's handle on an array that only another process holds."""
     return xla_client.batched_device_put(aval, sharding, [], [], True, enable_x64=True)
 

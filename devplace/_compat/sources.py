@@ -2,12 +2,14 @@
 
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from jax._src import source_info_util
+from jax.extend import source_info_util
 
-current = source_info_util.current
+from devplace._compat.private import source_info
+
+current: Callable[[], Any] = source_info_util.current
 current_name_stack = source_info_util.current_name_stack
 no_names = source_info_util.NameStack
 hide = source_info_util.register_exclusion
@@ -15,22 +17,26 @@ hide = source_info_util.register_exclusion
 
 def frames(info: Any) -> Iterator[tuple[str, int]]:
     """The file and line of each frame outside JAX and devplace, innermost first."""
-    return ((f.file_name, f.start_line) for f in source_info_util.user_frames(info.traceback))
+    return ((f.file_name, f.start_line) for f in source_info.user_frames(info.traceback))
+
+
+def is_users(file: str) -> bool:
+    return source_info.is_user_filename(file)
 
 
 def stack() -> Iterator[tuple[str, int]]:
     """The same for the code that is running."""
     for frame, line in traceback.walk_stack(sys._getframe()):
-        if source_info_util.is_user_filename(frame.f_code.co_filename):
+        if is_users(frame.f_code.co_filename):
             yield frame.f_code.co_filename, line
 
 
 def scope_names(name_stack: Any) -> frozenset[str]:
-    return frozenset(s.name for s in name_stack.stack if isinstance(s, source_info_util.Scope))
+    return frozenset(s.name for s in name_stack.stack if isinstance(s, source_info.Scope))
 
 
 def passes(name_stack: Any) -> tuple[int, int]:
     """The backward passes around an equation, and how many of them only recompute it."""
-    transforms = [s.name for s in name_stack.stack if isinstance(s, source_info_util.Transform)]
-    scopes = [s.name for s in name_stack.stack if isinstance(s, source_info_util.Scope)]
+    transforms = [s.name for s in name_stack.stack if isinstance(s, source_info.Transform)]
+    scopes = [s.name for s in name_stack.stack if isinstance(s, source_info.Scope)]
     return transforms.count("transpose"), scopes.count("rematted_computation")

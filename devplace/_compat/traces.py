@@ -1,21 +1,31 @@
 """JAX's tracing state: the current trace, its configuration, and the jaxpr under construction."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
-from jax._src import config, core, mesh, util
-from jax._src import linear_util as lu
-from jax._src.interpreters import partial_eval as pe
+import jax.extend.backend
+import jax.extend.core
+from jax.extend import linear_util as lu
+from jax.interpreters.partial_eval import DynamicJaxprTracer
 
-Trace: Any = core.Trace
-Tracer = core.Tracer
+from devplace._compat import private
+from devplace._compat.private import config, core, pe
+from devplace._compat.types import Mesh
+
+mesh = private.Module("jax._src.mesh")
+
+Trace: Any = jax.core.Trace
+Tracer = jax.core.Tracer
 eval_trace = core.eval_trace
-set_current = core.set_current_trace
-configuration: Callable[[], Any] = config.trace_context
+set_current = jax.extend.core.set_current_trace
+configuration: Callable[[], Hashable] = config.trace_context
 
-_mesh_settings = mesh if hasattr(mesh, "device_context") else config
+_state = core.trace_ctx
+_mesh_settings = mesh if private.has(mesh, "device_context") else config
+_concrete_mesh = _mesh_settings.device_context
+_debugging = config.disable_jit, config.debug_nans, config.debug_infs
 
 # `jax.jit` skips the current trace when its C++ cache has the call. This flag is part of that
 # cache's key but, unlike `jax.make_user_context`, not of the tracing caches', so nothing retraces.
@@ -23,11 +33,19 @@ _intercepting = config.config_ext.Config("devplace_scope", False, include_in_jit
 
 
 def current() -> Any:
-    return core.trace_ctx.trace
+    return _state.trace
+
+
+def pose_as(trace: Any, parent: Any) -> None:
+    """Make a trace that has no tracers look like its parent to those who compare traces.
+
+    Flax does so, to tell whether an object is being changed from another level of tracing.
+    """
+    trace.requires_low, trace._weakref = parent.requires_low, parent._weakref
 
 
 def is_eager() -> bool:
-    return core.trace_ctx.trace is eval_trace
+    return _state.trace is eval_trace
 
 
 class intercepting:
@@ -44,29 +62,29 @@ class intercepting:
 
 
 @contextlib.contextmanager
-def ambient_mesh(concrete: Any = None) -> Iterator[None]:
+def ambient_mesh(concrete: Mesh | None = None) -> Iterator[None]:
     """`jax.set_mesh`, but allowed while tracing. None clears the mesh."""
     abstract = mesh.empty_abstract_mesh if concrete is None else concrete.abstract_mesh
-    devices = _mesh_settings.device_context.swap_local(concrete or mesh.empty_concrete_mesh)
+    devices = _concrete_mesh.swap_local(concrete or mesh.empty_concrete_mesh)
     types = _mesh_settings.abstract_mesh_context_manager.swap_local(abstract)
     try:
         yield
     finally:
         _mesh_settings.abstract_mesh_context_manager.set_local(types)
-        _mesh_settings.device_context.set_local(devices)
+        _concrete_mesh.set_local(devices)
 
 
-def current_mesh() -> Any:
+def current_mesh() -> Mesh | None:
     """The mesh of an enclosing `jax.set_mesh`, or None."""
-    found = mesh.get_concrete_mesh()
+    found = _concrete_mesh.value
     return None if found is None or found.empty else found
 
 
 @contextlib.contextmanager
 def top_level() -> Iterator[None]:
     """Leave whatever is being traced or lowered, in order to compile or run something else."""
-    axes = core.trace_ctx.axis_env
-    core.trace_ctx.set_axis_env(core.top_axis_env)
+    axes = _state.axis_env
+    _state.set_axis_env(core.top_axis_env)
     try:
         with (
             set_current(eval_trace),
@@ -77,12 +95,13 @@ def top_level() -> Iterator[None]:
         ):
             yield
     finally:
-        core.trace_ctx.set_axis_env(axes)
+        _state.set_axis_env(axes)
 
 
 def is_debugging() -> bool:
     """Whether `disable_jit`, `debug_nans` or `debug_infs` is on."""
-    return bool(config.disable_jit.value or config.debug_nans.value or config.debug_infs.value)
+    uncompiled, nans, infs = _debugging
+    return uncompiled.value or nans.value or infs.value
 
 
 @contextlib.contextmanager
@@ -93,13 +112,13 @@ def not_debugging() -> Iterator[None]:
 
 def clear_with_jax(cache: Any) -> None:
     """Have `jax.clear_caches()` call `cache.cache_clear()`. The cache is held weakly."""
-    util.register_cache(cache, "devplace")
+    jax.extend.backend.register_backend_cache(cache, "devplace")
 
 
 def concrete(x: Any) -> Any:
     """The array beneath eager `grad` and `vmap`; None where it is being staged."""
     while isinstance(x, Tracer):
-        if isinstance(x, pe.DynamicJaxprTracer):
+        if isinstance(x, DynamicJaxprTracer):
             return None
         x = getattr(x, "primal", getattr(x, "val", None))
     return x
@@ -133,7 +152,9 @@ def rewriter(rewrite: Rewrite) -> Callable[[Any], None]:
     residuals. Only frames that are watched change, and only in this one method.
     """
 
-    class Frame(pe.JaxprStackFrame):
+    base: Any = pe.JaxprStackFrame
+
+    class Frame(base):
         __slots__ = ()
 
         def to_jaxpr(self: Any, trace: Any, out_tracers: Any, *args: Any, **kwargs: Any) -> Any:

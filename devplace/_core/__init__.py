@@ -1,1 +1,1 @@
-"""What every stage shares: devices, errors, and the program that the `placed` primitive carries."""
+"""What every stage shares: sites, tags, errors, and the program that `placed` carries."""

@@ -1,13 +1,12 @@
 """Questions about abstract values."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
 
 from devplace._compat import arrays
-from devplace._compat.jaxprs import Aval
+from devplace._compat.types import Aval
 
 TABLE_BYTES = 32 * 1024
 """A constant of this size or more is a table: an argument of executables, never part of one."""
@@ -30,8 +29,13 @@ def is_meshed(aval: Aval) -> bool:
     return is_array(aval) and not aval.sharding.mesh.empty
 
 
-def is_table(value: Any, aval: Aval) -> bool:
-    return isinstance(value, np.ndarray | arrays.Array) and nbytes(aval) >= TABLE_BYTES
+def is_offloaded(aval: Aval) -> bool:
+    """Whether the type says that the array is in host memory, as with `pinned_host`."""
+    return is_array(aval) and aval.memory_space == jax.memory.Space.Host
+
+
+def is_table(value: object, aval: Aval) -> bool:
+    return isinstance(value, np.ndarray | arrays.Concrete) and nbytes(aval) >= TABLE_BYTES
 
 
 def size(aval: Aval) -> int:
@@ -47,8 +51,11 @@ def unsharded(aval: Aval) -> Aval:
     """The type that a value has on a single device."""
     if not is_meshed(aval):
         return aval
-    return jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
+    return jax.core.ShapedArray(
+        aval.shape, aval.dtype, weak_type=aval.weak_type, memory_space=aval.memory_space
+    )
 
 
 def describe(aval: Aval) -> str:
+    """Such as `f32[8,3]`."""
     return unsharded(aval).str_short(short_dtypes=True).lstrip("~")

@@ -6,23 +6,28 @@ import itertools
 import os
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterable, Iterator
-from typing import Any
+from types import TracebackType
 
 from devplace._compat import sources
+from devplace._compat.types import SourceInfo
 
 Line = tuple[str, int]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARIES = ("<frozen", *{sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")})
 
-# The command line is left in view, since its demo is a user's program like any other.
-for _part in ("_blocks", "_compat", "_core", "_mark", "_report", "_run", "_split", "testing"):
-    sources.hide(os.path.join(_PACKAGE, _part))
+# An error names the user's line, so JAX is told to skip devplace's. The commands are the
+# exception: the demo is a user's program like any other.
+_COMMANDS = os.path.join(_PACKAGE, "_cli")
+for _entry in os.scandir(_PACKAGE):
+    if _entry.path != _COMMANDS:
+        sources.hide(_entry.path)
 
 
 def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) and not file.startswith(os.path.join(_PACKAGE, "_cli"))
+    return file.startswith(_LIBRARIES) and not file.startswith(_COMMANDS)
 
 
 def _best(frames: Iterable[Line]) -> Line | None:
@@ -44,7 +49,7 @@ class PlacementError(ValueError):
 class Source:
     """Where an equation came from: what JAX recorded for it, then for the calls around it."""
 
-    info: Any
+    info: SourceInfo | None
     caller: "Source | None" = None
     frame: Line | None = None
     is_entry: bool = False
@@ -75,7 +80,11 @@ class Source:
 
     @property
     def is_backward(self) -> bool:
-        """Whether the equation belongs to a backward pass."""
+        """Whether the equation belongs to a backward pass.
+
+        JAX's only record of that is the list of transformations in an equation's source
+        information. `flatten` reads it once, and marks each node.
+        """
         backward = recomputing = 0
         for source in self._chain():
             if source.is_entry and backward:
@@ -94,9 +103,22 @@ def error(message: str, source: Source | None = None) -> PlacementError:
     return failure
 
 
-def too_deep() -> PlacementError:
-    """In place of a `RecursionError`: JAX and devplace use some Python frames for each level."""
-    return error(
-        "this program nests calls, loops or annotations too deeply for Python's recursion limit of"
-        f" {sys.getrecursionlimit()}. Nest fewer, or raise the limit with sys.setrecursionlimit."
-    )
+class _ExplainingRecursion:
+    """A context that explains a `RecursionError`, unless it is the user's own recursion."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, cause: object, trace: TracebackType | None) -> None:
+        if not isinstance(cause, RecursionError):
+            return
+        limit = sys.getrecursionlimit()
+        inner = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(trace))
+        if sum(map(sources.is_users, inner)) + len([*sources.stack()]) < limit / 2:
+            raise error(
+                "this program nests calls, loops or annotations too deeply for Python's recursion"
+                f" limit of {limit}. Nest fewer, or raise the limit with sys.setrecursionlimit."
+            ) from cause
+
+
+explaining_recursion = _ExplainingRecursion()

@@ -2,18 +2,20 @@
 
 import weakref
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
 
 from devplace._compat import jaxprs
-from devplace._compat.jaxprs import Aval, Eqn
+from devplace._compat.types import Atom, Aval, Eqn, Jaxpr
 from devplace._core import avals
 
 # Derivative rules are fresh closures at each trace, and compiled code does not depend on them.
-_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees"}
+_DERIVATIVE_RULES = {
+    "custom_jvp_call": {"jvp_jaxpr_fun"},
+    "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"},
+}
 
-_known: weakref.WeakKeyDictionary[Any, "Fingerprint"] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[Jaxpr, "Fingerprint"] = weakref.WeakKeyDictionary()
 
 
 class Fingerprint:
@@ -21,7 +23,7 @@ class Fingerprint:
 
     __slots__ = ("_hash", "_parts")
 
-    def __init__(self, *parts: Hashable) -> None:
+    def __init__(self, *parts: object) -> None:
         self._parts, self._hash = parts, hash(parts)
 
     def __hash__(self) -> int:
@@ -31,7 +33,7 @@ class Fingerprint:
         return self is other or (isinstance(other, Fingerprint) and self._parts == other._parts)
 
 
-def of_constant(value: Any, aval: Aval) -> Hashable:
+def of_constant(value: object, aval: Aval) -> Hashable:
     if avals.is_array(aval) and not avals.is_key(aval) and not avals.is_table(value, aval):
         return aval, np.asarray(value).tobytes()
     return object()
@@ -39,11 +41,12 @@ def of_constant(value: Any, aval: Aval) -> Hashable:
 
 def of_operation(eqn: Eqn) -> Hashable:
     """The key of an equation apart from its operands."""
-    params = [(name, _of_param(p)) for name, p in eqn.params.items() if name not in _RULES]
+    ignored = _DERIVATIVE_RULES.get(eqn.primitive.name, ())
+    params = [(name, _of_param(p)) for name, p in eqn.params.items() if name not in ignored]
     return eqn.primitive, eqn.ctx, tuple(params)
 
 
-def _of_param(param: Any) -> Hashable:
+def _of_param(param: object) -> Hashable:
     if jaxprs.is_jaxpr(param):
         return _of_jaxpr(param)
     if isinstance(param, tuple):
@@ -52,10 +55,11 @@ def _of_param(param: Any) -> Hashable:
         hash(param)
     except TypeError:
         return object()
-    return param.__class__, param
+    # 0.0 equals -0.0, but they do not compute the same.
+    return param.__class__, repr(param) if isinstance(param, float) else param
 
 
-def _of_jaxpr(jaxpr: Any) -> Hashable:
+def _of_jaxpr(jaxpr: Jaxpr) -> Hashable:
     if jaxpr not in _known:
         consts = zip(getattr(jaxpr, "consts", ()), jaxpr.constvars, strict=False)
         _known[jaxpr] = Fingerprint(
@@ -66,11 +70,11 @@ def _of_jaxpr(jaxpr: Any) -> Hashable:
     return _known[jaxpr]
 
 
-def of_wiring(inputs: Sequence[Any], eqns: Sequence[Eqn], outputs: Sequence[Any]) -> Hashable:
+def of_wiring(inputs: Sequence[Atom], eqns: Sequence[Eqn], outputs: Sequence[Atom]) -> Hashable:
     """The key of which equation reads what."""
     numbers = {v: i for i, v in enumerate([*inputs, *(v for eqn in eqns for v in eqn.outvars)])}
 
-    def read(atoms: Sequence[Any]) -> Hashable:
+    def read(atoms: Sequence[Atom]) -> Hashable:
         return tuple(
             of_constant(a.val, a.aval) if isinstance(a, jaxprs.Literal) else numbers[a]
             for a in atoms

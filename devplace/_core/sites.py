@@ -1,138 +1,216 @@
-"""Targets, as users write them, and the sites where work runs."""
+"""Sites: the places where work runs and arrays wait.
+
+The passes ask a site questions and never test its class. Only two tables tell the classes apart:
+`_run/executables.py` says how each compiles a segment, and `_run/routes.py` how arrays move.
+"""
 
 import dataclasses
-import difflib
-import re
-import shutil
-from typing import Any, TypeAlias
+import functools
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from devplace._compat import arrays, standin
-from devplace._core.errors import Source, error
+from devplace._compat import arrays
+from devplace._compat.types import Array, Aval, Device, Mesh
+from devplace._core import avals
 
-Target: TypeAlias = Any
-"""A string such as `"cpu"` or `"gpu:1"`, or a `jax.Device`."""
+GPU_BACKENDS = ("cuda", "rocm", "oneapi")
+PINNED = "pinned_host"
 
-Site: TypeAlias = Any
-"""A `jax.Device`; or, for home only, a `Mesh` or a `Foreign`."""
 
-_GPU_BACKENDS = ("cuda", "rocm", "oneapi")
+class Site:
+    name: str
+    """How the site is printed. For a local device, this is a target that names it."""
+    platform: str = ""
+    """What JAX lowers for there, such as "cuda"."""
+    handle: Device | Mesh | None = None
+    """JAX's own object for the site, which is what a plan shows to users."""
+    devices: tuple[Device, ...] = ()
+    memory: str | None = None
+    """The memory kind, where it is not the device's own memory."""
+    is_local: bool = False
+    """Whether this is one device of this process."""
+    mesh: Mesh | None = None
+    is_remote: bool = False
+    """Whether this is one device of another process."""
+    makes_views: bool = False
+    """Whether a segment's results there share memory with its inputs."""
+
+    @property
+    def is_mesh(self) -> bool:
+        return self.mesh is not None
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.platform == "cpu"
+
+    @property
+    def processor(self) -> "Site":
+        """The site that computes on what is kept here."""
+        return self
+
+    def keeping(self, aval: Aval) -> "Site":
+        """This site, in the memory that a type asks for."""
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
-class Foreign:
+class Placeholder(Site):
+    """Stands for a site that is chosen later."""
+
+    name: str
+
+
+UNPLACED = Placeholder("unplaced")
+"""The site of a node that no pass has placed yet."""
+HOME = Placeholder("home")
+"""The target `"home"`, until a call says which device that is."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Host(Site):
+    """Python itself. It holds NumPy arrays, slices them, and drives loops that span devices."""
+
+    behind: Device | None = None
+    """The CPU device whose memory these NumPy arrays view, if any."""
+    platform = "cpu"
+    makes_views = True
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "host" if self.behind is None else Local(self.behind).name
+
+    @property
+    def handle(self) -> Device | None:  # type: ignore[override]
+        return self.behind
+
+
+HOST = Host()
+
+
+@dataclasses.dataclass(frozen=True)
+class OneDevice(Site):
+    device: Device
+
+    def __post_init__(self) -> None:
+        device, platform = self.device, arrays.lowering_platform(self.device)
+        vars(self).update(handle=device, devices=(device,), platform=platform)
+
+    @property
+    def backend(self) -> str:
+        clients = arrays.backends().items()
+        name = next((n for n, client in clients if client is self.device.client), self.platform)
+        return "gpu" if name in GPU_BACKENDS else name
+
+
+@dataclasses.dataclass(frozen=True)
+class Local(OneDevice):
+    """A device of this process."""
+
+    memory: str | None = None
+    is_local = True
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        name = f"{self.backend}:{self.device.client.local_devices().index(self.device)}"
+        return "cpu" if arrays.is_private(self.device) else name
+
+    @property
+    def processor(self) -> Site:
+        return at(self.device)
+
+    def keeping(self, aval: Aval) -> Site:
+        return Local(self.device, PINNED) if avals.is_offloaded(aval) and not self.memory else self
+
+
+@dataclasses.dataclass(frozen=True)
+class Remote(OneDevice):
+    """A device of another process, under `jax.distributed`."""
+
+    is_remote = True
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return f"{self.backend} {self.device.id} of process {self.device.process_index}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharded(Site):
+    """Several devices that run one SPMD program."""
+
+    mesh: Mesh = dataclasses.field()
+
+    def __post_init__(self) -> None:
+        devices = tuple(self.mesh.devices.flat)
+        axes = ", ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
+        platform = arrays.lowering_platform(devices[0])
+        vars(self).update(
+            name=f"mesh({axes})", handle=self.mesh, devices=devices, platform=platform
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Foreign(Site):
     """The home of a program that someone else compiles, where that is not one known device."""
 
-    platform: str
-    device: jax.Device | None = None
+    platform: str = dataclasses.field()
+    device: Device | None = None
     """Its device, if it has just one though its types are sharded."""
     propagates: bool = False
     """Whether XLA chooses how its values are sharded over several devices."""
 
-    def covers(self, target: jax.Device) -> bool:
-        """Whether work for a target can stay in this program. All CPUs are the host."""
-        return target == self.device or self.platform == platform_of(target) == "cpu"
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return self.platform
+
+    def covers(self, target: Site) -> bool:
+        """Whether work for a target can stay in this program. All CPUs count as the same."""
+        return target.devices == (self.device,) or (self.is_cpu and target.is_cpu)
 
 
-def check_target(target: object) -> None:
-    """Refuse what can never be a target. This starts no backend."""
-    if not isinstance(target, str | jax.Device):
-        hint = (
-            'write @devplace.on("cpu")' if callable(target) else 'pass "cpu", "gpu:1" or the like'
-        )
-        raise error(f"a target is a string or a jax.Device, but got {target!r}; {hint}.")
+class Location(NamedTuple):
+    """A site, and whether arrays there are committed to it, as JAX uses that word."""
+
+    site: Site
+    committed: bool = False
 
 
-def default_device() -> jax.Device:
+@functools.lru_cache(1024)
+def at(place: Device | Mesh) -> Site:
+    """The site for one of JAX's devices or meshes."""
+    if isinstance(place, Mesh):
+        return Sharded(place)
+    return Local(place) if place.process_index == place.client.process_index() else Remote(place)
+
+
+@functools.lru_cache(1024)
+def of_sharding(sharding: jax.sharding.Sharding) -> Site:
+    if isinstance(sharding, jax.NamedSharding):
+        return at(sharding.mesh) if isinstance(sharding.mesh, Mesh) else HOST
+    device, *others = devices = arrays.devices_in_order(sharding)
+    if others:
+        return at(Mesh(np.array(devices), "devices"))
+    in_own_memory = sharding.memory_kind in (None, "device") or at(device).is_remote
+    return at(device) if in_own_memory else Local(device, sharding.memory_kind)
+
+
+def locate(x: object) -> Location:
+    """Where an array, a `Ref` or a `jax.ShapeDtypeStruct` is. Anything else is on the host."""
+    x = arrays.ref_value(x) if isinstance(x, jax.Ref) else arrays.token_data(x)
+    if not isinstance(x, Array | jax.ShapeDtypeStruct) or x.sharding is None:
+        return Location(HOST)
+    site = of_sharding(x.sharding)
+    # As for `jax.jit`, an abstract argument with a sharding is committed to it.
+    return Location(site, site != HOST and getattr(x, "committed", True))
+
+
+def default() -> Site:
+    """JAX's current default device."""
     chosen = jax.config.jax_default_device
-    return chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0]
+    return at(chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0])
 
 
-def resolve(target: Target, source: Source | None = None) -> jax.Device:
-    check_target(target)
-    if isinstance(target, jax.Device):
-        return target
-    text = "".join(target.split()).lower()
-    if text == "default":
-        return default_device()
-    parts = re.fullmatch(r"([a-z_]\w*)(?::([0-9]+))?", text, re.ASCII)
-    devices = _devices_of(parts[1]) if parts else []
-    index = int(parts[2] or 0) if parts else 0
-    if index >= len(devices):
-        raise error(_explain_missing(target, text.partition(":")[0]), source)
-    return devices[index]
-
-
-def _devices_of(backend: str) -> list[jax.Device]:
-    clients = arrays.backends()
-    gpus = (*_GPU_BACKENDS, standin.NAME) if standin.is_installed() else _GPU_BACKENDS
-    names = [name for name in (gpus if backend == "gpu" else [backend]) if name in clients]
-    return clients[names[0]].local_devices() if names else []
-
-
-def local_devices() -> list[jax.Device]:
-    """The devices of every backend, the default backend's first."""
-    found = [d for client in arrays.backends().values() for d in client.local_devices()]
-    return sorted(found, key=lambda d: d.client is not default_device().client)
-
-
-def _explain_missing(target: str, backend: str) -> str:
-    known = [name_of(device) for device in local_devices()]
-    message = f"there is no device {target!r}. The targets here are {', '.join(known)} and default."
-    if _devices_of(backend):
-        return message
-    if backend == "cpu":
-        return (
-            f"{message} JAX_PLATFORMS={jax.config.jax_platforms} leaves the CPU backend out;"
-            f" set JAX_PLATFORMS={jax.config.jax_platforms},cpu."
-        )
-    if backend in ("gpu", *_GPU_BACKENDS):
-        return f"{message} {gpu_advice()}"
-    near = difflib.get_close_matches(
-        backend, {name.partition(":")[0] for name in known} | {"default"}
-    )
-    return f"{message} Did you mean {near[0]!r}?" if near and backend != "tpu" else message
-
-
-def gpu_advice() -> str:
-    """Why JAX has no GPU, and what to do about it."""
-    failures = [why for name, why in arrays.backend_errors().items() if name in _GPU_BACKENDS]
-    if failures:
-        return f"JAX's GPU backend failed to start: {failures[0]}"
-    seen = "This machine has an NVIDIA driver, but " if shutil.which("nvidia-smi") else ""
-    return (
-        f'{seen}JAX sees no GPU. For GPU support run `pip install "jax[cuda13]"` (or cuda12), and'
-        " check that JAX_PLATFORMS allows it. To test without a GPU, call"
-        " devplace.testing.simulate_accelerator() first."
-    )
-
-
-def name_of(site: Site) -> str:
-    """How a site is printed: for a local device, a target that names it."""
-    if site is None:
-        return "host"
-    if isinstance(site, Foreign):
-        return site.platform
-    if isinstance(site, jax.sharding.Mesh):
-        return f"mesh({', '.join(f'{axis}={n}' for axis, n in site.shape.items())})"
-    if arrays.is_private(site):
-        return "cpu"
-    backend = next((n for n, c in arrays.backends().items() if c is site.client), site.platform)
-    backend = "gpu" if backend in _GPU_BACKENDS else backend
-    if not is_local(site):
-        return f"{backend} {site.id} of process {site.process_index}"
-    return f"{backend}:{site.client.local_devices().index(site)}"
-
-
-def is_local(site: Site) -> bool:
-    """Whether a site is a single device of this process."""
-    return isinstance(site, jax.Device) and site.process_index == site.client.process_index()
-
-
-def platform_of(site: Site) -> str:
-    """The platform that JAX lowers for at a site. The stand-in's devices claim to be CPUs."""
-    if isinstance(site, Foreign):
-        return site.platform
-    device = site if isinstance(site, jax.Device) else site.devices.flat[0]
-    return arrays.lowering_platform(device)
+def private_cpu() -> Site:
+    """A CPU that a callback can use. Using a JAX client from its own callback can deadlock."""
+    return at(arrays.private_cpu())

@@ -1,41 +1,46 @@
 """Large constants: telling when two are the same, and copying one."""
 
+import math
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
+import xxhash
 
 _ALIGNMENT = 64
 
 
-def identity(table: Any) -> Hashable:
+def identity(table: object) -> Hashable:
     """A key for a table's memory. JAX makes a new view of a NumPy array at each use."""
     if isinstance(table, np.ndarray):
         return table.__array_interface__["data"][0], table.shape, table.strides, table.dtype
     return id(table)
 
 
-def aligned(table: np.ndarray, dtype: Any) -> np.ndarray:
+def aligned(table: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """The table in memory that a CPU device uses as it is.
 
     XLA would make the same copy, but NumPy asks for huge pages, which are much faster to fill.
     """
     if table.flags.c_contiguous and table.dtype == dtype and not table.ctypes.data % _ALIGNMENT:
         return table
-    size = table.size * np.dtype(dtype).itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    copy = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(table.shape)
+    copy = empty(table.shape, dtype)
     copy[...] = table
     return copy
 
 
-def version(table: Any) -> Hashable:
-    """A checksum, so that a NumPy table changed in place is not mistaken for its old copy."""
+def empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """As `np.empty`, at an address where a CPU device can use it without a copy."""
+    size = math.prod(shape) * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
+def version(table: object) -> Hashable:
+    """A hash, so that a NumPy table changed in place is not mistaken for its old copy."""
     if not isinstance(table, np.ndarray):
         return None
-    if not (table.flags.c_contiguous or table.flags.f_contiguous):
-        return tuple(map(version, table)) if table.ndim > 1 else hash(table.tobytes())
-    flat = np.asarray(table).ravel("K").view(np.uint8)
-    whole = flat.size - flat.size % 4096
-    sums = flat[:whole].view(np.uint64).reshape(-1, 512).sum(axis=1)
-    return hash((sums.tobytes(), flat[whole:].tobytes()))
+    digest = xxhash.xxh3_128()
+    pieces = np.nditer(table, ["external_loop", "buffered", "zerosize_ok", "grow_inner"])
+    for piece in pieces:
+        digest.update(np.ascontiguousarray(piece).view(np.uint8).data)
+    return digest.digest()

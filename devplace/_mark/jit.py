@@ -8,14 +8,19 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 
 import jax
 
-from devplace._compat import arrays, jaxprs, traces
-from devplace._core import sites, survey
+from devplace._compat import jaxprs, jits, traces
+from devplace._core import sites, survey, targets
 from devplace._core.cache import Cache
-from devplace._core.errors import too_deep
-from devplace._core.program import Home, Program, Rule, lift_variables
-from devplace._core.sites import Target
+from devplace._core.errors import explaining_recursion
+from devplace._core.program import Program
+from devplace._core.sites import Location
+from devplace._core.surgery import lift_variables
+from devplace._core.survey import Trait
+from devplace._core.tags import Tag
+from devplace._core.targets import Target
 from devplace._mark.on import on, refuse_lazy
 from devplace._run import bridge, heap, launch
+from devplace._run.executables import Options
 from devplace._split.plan import Plan
 
 P = ParamSpec("P")
@@ -48,7 +53,7 @@ class Jitted(Generic[P, R]):
     ) -> None:
         refuse_lazy(fun, "jit")
         if device is not None:
-            sites.check_target(device)
+            targets.check(device)
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._device, self._preserve_memory, self._options = (
             fun,
@@ -63,7 +68,7 @@ class Jitted(Generic[P, R]):
     def clear_cache(self) -> None:
         """Forget every trace, executable and placed table, and give preserved memory back."""
         self._tracer = _Tracer(self._fun, self._name, self._device, self._options)
-        self._parse = arrays.argument_parser(self._tracer.jitted)
+        self._parse = jits.argument_parser(self._tracer.jitted)
         self._warm: dict[Hashable, tuple[launch.Launcher, list[Any], Any]] = {}
         self._lease: heap.Lease | None = None
         # Until it shows an annotation or a table, a function is dispatched by `jax.jit` itself.
@@ -106,11 +111,11 @@ class Jitted(Generic[P, R]):
             if self._preserve_memory and self._lease is None:
                 self._lease = heap.lease(
                     launch.plan_for(
-                        traced.program, [*map(launch.locate, traced.args)], traced.donated
+                        traced.program, [*map(sites.locate, traced.args)], traced.donated
                     )
                 )
             launcher = launch.load(
-                traced.program, traced.args, traced.donated, self._lease is not None
+                traced.program, traced.args, traced.donated, Options(self._lease is not None)
             )
             warm = self._warm[key] = (
                 launcher,
@@ -128,7 +133,7 @@ class Jitted(Generic[P, R]):
         An argument may be a `jax.ShapeDtypeStruct`.
         """
         traced = self._tracer.trace(args, kwargs)
-        return launch.plan_for(traced.program, [*map(launch.locate, traced.args)], traced.donated)
+        return launch.plan_for(traced.program, [*map(sites.locate, traced.args)], traced.donated)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else Method(self, instance)
@@ -185,17 +190,15 @@ class _Tracer:
         self._fun, self.jitted = traced, jax.jit(traced, **options)
 
     def trace(self, args: Any, kwargs: Any) -> Traced:
-        try:
+        with explaining_recursion:
             traced = self.jitted.trace(*args, **kwargs)
-        except RecursionError as cause:
-            raise too_deep() from cause
-        jaxpr, tracers, out_tree = arrays.traced_parts(traced)
-        device = None if self._device is None else bridge.reachable(sites.resolve(self._device))
+        jaxpr, tracers, out_tree = jits.traced_parts(traced)
+        device = None if self._device is None else bridge.reachable(targets.resolve(self._device))
 
         def build() -> tuple[Program, list[Any]]:
             own, refs = lift_variables(jaxprs.duplicate(jaxpr))
-            rule, home = (None, None) if device is None else (Rule(device), Home(device, True))
-            return Program(own, self._name, (False,) * len(own.outvars), rule, home), refs
+            tag, home = (None, None) if device is None else (Tag(device), Location(device, True))
+            return Program(own, self._name, (False,) * len(own.outvars), tag, home), refs
 
         program, refs = self._programs.get(device, build, owners=[jaxpr])
         leading = [*refs, *tracers]
@@ -203,7 +206,7 @@ class _Tracer:
         donated = tuple(i for i, info in enumerate(infos, len(leading)) if info.donated)
         return Traced(
             program,
-            leading + arrays.argument_parser(self.jitted)(args, kwargs)[1],
+            leading + jits.argument_parser(self.jitted)(args, kwargs)[1],
             donated,
             out_tree,
         )
@@ -214,7 +217,9 @@ class _Tracer:
             if jax.config.jax_disable_jit:
                 return self._fun(*args, **kwargs)
             traced = self.trace(args, kwargs)
-            if not survey.survey(traced.program.jaxpr).traits.isdisjoint({"placed", "tables"}):
+            if not survey.survey(traced.program.jaxpr).traits.isdisjoint(
+                {Trait.PLACED, Trait.TABLES}
+            ):
                 raise _NotPlain
             return traced.out_tree.unflatten(jaxprs.evaluate(traced.program.jaxpr, *traced.args))
 
@@ -235,7 +240,7 @@ def jit_parts(fun: Any) -> tuple[Any, Callable[[Any], Any]] | None:
         return fun._fun, jit(
             device=fun._device, preserve_memory=fun._preserve_memory, **fun._options
         )
-    inner, options = arrays.jit_parts(fun)
+    inner, options = jits.jit_parts(fun)
     return None if inner is fun else (inner, jit(**options))
 
 

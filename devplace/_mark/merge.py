@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from devplace._compat import jaxprs, rules, sources, traces
-from devplace._compat.jaxprs import Eqn
+from devplace._compat import jaxprs, sources, traces, transforms
+from devplace._compat.types import Eqn
 from devplace._core import avals, fingerprint
 from devplace._core.cache import Cache
 from devplace._core.errors import Source
-from devplace._core.program import Program, Rule, placed_p
-from devplace._core.sites import platform_of
+from devplace._core.primitives import placed_p
+from devplace._core.program import Program
+from devplace._core.tags import Tag
 
 _GLUE = {
     "add_any",
@@ -35,7 +36,7 @@ _merged = Cache(1024)
 class _Kind(NamedTuple):
     """What two programs must share in order to be joined."""
 
-    rule: Rule
+    tag: Tag
     reverse_only: str | None
     linear: bool
 
@@ -52,9 +53,9 @@ def _programs(eqn: Eqn) -> list[Program] | None:
 
 def _kind(eqn: Eqn) -> _Kind | None:
     programs = _programs(eqn)
-    if not programs or any(p.rule is None for p in programs):
+    if not programs or any(p.tag is None for p in programs):
         return None
-    kinds = {_Kind(p.rule, p.reverse_only, p.linear) for p in programs if p.rule}
+    kinds = {_Kind(p.tag, p.reverse_only, p.linear) for p in programs if p.tag}
     return kinds.pop() if len(kinds) == 1 else None
 
 
@@ -90,9 +91,7 @@ def _join(run: list[Eqn], kind: _Kind, results: list[Any], consts: dict[Any, Any
     made = {id(v) for eqn in run for v in eqn.outvars}
     operands = {id(v): v for eqn in run for v in eqn.invars if id(v) not in made}
     # A table for the CPU goes into the program, where the foreign jit cannot embed it.
-    takes_tables = (
-        consts is not None and kind.rule.is_total and platform_of(kind.rule.device) == "cpu"
-    )
+    takes_tables = consts is not None and kind.tag.is_total and kind.tag.site.is_cpu
     inputs, fixed = [], {}
     for key, v in operands.items():
         is_literal = isinstance(v, jaxprs.Literal)
@@ -109,7 +108,7 @@ def _join(run: list[Eqn], kind: _Kind, results: list[Any], consts: dict[Any, Any
     def inline(*args: Any) -> list[Any]:
         env = fixed | {id(v): x for v, x in zip(inputs, args, strict=True)}
         for eqn in run:
-            values = [env[id(v)] for v in eqn.invars]
+            values: list[Any] = [env[id(v)] for v in eqn.invars]
             with jaxprs.located_at(eqn), eqn.ctx.manager:
                 if eqn.primitive is placed_p:
                     program = eqn.params["program"]
@@ -125,7 +124,7 @@ def _join(run: list[Eqn], kind: _Kind, results: list[Any], consts: dict[Any, Any
         return programs[0].derive(
             jaxprs.trace(inline, [v.aval for v in inputs]),
             [True] * len(results),
-            name=str(kind.rule),
+            name=str(kind.tag),
             home=next(iter(homes), None),
             x64=any(p.x64 for p in programs),
         )
@@ -145,7 +144,7 @@ def _join(run: list[Eqn], kind: _Kind, results: list[Any], consts: dict[Any, Any
         program = build()
     effects = jaxprs.positional_effects(program.jaxpr)
     info = run[0].source_info.replace(name_stack=sources.no_names())
-    return rules.new_eqn(inputs, results, placed_p, program.params, effects, info, run[0].ctx)
+    return transforms.new_eqn(inputs, results, placed_p, program.params, effects, info, run[0].ctx)
 
 
 watch = traces.rewriter(_merge)

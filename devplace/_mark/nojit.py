@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from devplace._compat import jaxprs, traces
-from devplace._compat.jaxprs import Aval
+from devplace._compat.types import Aval
 from devplace._core.errors import Source, error
-from devplace._core.program import Program, python_p
+from devplace._core.primitives import python_p
+from devplace._core.program import Program
 from devplace._mark import closures
 from devplace._mark.on import refuse_lazy
 from devplace._mark.python import Function

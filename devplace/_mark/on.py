@@ -12,13 +12,13 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from devplace._compat import traces
-from devplace._core import sites
+from devplace._core import sites, targets
 from devplace._core.errors import PlacementError, Source, error
-from devplace._core.program import UNSUPPORTED, Rule
-from devplace._core.sites import Target
+from devplace._core.tags import UNSUPPORTED, Tag
+from devplace._core.targets import Target
 from devplace._mark.scope import scope
 from devplace._mark.transfer import return_p
-from devplace._run import bridge, launch
+from devplace._run import bridge, homes
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -66,9 +66,9 @@ class on:
         only: str | Iterable[str] | None = None,
         backward: Target | None = None,
     ) -> None:
-        sites.check_target(target)
+        targets.check(target)
         if backward is not None:
-            sites.check_target(backward)
+            targets.check(backward)
         self._target, self._only, self._backward = target, _names(only), backward
 
     def __call__(self, fun: Callable[P, R]) -> Callable[P, R]:
@@ -77,9 +77,9 @@ class on:
 
         @functools.wraps(fun, updated=() if _is_object(fun) else functools.WRAPPER_UPDATES)
         def placed(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self._block(origin) as rule:
+            with self._block(origin) as tag:
                 results = fun(*args, **kwargs)
-            return _send_home(results, (args, kwargs), rule)
+            return _send_home(results, (args, kwargs), tag)
 
         return placed
 
@@ -94,13 +94,13 @@ class on:
         _open_blocks.stack.pop().__exit__(*exception)
 
     @contextlib.contextmanager
-    def _block(self, source: Source | None) -> Iterator[Rule]:
-        device = bridge.reachable(sites.resolve(self._target, source))
-        backward = None if self._backward is None else sites.resolve(self._backward, source)
-        rule = Rule(device, self._only, backward)
+    def _block(self, source: Source | None) -> Iterator[Tag]:
+        device = bridge.reachable(targets.resolve(self._target, source))
+        backward = None if self._backward is None else targets.resolve(self._backward, source)
+        tag = Tag(device, self._only, backward)
         seen: set[str] | None = None if self._only is None else set()
-        with scope(rule, seen):
-            yield rule
+        with scope(tag, seen):
+            yield tag
         if self._only is not None and seen is not None:
             _warn_unmatched(self._only - seen - {UNSUPPORTED}, seen, source or Source.here())
 
@@ -145,7 +145,7 @@ def _warn_unmatched(names: frozenset[str], seen: set[str], source: Source) -> No
 _warned: dict[Any, Any] = {}
 
 
-def _send_home(results: Any, args: Any, rule: Rule) -> Any:
+def _send_home(results: Any, args: Any, tag: Tag) -> Any:
     if inspect.isgenerator(results) or inspect.iscoroutine(results):
         raise error(
             "this function returned a generator or coroutine, whose body would run outside"
@@ -159,14 +159,14 @@ def _send_home(results: Any, args: Any, rule: Rule) -> Any:
     arrays = {i: traces.concrete(x) for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
     if all(x is None for x in arrays.values()):
         return results
-    locations = [launch.locate(traces.concrete(x)) for x in jax.tree.leaves(args)]
+    locations = [sites.locate(traces.concrete(x)) for x in jax.tree.leaves(args)]
     try:
-        home = launch.choose_home(locations, frozenset({rule.device}))
+        home = homes.choose(locations, frozenset({tag.site}))
     except PlacementError:
         return results  # Without one home, uncommitted results mix with all of the arguments.
     moved = list(leaves)
     for i, x in arrays.items():
-        if x is not None and (leaves[i] is not x or launch.locate(x) != home):
+        if x is not None and (leaves[i] is not x or sites.locate(x) != home):
             moved[i] = return_p.bind(leaves[i], home=home)
     changed = any(new is not old for new, old in zip(moved, leaves, strict=True))
     return jax.tree.unflatten(tree, moved) if changed else results

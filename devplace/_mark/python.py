@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from devplace._compat import rules
+from devplace._compat import transforms
 from devplace._core import sites
 from devplace._core.errors import error
-from devplace._core.program import Rule, python_p
+from devplace._core.primitives import python_p
+from devplace._core.tags import Tag
 from devplace._mark.scope import scope
 
 
@@ -30,9 +31,9 @@ class Function:
     def __call__(self, site: sites.Site, *args: Any) -> Sequence[Any]:
         with contextlib.ExitStack() as stack:
             stack.enter_context(jax.enable_x64(self.x64))
-            if sites.is_local(site) and site != sites.default_device():
-                stack.enter_context(jax.default_device(site))
-                stack.enter_context(scope(Rule(site)))
+            if site.is_local and site != sites.default():
+                stack.enter_context(jax.default_device(site.handle))
+                stack.enter_context(scope(Tag(site)))
             return self.flat(*args)
 
     def __repr__(self) -> str:
@@ -77,5 +78,5 @@ def _no_second_derivative(primals: Any, tangents: Any, *, function: Function, av
     )
 
 
-rules.batchers[python_p] = _batch
-rules.jvps[python_p] = _no_second_derivative
+transforms.batchers[python_p] = _batch
+transforms.jvps[python_p] = _no_second_derivative

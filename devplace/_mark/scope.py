@@ -11,8 +11,12 @@ import jax
 from devplace._compat import jaxprs, sources, traces
 from devplace._core import survey
 from devplace._core.cache import Cache
-from devplace._core.errors import too_deep
-from devplace._core.program import Program, Rule, anchor_p, lift_variables, placed_p, transfer_p
+from devplace._core.errors import explaining_recursion
+from devplace._core.primitives import anchor_p, placed_p, transfer_p
+from devplace._core.program import Program
+from devplace._core.surgery import lift_variables
+from devplace._core.survey import Trait
+from devplace._core.tags import Tag
 from devplace._mark import merge
 from devplace._mark.transfer import return_p
 
@@ -28,19 +32,17 @@ _ABOUT_PLACEMENT = {
 
 
 @contextlib.contextmanager
-def scope(rule: Rule, seen: set[str] | None = None) -> Iterator[None]:
+def scope(tag: Tag, seen: set[str] | None = None) -> Iterator[None]:
     """Place the operations of a block. `seen` collects the names that `only` could have used."""
-    with traces.set_current(_Scope(traces.current(), rule, seen)), traces.intercepting(True):
+    with traces.set_current(_Scope(traces.current(), tag, seen)), traces.intercepting(True):
         yield
 
 
 class _Scope(traces.Trace):
-    def __init__(self, parent: Any, rule: Rule, seen: set[str] | None) -> None:
+    def __init__(self, parent: Any, tag: Tag, seen: set[str] | None) -> None:
         super().__init__()
-        self.parent_trace, self._rule, self._seen = parent, rule, seen
-        self.requires_low = parent.requires_low
-        # Flax compares this to tell whether an object is changed from another trace level.
-        self._weakref = parent._weakref
+        self.parent_trace, self._tag, self._seen = parent, tag, seen
+        traces.pose_as(self, parent)
 
     @contextlib.contextmanager
     def _outside(self) -> Iterator[None]:
@@ -54,14 +56,12 @@ class _Scope(traces.Trace):
         self, primitive: Any, args: Sequence[Any], params: dict[str, Any], /
     ) -> Any:
         with self._outside():
-            if primitive is return_p and params["home"] and self._rule.only is None:
+            if primitive is return_p and params["home"] and self._tag.only is None:
                 return args[0]
             types = tuple(map(jax.typeof, args))
-            try:
+            with explaining_recursion:
                 results = self._bind(primitive, args, types, params)
-            except RecursionError as cause:
-                raise too_deep() from cause
-            if self._rule.only is None and any(map(jaxprs.is_ref, types)):
+            if self._tag.only is None and any(map(jaxprs.is_ref, types)):
                 # JAX commits what is read from a Ref, which would draw later work to the target.
                 return [*map(_loose, results)] if primitive.multiple_results else _loose(results)
             return results
@@ -79,31 +79,31 @@ class _Scope(traces.Trace):
 
     def _creating(self) -> Any:
         """A context in which arrays made from host data land on the target."""
-        lands = self._rule.only is None and self.parent_trace is traces.eval_trace
-        return jax.default_device(self._rule.device) if lands else contextlib.nullcontext()
+        lands = self._tag.only is None and self.parent_trace is traces.eval_trace
+        return jax.default_device(self._tag.site.handle) if lands else contextlib.nullcontext()
 
-    def _rule_here(self) -> Rule:
-        """The rule, which is total inside a named scope that it names."""
-        rule, names = self._rule, sources.scope_names(sources.current_name_stack())
+    def _tag_here(self) -> Tag:
+        """The tag, which is total inside a named scope that it names."""
+        tag, names = self._tag, sources.scope_names(sources.current_name_stack())
         if self._seen is not None:
             self._seen.update(names)
-        is_named = rule.only is not None and not rule.only.isdisjoint(names)
-        return dataclasses.replace(rule, matched=True) if is_named else rule
+        is_named = tag.only is not None and not tag.only.isdisjoint(names)
+        return dataclasses.replace(tag, matched=True) if is_named else tag
 
     def _program(
         self, primitive: Any, types: tuple[Any, ...], params: dict[str, Any]
     ) -> tuple[Program | None, list[Any]]:
-        """One operation under the rule, or None if the rule has nothing to say about it."""
-        rule = self._rule_here()
-        program, variables = _operation(primitive, types, params, rule)
+        """One operation under the tag, or None if the tag has nothing to say about it."""
+        tag = self._tag_here()
+        program, variables = _operation(primitive, types, params, tag)
         if self._seen is not None:
             contents = survey.survey(program.jaxpr)
             self._seen.update(contents.primitives, contents.scopes)
-        if not rule.is_total:
+        if not tag.is_total:
             contents = survey.survey(program.jaxpr)
-            if not (contents.may_match(rule) or "placed" in contents.traits):
+            if not (contents.may_match(tag) or Trait.PLACED in contents.traits):
                 return None, []
-        elif primitive is placed_p and _is_total(params["program"].rule):
+        elif primitive is placed_p and _is_total(params["program"].tag):
             return None, []  # The innermost annotation wins.
         return program, variables
 
@@ -118,14 +118,14 @@ class _Scope(traces.Trace):
         self, primitive: Any, funs: Sequence[Any], args: Sequence[Any], params: dict[str, Any]
     ) -> Any:
         """Give the parent a call whose functions it may run now or later, each in this scope."""
-        rule, seen = self._rule_here(), self._seen
+        tag, seen = self._tag_here(), self._seen
         # The third function of a `custom_vjp` is the backward pass.
-        rules = (rule, rule, rule.transposed())
-        if rule.backward is not None and len(funs) == 3:
-            rules = (rule, dataclasses.replace(rule, backward=None), rule.transposed())
+        tags = (tag, tag, tag.transposed())
+        if tag.backward is not None and len(funs) == 3:
+            tags = (tag, dataclasses.replace(tag, backward=None), tag.transposed())
         placed = tuple(
             traces.within(f, functools.partial(scope, r, seen))
-            for f, r in zip(funs, rules, strict=False)
+            for f, r in zip(funs, tags, strict=False)
         )
         merge.watch(self.parent_trace)
         with self._outside():
@@ -156,8 +156,8 @@ def _loose(x: Any) -> Any:
     return return_p.bind(x, home=None) if isinstance(x, jax.Array) else x
 
 
-def _is_total(rule: Rule | None) -> bool:
-    return rule is not None and rule.is_total
+def _is_total(tag: Tag | None) -> bool:
+    return tag is not None and tag.is_total
 
 
 def _is_operation(primitive: Any, types: Sequence[Any], params: dict[str, Any]) -> bool:
@@ -168,7 +168,7 @@ def _is_operation(primitive: Any, types: Sequence[Any], params: dict[str, Any]) 
 
 
 def _operation(
-    primitive: Any, types: tuple[Any, ...], params: dict[str, Any], rule: Rule
+    primitive: Any, types: tuple[Any, ...], params: dict[str, Any], tag: Tag
 ) -> tuple[Program, list[Any]]:
     """The program of one operation, and the `Ref`s that it closes over."""
     owners: list[Any] = []
@@ -183,16 +183,16 @@ def _operation(
         # The cache must not keep a user's jaxpr, and so its tables, alive.
         own = {name: _duplicate(param) for name, param in params.items()}
         jaxpr, variables = lift_variables(jaxprs.trace_operation(primitive, types, own))
-        reverse_only = "on(..., backward=...)" if rule.backward else None
+        reverse_only = "on(..., backward=...)" if tag.backward else None
         return Program(
-            jaxpr, primitive.name, (True,) * len(jaxpr.outvars), rule, reverse_only=reverse_only
+            jaxpr, primitive.name, (True,) * len(jaxpr.outvars), tag, reverse_only=reverse_only
         ), variables
 
     key = (
         primitive,
         types,
         tuple((name, disowned(p)) for name, p in params.items()),
-        rule,
+        tag,
         traces.configuration(),
     )
     try:

@@ -13,17 +13,19 @@ import jax
 import numpy as np
 
 from devplace._compat import arrays, jaxprs
-from devplace._core import avals, sites, survey, tables
+from devplace._core import avals, sites, survey, tables, targets
 from devplace._core.errors import PlacementError, error
-from devplace._core.program import UNSUPPORTED, Program, Rule
+from devplace._core.program import Program
+from devplace._core.sites import Site
+from devplace._core.tags import UNSUPPORTED, Tag
+from devplace._format.words import short_lines
 from devplace._mark.jit import rewrap, trace
 from devplace._mark.scope import scope
 from devplace._report import candidates, display
 from devplace._report.candidates import NO_LINE, Occurrence, as_program
 from devplace._report.choose import Flow, Operation, choose
 from devplace._report.timing import interleaved, short_time
-from devplace._run import hops, launch
-from devplace._split.describe import short_lines
+from devplace._run import homes, launch, routes
 
 _MOST_CANDIDATES = 16
 _CLEAR_GAIN = 0.95
@@ -120,14 +122,14 @@ def autoplace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Advice:
     plain = rewrap(fun)
     program, operands, _, _ = trace(plain, args, kwargs)
     if any(map(jaxprs.is_observable, program.jaxpr.effects)) or any(
-        isinstance(x, arrays.Ref) for x in operands
+        isinstance(x, jax.Ref) for x in operands
     ):
         raise error(
             "autoplace runs the function many times, which would repeat its prints, callbacks or"
             " writes to a Ref. Call it on a version without them."
         )
-    home = launch.home_of(program, [launch.locate(x) for x in operands]).site
-    if not sites.is_local(home) or not all(
+    home = homes.of_call(program, [sites.locate(x) for x in operands]).site
+    if not home.is_local or not all(
         isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex)
         and not isinstance(x, jax.core.Tracer)
         for x in operands
@@ -136,56 +138,56 @@ def autoplace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Advice:
             "autoplace needs real arrays on one local device. Call it outside any transformation,"
             " on one shard's worth of data."
         )
-    devices = list(dict.fromkeys([home, sites.resolve("cpu"), sites.default_device()]))
-    devices = [d for d in devices if d == home or d.client is not home.client]
+    devices = list(dict.fromkeys([home, targets.resolve("cpu"), sites.default()]))
+    devices = [d for d in devices if d == home or d.platform != home.platform]
     groups = _group(candidates.find(program, operands, home)) if len(devices) > 1 else []
     operations, flows, rows = _measure(groups, devices)
     choice = _effective(operations, choose(operations, flows))
-    rules = [
-        Rule(devices[d], frozenset(row.names), line=row.line if row.line != NO_LINE else None)
+    tags = [
+        Tag(devices[d], frozenset(row.names), line=row.line if row.line != NO_LINE else None)
         for row, operation, d in zip(rows, operations, choice, strict=True)
         if d and not (operation.inside is not None and choice[operation.inside])
     ]
 
     def attempt() -> tuple[Any, float, float]:
-        placed, programs = rewrap(fun, functools.partial(_under, rules)), {"before": program}
-        if rules:
+        placed, programs = rewrap(fun, functools.partial(_under, tags)), {"before": program}
+        if tags:
             programs["after"] = trace(placed, args, kwargs).program
         times = _time(programs, dict.fromkeys(programs, operands), budget=1.0)
         return placed, times["before"], times.get("after", math.inf)
 
-    (placed, before, after), name = attempt(), sites.name_of(home)
+    (placed, before, after), name = attempt(), home.name
     if math.isinf(min(before, after)):
         # What was not measured, such as a branch that was not taken, may not compile either.
-        rules.insert(0, Rule(sites.resolve("cpu"), frozenset({UNSUPPORTED})))
+        tags.insert(0, Tag(targets.resolve("cpu"), frozenset({UNSUPPORTED})))
         placed, before, after = attempt()
     if not after < _CLEAR_GAIN * before:
         if math.isinf(before):
             program(*operands)  # For its error.
-        return Advice(plain, rows, [], name, before, before, after if rules else None)
+        return Advice(plain, rows, [], name, before, before, after if tags else None)
     table = [
-        dataclasses.replace(row, device=sites.name_of(devices[d]))
+        dataclasses.replace(row, device=devices[d].name)
         for row, d in zip(rows, choice, strict=True)
     ]
-    return Advice(placed, table, [_to_paste(rule) for rule in rules], name, before, after)
+    return Advice(placed, table, [_to_paste(tag) for tag in tags], name, before, after)
 
 
-def _under(rules: Sequence[Rule], fun: Callable[..., Any]) -> Callable[..., Any]:
+def _under(tags: Sequence[Tag], fun: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fun, updated=())
     def placed(*args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
-            for rule in rules:
-                stack.enter_context(scope(rule))
+            for tag in tags:
+                stack.enter_context(scope(tag))
             return fun(*args, **kwargs)
 
     return placed
 
 
-def _to_paste(rule: Rule) -> str:
-    names = sorted(rule.only or ())
+def _to_paste(tag: Tag) -> str:
+    names = sorted(tag.only or ())
     only = json.dumps(names if len(names) > 1 else names[0])
-    target = sites.name_of(rule.device).removesuffix(":0")
-    return f'with devplace.on("{target}", only={only}):  # around {_line_text(rule.line)}'
+    target = tag.site.name.removesuffix(":0")
+    return f'with devplace.on("{target}", only={only}):  # around {_line_text(tag.line)}'
 
 
 def _line_text(line: tuple[str, int] | None) -> str:
@@ -223,15 +225,15 @@ def _time(
     }
 
 
-def _transfer_model(home: jax.Device, device: jax.Device) -> Callable[[int], float]:
+def _transfer_model(home: Site, device: Site) -> Callable[[int], float]:
     """Seconds to move some bytes one way, with the segment that this adds, fitted on two sizes."""
     sizes, costs = (2**10, 2**23), []
     for size in sizes:
-        x = jax.device_put(np.ones(size // 4, np.float32), home)
+        x = jax.device_put(np.ones(size // 4, np.float32), home.handle)
 
-        def trip(x: Any, through: jax.Device) -> list[Any]:
+        def trip(x: Any, through: Site) -> list[Any]:
             y = x + 1
-            with scope(Rule(through)):
+            with scope(Tag(through)):
                 y = y * 2
             return [y - 1]
 
@@ -252,9 +254,9 @@ def _content(x: Any) -> Hashable:
 
 
 def _measure(
-    groups: Sequence[list[Occurrence]], devices: Sequence[jax.Device]
+    groups: Sequence[list[Occurrence]], devices: Sequence[Site]
 ) -> tuple[list[Operation], list[Flow], list[Row]]:
-    home, names = devices[0], [sites.name_of(d) for d in devices]
+    home, names = devices[0], [d.name for d in devices]
     models = [lambda size: 0.0, *(_transfer_model(home, d) for d in devices[1:] if groups)]
     index = {o: i for i, group in enumerate(groups) for o in group}
     flows: dict[Hashable, Flow] = {}
@@ -262,7 +264,7 @@ def _measure(
     for i, group in enumerate(groups):
         seconds, moving = np.zeros(len(devices)), np.zeros(len(devices))
         for o in group:
-            args = {d: [hops.bring(x, jax.typeof(x), d) for x in o.args] for d in devices}
+            args = {d: [routes.bring(x, jax.typeof(x), d) for x in o.args] for d in devices}
             times = _time({d: as_program(o.jaxpr, d) for d in devices}, args)
             seconds += [o.calls * times[d] for d in devices]
             results = as_program(o.jaxpr, home, lenient=True)(*o.args)

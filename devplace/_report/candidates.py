@@ -8,16 +8,19 @@ import jax
 import numpy as np
 
 from devplace._compat import jaxprs
-from devplace._compat.jaxprs import Eqn, Jaxpr
-from devplace._core import sites, survey
+from devplace._compat.types import Eqn, Jaxpr
+from devplace._core import costs, survey, targets
 from devplace._core.errors import Source, is_library
-from devplace._core.program import UNSUPPORTED, Home, Program, Rule, placed_p
+from devplace._core.primitives import placed_p
+from devplace._core.program import Program
+from devplace._core.sites import Location, Site
+from devplace._core.tags import UNSUPPORTED, Tag
 
 NO_LINE = "", 0
 """For an operation that none of the user's own code leads to."""
 
 _LOOPS = {"scan", "while"}
-_LINEAR_ALGEBRA = survey.DECOMPOSITIONS | {"custom_linear_solve"}
+_LINEAR_ALGEBRA = costs.DECOMPOSITIONS | {"custom_linear_solve"}
 _WORTH_A_LOOK = _LOOPS | _LINEAR_ALGEBRA | {"platform_index"}
 
 
@@ -39,21 +42,21 @@ class Occurrence:
         return self.line, "linear algebra" if self.name in _LINEAR_ALGEBRA else self.name
 
 
-def as_program(jaxpr: Jaxpr, device: jax.Device, lenient: bool = False) -> Program:
+def as_program(jaxpr: Jaxpr, device: Site, lenient: bool = False) -> Program:
     """A jaxpr at home on a device. If `lenient`, what that cannot compile runs on the CPU."""
-    rule = Rule(sites.resolve("cpu"), frozenset({UNSUPPORTED})) if lenient else None
-    return Program(jaxpr, "autoplace", (False,) * len(jaxpr.outvars), rule, Home(device, True))
+    tag = Tag(targets.resolve("cpu"), frozenset({UNSUPPORTED})) if lenient else None
+    return Program(jaxpr, "autoplace", (False,) * len(jaxpr.outvars), tag, Location(device, True))
 
 
-def find(program: Program, args: Sequence[Any], home: jax.Device) -> list[Occurrence]:
+def find(program: Program, args: Sequence[Any], home: Site) -> list[Occurrence]:
     """The costly equations outside regions, each before those that it holds."""
-    jaxpr = jaxprs.without_dead_code(program.jaxpr, [True] * len(program.stays))
+    jaxpr = jaxprs.without_dead_code(program.jaxpr, [True] * len(program.left_in_place))
     return list(_Search(home, None, 1, None).within(jaxpr, args))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Search:
-    home: jax.Device
+    home: Site
     caller: Source | None
     calls: int
     inside: Occurrence | None
@@ -133,8 +136,8 @@ class _Search:
 
 
 def _holds_costly(eqn: Eqn) -> bool:
-    rule = eqn.params["program"].rule if eqn.primitive is placed_p else None
-    if rule is not None and rule.is_total:
+    tag = eqn.params["program"].tag if eqn.primitive is placed_p else None
+    if tag is not None and tag.is_total:
         return False  # The user has decided.
     nested = bool(survey.bodies(eqn)) and not _WORTH_A_LOOK.isdisjoint(
         survey.survey_eqn(eqn).primitives

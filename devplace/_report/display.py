@@ -12,7 +12,7 @@ import jax
 
 from devplace._compat import standin
 from devplace._core.errors import error
-from devplace._split.describe import WIDTH
+from devplace._format.words import WIDTH
 
 STAND_IN = (
     "The accelerator is a stand-in, a second CPU: these times show overhead only, and say nothing"

@@ -13,19 +13,23 @@ from typing import Any
 
 import jax
 
-from devplace._compat import arrays, jaxprs
-from devplace._core import survey
+from devplace._compat import jaxprs
+from devplace._core import sites, survey
 from devplace._core.cache import Shared
 from devplace._core.errors import Source, error
-from devplace._core.program import Program, placed_p
+from devplace._core.primitives import placed_p
+from devplace._core.program import Program
+from devplace._core.survey import Trait
+from devplace._format import plans
+from devplace._format.plans import Data
+from devplace._format.words import short_bytes, short_lines
 from devplace._mark.jit import rewrap, trace
 from devplace._report import display, timeline
 from devplace._report.timing import interleaved, short_time
 from devplace._run import launch
-from devplace._run.executables import Dispatch, Executable, executable
+from devplace._run.executables import Executable, Options, executable
 from devplace._run.orchestrator import Action, Env, Loader
 from devplace._split import describe
-from devplace._split.describe import Data, short_bytes, short_lines
 from devplace._split.plan import Plan
 from devplace._split.steps import Call, Move, Run, Step
 
@@ -50,12 +54,12 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
     traced = time.perf_counter()
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in operands):
         raise error("profile runs the function, so it needs real arrays. For shapes use .plan().")
-    plan = launch.plan_for(program, [launch.locate(x) for x in operands])
+    plan = launch.plan_for(program, [sites.locate(x) for x in operands])
     phases = {"trace": traced - start, "split": time.perf_counter() - traced}
 
-    operands = [jax.new_ref(x[...]) if isinstance(x, arrays.Ref) else x for x in operands]
+    operands = [jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in operands]
     start = time.perf_counter()
-    loader = launch.loader_for(plan, operands, _Stopwatch)
+    loader = launch.loader_for(plan, operands, _Stopwatch, Options())
     launcher = launch.Launcher(loader, operands)
     loading = time.perf_counter() - start
     timing = interleaved({0: lambda: launcher(operands)}, 0 if program.jaxpr.effects else 0.3)[0]
@@ -67,12 +71,12 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
     data = describe.as_data(
         plan.name, plan.home.site, plan.setup, plan.main, _measurements(loader, runs)
     )
-    rows = list(describe.each_row(data["steps"]))
+    rows = list(plans.each_row(data["steps"]))
     for phase, kinds in (("transfer", {"transfer"}), ("run", {"segment", "nojit"})):
         phases[phase] = sum(row["seconds"] for row in rows if row["kind"] in kinds)
     by_id = {
         row.pop("id"): row
-        for row in describe.each_row([*data["steps"], *data["setup"]])
+        for row in plans.each_row([*data["steps"], *data["setup"]])
         if "id" in row
     }
     typical = sorted(runs, key=lambda run: sum(event.seconds for event in run))[_RUNS // 2]
@@ -109,7 +113,7 @@ class Profile:
         took = {phase: short_time(t) for phase, t in self.seconds.items()}
         total = (self.seconds["run"] + self.seconds["transfer"]) or 1
         rows = []
-        for depth, label, text, row in describe.outline(self.steps):
+        for depth, label, text, row in plans.outline(self.steps):
             cells = [""] * 4
             if "seconds" in row:
                 memory = "" if row.get("memory") is None else short_bytes(row["memory"])
@@ -137,12 +141,12 @@ class Profile:
         return "\n".join([*parts, *(f"\n{display.paragraph(note)}" for note in self._notes())])
 
     def _notes(self) -> Iterator[str]:
-        for loop in describe.each_row(self.steps):
-            inside = [row for row in describe.each_row([loop]) if row["kind"] == "transfer"]
+        for loop in plans.each_row(self.steps):
+            inside = [row for row in plans.each_row([loop]) if row["kind"] == "transfer"]
             if loop["kind"] == "loop" and inside:
                 count, spent = (sum(row[field] for row in inside) for field in ("calls", "seconds"))
                 size = short_bytes(sum(row["calls"] * row["nbytes"] for row in inside))
-                steps = [row["number"] for row in describe.each_row([loop]) if "number" in row]
+                steps = [row["number"] for row in plans.each_row([loop]) if "number" in row]
                 which = f", from step {steps[0]}," if steps else ""
                 yield (
                     f"The loop at {short_lines(loop['lines'])}{which} crosses devices {count:,}"
@@ -173,14 +177,12 @@ class _Stopwatch(Loader):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.compiled: dict[Step, Executable] = {}
         self._own = Shared()
         self._laps: list[_Lap] | None = None
         self._read_once.clear()  # So that an upload counts as a transfer, not as its segment.
 
-    def compile(self, step: Run, dispatch: Dispatch) -> Executable:
-        self.compiled[step] = executable(step, dispatch, self._own)
-        return self.compiled[step]
+    def compile(self, step: Run) -> Executable:
+        return executable(step, self.options, self._own)
 
     def action(self, step: Step) -> Action:
         if not isinstance(step, Move):
@@ -238,7 +240,7 @@ def _measurements(loader: _Stopwatch, runs: list[list[_Lap]]) -> Callable[[Any],
             "seconds": statistics.median(t[what] for t in totals),
         }
         return found | (
-            {"memory": _memory(loader.compiled.get(what))} if isinstance(what, Run) else {}
+            {"memory": _memory(loader.executables.get(what))} if isinstance(what, Run) else {}
         )
 
     return fields
@@ -256,16 +258,14 @@ def _dead_lines(program: Program) -> list[str]:
     def lines(jaxpr: Any, caller: Source | None, placed: bool) -> Iterator[tuple[str, int]]:
         for eqn in jaxpr.eqns:
             source = Source(eqn.source_info, caller)
-            inside = placed or (
-                eqn.primitive is placed_p and eqn.params["program"].rule is not None
-            )
+            inside = placed or (eqn.primitive is placed_p and eqn.params["program"].tag is not None)
             nested = survey.bodies(eqn)
             if placed and not nested:
                 yield source.line
             for body in nested:
-                if inside or "placed" in survey.survey(body).traits:
+                if inside or Trait.PLACED in survey.survey(body).traits:
                     yield from lines(body, source, inside)
 
-    alive = jaxprs.without_dead_code(program.jaxpr, [True] * len(program.stays))
+    alive = jaxprs.without_dead_code(program.jaxpr, [True] * len(program.left_in_place))
     gone = set(lines(program.jaxpr, None, False)) - set(lines(alive, None, False))
     return [f"{file}:{line}" for file, line in sorted(gone)]

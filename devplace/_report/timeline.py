@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+from devplace._format import plans, words
+from devplace._format.plans import COLOURS, Data
 from devplace._report import display
 from devplace._report.timing import short_time
-from devplace._split import describe
-from devplace._split.describe import COLOURS, Data
 
 _TRANSFERS = "transfers"
 _MOST_DRAWN = 600
@@ -23,11 +23,11 @@ class Event:
 
     @classmethod
     def of(cls, row: Data, start: float, seconds: float) -> "Event":
-        _, label, text, _ = next(describe.outline([row]))
+        _, label, text, _ = next(plans.outline([row]))
         name = f"{row['number']}. {text}" if row["kind"] == "segment" else text
         name = f"{label.strip()} {text}" if row["kind"] == "transfer" else name
         return cls(
-            row.get("device", _TRANSFERS), name, describe.short_lines(row["lines"]), start, seconds
+            row.get("device", _TRANSFERS), name, words.short_lines(row["lines"]), start, seconds
         )
 
 

@@ -5,6 +5,7 @@ which calls an executable that was compiled beforehand.
 """
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,42 +15,68 @@ import numpy as np
 from jax import lax
 
 from devplace._compat import arrays, lowering, traces
-from devplace._core import avals, survey
+from devplace._compat.types import Array, HostArray, LoweringContext
+from devplace._core import avals, sites, survey
+from devplace._core.codec import codec_for
 from devplace._core.errors import Source, error
-from devplace._core.program import Home, Program
-from devplace._core.sites import Foreign, Site, is_local, name_of, platform_of
-from devplace._run import emit, hops, propagate, wire
-from devplace._run.orchestrator import Env, Loader
+from devplace._core.program import Program
+from devplace._core.sites import HOME, HOST, Foreign, Location, Site
+from devplace._core.survey import Trait
+from devplace._run import emit, propagate, routes
+from devplace._run.executables import Options
+from devplace._run.orchestrator import Loader
 from devplace._run.stage import Stager
-from devplace._split.assign import Location
-from devplace._split.graph import Role
+from devplace._split.graph import Node, Reason
+from devplace._split.policy import Policy
 from devplace._split.split import split
 from devplace._split.steps import Call, Run, Step, walk
+
+Callback = Callable[..., list[HostArray]]
 
 _thread = threading.local()
 
 
-def reachable(device: jax.Device) -> jax.Device:
-    """A device that this thread can use in place of `device`. JAX can deadlock in a callback."""
-    return _private(device) if getattr(_thread, "in_callback", False) else device
+def reachable(site: Site) -> Site:
+    """A site that this thread can use in place of another. JAX can deadlock in a callback."""
+    return _private(site) if getattr(_thread, "in_callback", False) else site
 
 
 def _private(site: Site) -> Site:
-    return arrays.private_cpu() if is_local(site) and platform_of(site) == "cpu" else site
+    return sites.private_cpu() if site.is_local and site.is_cpu else site
 
 
-def lower(ctx: Any, *args: Any, program: Program, **_: Any) -> Any:
+@dataclasses.dataclass(frozen=True)
+class _Bridged(Policy):
+    """Between two callbacks every value is in the foreign program, which owns its buffers."""
+
+    foreign: Site
+    """Where the foreign program runs. That is home too, unless tables must be kept out of it."""
+    has_tables: bool
+
+    holds_values = False
+
+    def reach(self, target: Site) -> Site:
+        foreign = self.foreign
+        covered = isinstance(foreign, Foreign) and foreign.covers(target) and not self.has_tables
+        return self.home.site if target in (HOME, foreign) or covered else _private(target)
+
+    def site_for_python(self, call: Node) -> Site:
+        """A callback cannot use the device that called it, so by default it gets CPU arrays."""
+        return sites.private_cpu() if call.reason is Reason.HOME or call.site.is_cpu else call.site
+
+    def keeps_constants(self, site: Site) -> bool:
+        """The foreign program would embed them, which is worse than computing them again."""
+        return site != self.foreign
+
+
+def lower(ctx: LoweringContext, *args: object, program: Program, **_: object) -> Sequence[object]:
     """The lowering rule of `placed`."""
-    devices, platform = lowering.devices_of(ctx), lowering.platforms_of(ctx)[0]
-    single = devices is not None and len(devices) == 1 and platform_of(devices[0]) == platform
-    if devices and single and "meshed" not in survey.survey(program.jaxpr).traits:
-        home = devices[0]
+    devices, platform = lowering.devices_of(ctx) or (), lowering.platforms_of(ctx)[0]
+    device = devices[0] if len(devices) == 1 and sites.at(devices[0]).platform == platform else None
+    if device and Trait.MESHED not in survey.survey(program.jaxpr).traits:
+        home = sites.at(device)
     else:
-        several = devices is not None and len(devices) > 1
-        explicit = lowering.has_explicit_axes(ctx)
-        home = Foreign(
-            platform, devices[0] if devices and single else None, several and not explicit
-        )
+        home = Foreign(platform, device, len(devices) > 1 and not lowering.has_explicit_axes(ctx))
     obstacle, source = lowering.callback_obstacle(ctx), Source.here()
     bridge = program.memo(
         ("bridge", home, obstacle), lambda: _Bridge(program, home, obstacle, source)
@@ -64,124 +91,128 @@ def lower(ctx: Any, *args: Any, program: Program, **_: Any) -> Any:
 
 class _Bridge:
     def __init__(self, program: Program, home: Site, obstacle: str | None, source: Source) -> None:
-        self._home, platform = home, platform_of(home)
+        self._home = home
         # On a CPU a callback is the way to keep tables out of the executable.
-        has_tables = "tables" in survey.survey(program.jaxpr).traits and obstacle is None
-        outside = has_tables and platform == "cpu" and is_local(home)
-        base = arrays.private_cpu() if outside else home
-
-        def rename(site: Site) -> Site:
-            covered = isinstance(home, Foreign) and home.covers(site) and not has_tables
-            return base if site == home or covered else _private(site)
-
-        arguments = [Location(base)] * len(program.jaxpr.invars)
-        self.plan = plan = split(
-            program, Home(base, False), arguments, rename=rename, source=source
-        )
-        self._inline = None if outside else home
-        if any(d.site != base for d in plan.destinations):
+        has_tables = Trait.TABLES in survey.survey(program.jaxpr).traits and obstacle is None
+        base = Location(_private(home) if has_tables else home)
+        arguments = [base] * len(program.jaxpr.in_avals)
+        policy = _Bridged(base, home, has_tables)
+        self.plan = plan = split(program, policy, arguments, source=source)
+        if any(d.site.processor != base.site for d in plan.destinations):
             raise transfer_error(source)
         for step in walk([*plan.setup.steps, *plan.main.steps]):
-            if isinstance(step, Call) or (isinstance(step, Run) and step.site != self._inline):
+            if isinstance(step, Call) or (isinstance(step, Run) and step.site != home):
                 self._check(step, obstacle)
-        self._loader = Loader(plan)
-        self._callbacks: dict[Step, Callable[..., Any]] = {}
+        self._loader = Loader(plan, Options())
+        self._callbacks: dict[Step, Callback] = {}
         self._constants = self._loader.constants()
         self._stager = Stager(self._compute, self._embedded)
 
     def _check(self, step: Run | Call, obstacle: str | None) -> None:
-        nodes = [step.node] if isinstance(step, Call) else step.segment.nodes
-        site, source = step.site, next(n for n in nodes if n.role is not Role.FLOATING).source
+        site, source = step.site, (step.node if isinstance(step, Call) else step.segment).source
         fix = "Call the whole program through devplace.jit instead of jax.jit"
         if obstacle is not None:
             raise error(
-                f"this runs on {name_of(site)} through a host callback, but {obstacle}. {fix},"
+                f"this runs on {site.name} through a host callback, but {obstacle}. {fix},"
                 " or remove the annotation.",
                 source,
             )
-        own_backend = platform_of(site) == platform_of(self._home) and not arrays.is_private(site)
+        own_backend = site.platform == self._home.platform and not site.is_cpu
         if own_backend and isinstance(step, Call):
             raise error(
-                f"under a jax.jit, nojit runs in a host callback, which cannot use {name_of(site)}"
+                f"under a jax.jit, nojit runs in a host callback, which cannot use {site.name}"
                 f' as the enclosing annotation asks. {fix}, or place this call on "cpu".',
                 source,
             )
-        if own_backend or not is_local(site):
+        if own_backend or not site.is_local:
             raise error(
-                f"a jax.jit on {name_of(self._home)} cannot reach {name_of(site)}: XLA does not"
+                f"a jax.jit on {self._home.name} cannot reach {site.name}: XLA does not"
                 f" allow that from a callback. {fix}.",
                 source,
             )
 
-    def __call__(self, *args: Any) -> list[Any]:
+    def __call__(self, *args: Array) -> list[Array]:
         return self._stager.body(self.plan.main, args, {})
 
     def _embedded(self, slot: int) -> Any:
         value = self.plan.slots[slot].value
-        x = self._constants[slot] if value.table is None else value.table
         if avals.is_table(value.table, value.aval):
             return value.table  # This very object is what JAX may have hoisted.
-        if avals.is_key(value.aval):
-            return arrays.with_key_data(np.asarray(arrays.key_data(x)), value.aval.dtype)
-        return arrays.constant(x, value.aval)
+        codec = codec_for(value.aval)
+        data = codec.data(self._constants[slot] if value.table is None else value.table)
+        return codec.from_data(arrays.constant(data, codec.data_type))
 
-    def _compute(self, step: Run | Call, args: list[Any]) -> Sequence[Any]:
+    def _compute(self, step: Run | Call, args: Sequence[Array | None]) -> Sequence[Array]:
         if isinstance(step, Call):
             return self._call_back(step, args)
-        if step.site == self._inline:
-            args = self._stager.filled(step, args)
+        if step.site == self._home:
+            given = self._stager.filled(step, args)
             if any(node.after for node in step.segment.nodes):
-                args = lax.optimization_barrier(args)
-            return emit.emit(step.segment, args, keep_mesh=True)
+                given = lax.optimization_barrier(given)
+            return emit.emit(step.segment, given, keep_mesh=True)
         if not (isinstance(self._home, Foreign) and self._home.propagates):
             return self._call_back(step, args)
-        results = self._call_back(step, [propagate.replicated(x) for x in args])
+        results = self._call_back(step, jax.tree.map(propagate.replicated, args))
         return propagate.tie_shardings(step.segment, args, results)
 
-    def _call_back(self, step: Run | Call, args: list[Any]) -> list[Any]:
+    def _call_back(self, step: Run | Call, args: Sequence[Array | None]) -> list[Array]:
         slots = self.plan.slots
         env = {slot: x for slot, x in zip(step.inputs, args, strict=True) if x is not None}
         passed = list(env)
-        types = [slots[slot].value.aval for slot in step.outputs]
-        nodes = step.segment.nodes if isinstance(step, Run) else ()
-        effects = frozenset().union(*(node.effects for node in nodes))
+        codecs = [codec_for(slots[slot].value.aval) for slot in step.outputs]
+        effects = step.segment.effects if isinstance(step, Run) else frozenset()
         if step not in self._callbacks:
             self._callbacks[step] = self._callback(step, passed, bool(effects))
         results = lowering.call_host(
             self._callbacks[step],
-            [wire.send(env[slot], slots[slot].value.aval) for slot in passed],
-            [wire.wire_type(aval) for aval in types],
+            [codec_for(slots[slot].value.aval).to_wire(env[slot]) for slot in passed],
+            [codec.wire_type for codec in codecs],
             effects,
         )
-        return [wire.receive(x, aval) for x, aval in zip(results, types, strict=True)]
+        return [codec.from_wire(x) for x, codec in zip(results, codecs, strict=True)]
 
-    def _callback(
-        self, step: Run | Call, passed: list[int], has_effects: bool
-    ) -> Callable[..., Any]:
-        site, slots, loader = step.site, self.plan.slots, self._loader
-        is_python = isinstance(step, Call)
+    def _callback(self, step: Run | Call, passed: list[int], has_effects: bool) -> Callback:
+        slots, is_python = self.plan.slots, isinstance(step, Call)
         for x in step.node.function.captured() if isinstance(step, Call) else ():
-            hops.keep_on_host(x)
-        inputs = [(s, wire.unpacker(slots[s].value.aval, site, is_python)) for s in passed]
-        outputs = [(s, wire.packer(slots[s].value.aval)) for s in step.outputs]
-        action, constants = loader.action(step), self._constants
+            keep_on_host(x)
+        inputs = [(slot, self._receiver(slot, is_python)) for slot in passed]
+        outputs = [(slot, codec_for(slots[slot].value.aval).write_wire) for slot in step.outputs]
+        action, constants = self._loader.action(step), self._constants
 
-        def compute(args: Sequence[np.ndarray]) -> list[np.ndarray]:
-            env: Env = constants.copy()
+        def compute(args: Sequence[HostArray]) -> list[HostArray]:
+            env = constants.copy()
             with arrays.explicit_transfers():
-                for (slot, unpack), x in zip(inputs, args, strict=True):
-                    env[slot] = unpack(x)
+                for (slot, receive), x in zip(inputs, args, strict=True):
+                    env[slot] = receive(x)
                 action(env)
-                return [pack(env[slot]) for slot, pack in outputs]
+                return [write(env[slot]) for slot, write in outputs]
 
-        def callback(*args: np.ndarray) -> list[np.ndarray]:
+        def callback(*args: HostArray) -> list[HostArray]:
             if not (is_python or has_effects or traces.is_debugging()):
                 return compute(args)
             with _as_callback():
                 return compute(args)
 
-        callback.loader = loader  # type: ignore[attr-defined]  # It holds the shared tables.
+        vars(callback)["loader"] = self._loader  # It holds the shared tables.
         return callback
+
+    def _receiver(self, slot: int, for_python: bool) -> routes.Hop:
+        """From what a callback is given to what its segment or uncompiled code takes."""
+        aval, site = self.plan.slots[slot].value.aval, self.plan.slots[slot].site
+        read = codec_for(aval).read_wire
+        if for_python:
+            upload = routes.route(aval, HOST, site)
+            return lambda x: upload(read(x.copy()))  # XLA reuses the buffer, which Python may keep.
+        upload = routes.into_executable(aval, HOST, site)
+        return lambda x: upload(read(x))
+
+
+def keep_on_host(x: Array) -> None:
+    """Have JAX remember an array's value, since a GPU cannot be read from its own callback."""
+    x = arrays.key_data(x)
+    if type(x) is arrays.Concrete and not x.is_deleted() and x.is_fully_addressable:
+        with arrays.explicit_transfers():
+            np.asarray(x)
 
 
 @contextlib.contextmanager

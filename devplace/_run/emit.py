@@ -5,61 +5,65 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from devplace._compat import arrays, jaxprs, traces
-from devplace._core import survey
+from devplace._compat.types import Array
+from devplace._core import support
 from devplace._core.errors import Source, error
-from devplace._core.sites import name_of
-from devplace._split import graph
-from devplace._split.graph import Block, Branch, Loop, Node, Op, Pack, Unpack, Value
+from devplace._core.survey import Trait
+from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Unpack, Value, walk
 from devplace._split.steps import Segment
 
+_State = tuple[Array, list[Array]]
 _ONLY_SHARDING = {"sharding_constraint", "reshard", "mesh_cast", "pvary", "device_put"}
 
 
-def emit(segment: Segment, args: Sequence[Any], keep_mesh: bool) -> list[Any]:
+def emit(segment: Segment, args: Sequence[Array], keep_mesh: bool) -> list[Array]:
     """A segment's outputs. Without `keep_mesh`, whatever is about sharding is left out."""
-    block = Block(params=segment.inputs, nodes=segment.nodes, results=segment.outputs)
-    return _block(block, args, {}, keep_mesh)
+    graph = Graph(params=segment.inputs, nodes=segment.nodes, results=segment.outputs)
+    return _graph(graph, args, {}, keep_mesh)
 
 
-def _block(
-    block: Block, args: Sequence[Any], outer: dict[Value, Any], keep_mesh: bool
-) -> list[Any]:
-    env = {v: outer[v] for v in block.free if v in outer} | dict(
-        zip(block.params, args, strict=True)
+def _graph(
+    graph: Graph, args: Sequence[Array], outer: dict[Value, Array], keep_mesh: bool
+) -> list[Array]:
+    env = {v: outer[v] for v in graph.free if v in outer} | dict(
+        zip(graph.params, args, strict=True)
     )
 
     def read(values: Sequence[Value]) -> list[Any]:
         return [env[v] if v.literal is None else v.literal for v in values]
 
-    for node in block.nodes:
+    for node in graph.nodes:
         env.update(zip(node.outputs, _node(node, read(node.inputs), env, keep_mesh), strict=True))
-    return read(block.results)
+    return read(graph.results)
 
 
-def _node(node: Node, args: list[Any], env: dict[Value, Any], keep_mesh: bool) -> Sequence[Any]:
-    def run(block: Block) -> Callable[..., list[Any]]:
-        return lambda *args: _block(block, args, env, keep_mesh)
+def _node(
+    node: Node, args: list[Array], env: dict[Value, Array], keep_mesh: bool
+) -> Sequence[Array]:
+    def run(graph: Graph) -> Callable[..., list[Array]]:
+        return lambda *args: _graph(graph, args, env, keep_mesh)
 
     if isinstance(node, Loop):
         return loop(run(node.body), args, node.length, node.reverse, node.unroll)
     if isinstance(node, Branch):
-        return lax.switch(args[0], [run(arm) for arm in node.arms])
+        return lax.switch(args[0], [run(arm) for arm in node.bodies])
     if isinstance(node, Pack):
         return [lax.concatenate([lax.reshape(x, (x.size,)) for x in args], 0)]
     if isinstance(node, Unpack):
         types = [v.aval for v in node.outputs]
         pieces = lax.split(args[0], [aval.size for aval in types])
         return [arrays.with_type(x.reshape(a.shape), a) for x, a in zip(pieces, types, strict=True)]
-    if not isinstance(node, Op) or node.eqn is None:
+    if not isinstance(node, Op):
         return args
     eqn, params = node.eqn, node.eqn.params
     with jaxprs.located_at(eqn), eqn.ctx.manager, contextlib.ExitStack() as stack:
         if not keep_mesh:
-            if eqn.primitive.name in _ONLY_SHARDING and "meshed" in node.contents.traits:
+            if eqn.primitive.name in _ONLY_SHARDING and Trait.MESHED in node.contents.traits:
                 return args
             stack.enter_context(traces.ambient_mesh(None))
             params = {k: None if isinstance(p, jax.NamedSharding) else p for k, p in params.items()}
@@ -67,21 +71,21 @@ def _node(node: Node, args: list[Any], env: dict[Value, Any], keep_mesh: bool) -
 
 
 def loop(
-    body: Callable[..., list[Any]],
-    init: list[Any],
+    body: Callable[..., list[Array]],
+    init: list[Array],
     length: int | None,
     reverse: bool,
     unroll: int = 1,
-) -> list[Any]:
+) -> list[Array]:
     """A loop of the shape that `graph.Loop` describes, as XLA's."""
     if length is None:
         return lax.while_loop(lambda carry: carry[0], lambda carry: body(*carry), init)
 
-    def step(state: tuple[Any, list[Any]], _: None) -> tuple[Any, None]:
+    def step(state: _State, _: None) -> tuple[_State, None]:
         index, carry = state
         return (index + np.int32(-1 if reverse else 1), body(*carry, index)), None
 
-    start = np.int32(length - 1 if reverse else 0)
+    start = jnp.asarray(length - 1 if reverse else 0, np.int32)
     return lax.scan(step, (start, init), length=length, unroll=unroll)[0][1]
 
 
@@ -92,12 +96,12 @@ def explaining_failure(segments: Sequence[Segment]) -> Iterator[None]:
         yield
     except NotImplementedError as cause:
         for segment in segments:
-            for node in graph.walk(segment.nodes):
+            for node in walk(segment.nodes):
                 for eqn in node.contents.unportable if isinstance(node, Op) else ():
-                    if not survey.can_lower(eqn, segment.device):
+                    if not support.can_run(eqn, segment.site):
                         raise error(
                             f"this line needs the operation {eqn.primitive.name}, which JAX cannot"
-                            f" compile for {name_of(segment.device)}. Wrap the code in"
+                            f" compile for {segment.site.name}. Wrap the code in"
                             ' devplace.on("cpu", only="unsupported") to run such operations on'
                             " the CPU.",
                             Source(eqn.source_info, node.source),

@@ -1,124 +1,147 @@
-"""Compiling segments. Equal segments share an executable for as long as a plan holds it."""
+"""The compile table: how each kind of site lowers, compiles and launches a segment.
 
-import enum
+Lowering and compiling are separate steps, and need no arrays. Equal segments share an executable
+for as long as some plan holds it.
+"""
+
+import dataclasses
+import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.stages import Compiled, Lowered
 
-from devplace._compat import arrays, lowering, traces
-from devplace._core import avals, fingerprint
+from devplace._compat import arrays, jits, lowering, traces
+from devplace._compat.types import Array, Aval
+from devplace._core import avals
 from devplace._core.cache import Shared
-from devplace._core.sites import name_of
+from devplace._core.sites import Local, Remote, Sharded, Site
+from devplace._core.survey import Trait
+from devplace._run import remote
 from devplace._run.emit import emit, explaining_failure
-from devplace._split import describe, graph
-from devplace._split.graph import Loop, Op, Value
+from devplace._split import describe
+from devplace._split.identity import key_of
 from devplace._split.steps import Run, Segment
 
+Launch = Callable[..., Sequence[Array]]
+"""Takes a segment's inputs at its site, and gives its outputs there."""
 
-class Dispatch(enum.Enum):
-    """Which thread a CPU segment runs on."""
 
-    ANY = enum.auto()
-    BACKGROUND = enum.auto()
-    """XLA's, so that the host goes on to launch other work."""
-    CALLER = enum.auto()
-    """The calling one, whose heap can keep its pages."""
+@dataclasses.dataclass(frozen=True)
+class Options:
+    on_caller: bool = False
+    """Whether CPU segments must run on the calling thread, whose heap can keep its pages."""
+    compiler: tuple[tuple[str, Hashable], ...] = ()
+    """The `compiler_options` of `jax.jit`."""
 
 
 class Executable:
-    """A compiled segment. `call` takes arrays on its device and gives uncommitted ones there."""
+    """A segment on its way to running. Call `lower`, then `compile`, which any thread may do."""
 
-    def __init__(self, step: Run, dispatch: Dispatch) -> None:
-        segment, count = step.segment, len(step.outputs)
-        on_mesh = not isinstance(segment.device, jax.Device)
+    call: Launch
+    compiled: Compiled | None = None
 
-        def function(*args: Any) -> list[Any]:
-            return _steer(emit(segment, args, keep_mesh=on_mesh), dispatch)
-
-        function.__name__ = function.__qualname__ = label(segment)
-        types = [avals.unsharded(v.aval) for v in segment.inputs]
-        x64 = (
+    def __init__(self, step: Run, options: Options) -> None:
+        self.step, self.segment, self.options = step, step.segment, options
+        self.x64 = (
             jax.config.jax_enable_x64
-            or "wide" in segment.contents.traits
-            or any(map(avals.is_wide, types))
+            or Trait.WIDE in self.segment.contents.traits
+            or any(avals.is_wide(v.aval) for v in self.segment.inputs)
         )
-        self.compiled: Any = None
-        self.call: Callable[..., Sequence[Any]]
-        if on_mesh:
-            # The shardings of the arguments are XLA's choice, so `jit` dispatches on them.
-            self.call = _on_mesh(jax.jit(function), segment, x64)
-            return
-        with traces.top_level(), jax.default_device(segment.device), jax.enable_x64(x64):
-            with explaining_failure([segment]):
-                lowered = jax.jit(function, donate_argnums=step.donated).trace(*types).lower()
-            self.compiled = lowered.compile()
-        compiled = arrays.direct_call(self.compiled)
-        self.call = compiled if dispatch is Dispatch.ANY else lambda *args: compiled(*args)[:count]
+
+    def lower(self) -> list[Lowered]:
+        """The XLA programs that the segment consists of."""
+        return []
+
+    def compile(self) -> None:
+        """Set `call`."""
+
+    def _jit(self, function: Launch) -> jax.stages.Wrapped:
+        function.__name__ = function.__qualname__ = label(self.segment)
+        options = dict(self.options.compiler) or None
+        return jax.jit(function, donate_argnums=self.step.donated, compiler_options=options)
 
 
-def _on_mesh(jitted: Any, segment: Segment, x64: bool) -> Callable[..., Sequence[Any]]:
-    def call(*args: Any) -> Sequence[Any]:
+class _OnDevice(Executable):
+    _lowered: Lowered | None = None
+
+    def lower(self) -> list[Lowered]:
+        (device,), segment = self.segment.site.devices, self.segment
+        self._on_caller = self.options.on_caller and device.device_kind == "cpu"
+
+        def function(*args: Array) -> list[Array]:
+            outputs = emit(segment, args, keep_mesh=False)
+            # XLA's CPU client runs any program that has a callback on the calling thread.
+            flag = jax.core.ShapedArray((), bool)
+            extra = lowering.call_host(lambda: [np.False_], [], [flag]) if self._on_caller else []
+            return outputs + extra
+
+        if self._lowered is None:
+            types = [self._argument(v.aval) for v in segment.inputs]
+            with (
+                traces.top_level(),
+                jax.default_device(device),
+                jax.enable_x64(self.x64),
+                explaining_failure([segment]),
+            ):
+                self._lowered = self._jit(function).trace(*types).lower()
+        return [self._lowered]
+
+    def _argument(self, aval: Aval) -> Aval | jax.ShapeDtypeStruct:
+        site = self.segment.site.keeping(aval)
+        if not site.memory:
+            return avals.unsharded(aval)
+        sharding = arrays.sharding_on(site.devices[0], site.memory)
+        return jax.ShapeDtypeStruct(
+            aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding
+        )
+
+    def compile(self) -> None:
+        if self.compiled is None:
+            compiled, count = self.lower()[0].compile(), len(self.segment.outputs)
+            call = jits.direct_call(compiled)
+            self.call = (lambda *args: call(*args)[:count]) if self._on_caller else call
+            self.compiled = compiled
+
+
+class _OnMesh(Executable):
+    """The shardings of the arguments are XLA's choice, so `jax.jit` dispatches on them."""
+
+    @functools.cached_property
+    def _jitted(self) -> jax.stages.Wrapped:
+        return self._jit(lambda *args: emit(self.segment, args, keep_mesh=True))
+
+    def call(self, *args: Array) -> Sequence[Array]:
         with (
-            traces.ambient_mesh(segment.device),
-            jax.enable_x64(x64),
-            explaining_failure([segment]),
+            traces.ambient_mesh(self.segment.site.mesh),
+            jax.enable_x64(self.x64),
+            explaining_failure([self.segment]),
         ):
-            return jitted(*args)
-
-    return call
+            return self._jitted(*args)
 
 
-def _steer(outputs: list[Any], dispatch: Dispatch) -> list[Any]:
-    if dispatch is Dispatch.BACKGROUND:
-        # XLA's CPU client runs a program on the calling thread if it counts under 1,000 flops in
-        # it, and it counts neither LAPACK calls nor trips. This extra output tips the count.
-        ballast = lax.optimization_barrier(jnp.zeros(2048, np.float32))
-        return [*outputs, (ballast * ballast).sum()]
-    if dispatch is Dispatch.CALLER:
-        # It also runs any program that has a callback on the calling thread.
-        return [
-            *outputs,
-            *lowering.call_host(lambda: [np.False_], [], [jax.core.ShapedArray((), bool)]),
-        ]
-    return outputs
+class _InAnotherProcess(Executable):
+    def call(self, *args: Array) -> Sequence[Array]:
+        return [remote.handle(v.aval, self.segment.site) for v in self.segment.outputs]
 
 
-def label(segment: Segment) -> str:
-    """The name that a segment has in `jax.profiler` and XLA's dumps."""
-    words = ["devplace", name_of(segment.device), *describe.main_operations(segment, 2)]
-    return re.sub(r"\W+", "_", "_".join(words))
-
+_TABLE: dict[type[Site], type[Executable]] = {
+    Local: _OnDevice,
+    Sharded: _OnMesh,
+    Remote: _InAnotherProcess,
+}
 
 _executables = Shared()
 
 
-def executable(step: Run, dispatch: Dispatch, among: Shared = _executables) -> Executable:
-    key = _key(step.segment), step.donated, dispatch, traces.configuration()
-    return among.get(key, lambda: Executable(step, dispatch))
+def executable(step: Run, options: Options, among: Shared = _executables) -> Executable:
+    key = key_of(step.segment), step.donated, options, traces.configuration()
+    return among.get(key, lambda: _TABLE[type(step.site)](step, options))
 
 
-def _key(segment: Segment) -> Hashable:
-    numbers: dict[Value, int] = {}
-
-    def name(values: Sequence[Value]) -> Hashable:
-        return tuple(
-            (numbers.setdefault(v, len(numbers)), v.aval)
-            if v.literal is None
-            else fingerprint.of_constant(v.literal, v.aval)
-            for v in values
-        )
-
-    parts: list[Any] = [segment.device, name(segment.inputs)]
-    for node in graph.walk(segment.nodes):
-        if isinstance(node, Op):
-            parts.append(node.eqn and fingerprint.of_operation(node.eqn))
-        elif isinstance(node, Loop):
-            parts.append((node.length, node.reverse, node.unroll))
-        blocks = tuple((name(b.params), len(b.nodes), name(b.results)) for b in node.blocks)
-        parts.append((type(node), name(node.inputs), name(node.outputs), blocks))
-    return fingerprint.Fingerprint(*parts, name(segment.outputs))
+def label(segment: Segment) -> str:
+    """The name that a segment has in `jax.profiler` and XLA's dumps."""
+    words = ["devplace", segment.site.name, *describe.main_operations(segment, 2)]
+    return re.sub(r"\W+", "_", "_".join(words))

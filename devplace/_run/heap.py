@@ -13,7 +13,6 @@ import threading
 import warnings
 import weakref
 
-from devplace._core.sites import is_local
 from devplace._split.plan import Plan
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
@@ -43,12 +42,12 @@ class Lease:
     def sweep(self) -> None:
         """Let the crumbs that aligning cut from a buffer rejoin it, so that it fits the next call.
 
-        They wait in this thread's cache of small blocks, so that is refilled with other blocks.
+        They wait in this thread's cache of small pieces, so that is refilled with other pieces.
         """
         for size in _CRUMB_SIZES:
-            blocks = [self._malloc(size) for _ in range(2 * _CACHED_PER_SIZE)]
-            for block in reversed(blocks):
-                self._free(block)
+            pieces = [self._malloc(size) for _ in range(2 * _CACHED_PER_SIZE)]
+            for piece in reversed(pieces):
+                self._free(piece)
 
 
 def _restore(libc: ctypes.CDLL) -> None:
@@ -75,7 +74,7 @@ def _glibc() -> ctypes.CDLL | None:
 def lease(plan: Plan) -> Lease | None:
     """The lease for a plan, or None if it needs none: a GPU's allocator pools already."""
     global _current
-    if not any(is_local(s.device) and s.device.platform == "cpu" for s in plan.segments):
+    if not any(s.site.is_local and s.site.devices[0].device_kind == "cpu" for s in plan.segments):
         return None
     libc = _glibc()
     if libc is None:

@@ -6,15 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from devplace._compat import arrays, traces
-from devplace._core import avals
-from devplace._core.sites import is_local
-from devplace._run import hops, remote
-from devplace._run.executables import Dispatch, Executable, executable
+from devplace._run import placed_tables, remote, routes
+from devplace._run.executables import Executable, Options, executable
 from devplace._split.plan import Plan
-from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch, walk
+from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch
 
 Env = list[Any]
 Action = Callable[[Env], None]
@@ -24,15 +23,11 @@ class Loader:
     """Compiles a plan's steps into actions on a list of slots, and holds what they need."""
 
     def __init__(
-        self, plan: Plan, on_caller: bool = False, specs: Mapping[int, Any] | None = None
+        self, plan: Plan, options: Options, specs: Mapping[int, jax.P] | None = None
     ) -> None:
-        self.plan, self.specs = plan, specs or {}
-        self._executables: list[Executable] = []
-        self._on_caller = on_caller
-        self._overlaps = len({segment.device for segment in plan.segments}) > 1 or any(
-            isinstance(step, Call) for step in walk(plan.main.steps)
-        )
-        self._tables: list[hops.PlacedTable] = []
+        self.plan, self.options, self.specs = plan, options, specs or {}
+        self.executables: dict[Run, Executable] = {}
+        self._tables: list[placed_tables.PlacedTable] = []
         self._read_once = set(_read_once(plan.main))
 
     def constants(self) -> Env:
@@ -49,11 +44,11 @@ class Loader:
                 ):
                     table = plan.slots[old].value.table
                     if table is None:
-                        env[new] = hops.hop(transfer.aval, transfer.source, transfer.destination)(
+                        env[new] = routes.route(transfer.aval, transfer.start, transfer.end)(
                             env[old]
                         )
                         continue
-                    placed = hops.place_table(table, transfer.aval, transfer.destination)
+                    placed = placed_tables.place(table, transfer.aval, transfer.end)
                     env[new] = placed.array
                     if new in plan.setup.results:
                         self._tables.append(placed)
@@ -65,20 +60,17 @@ class Loader:
     def _frees_little(self, step: Step) -> bool:
         """Such a step costs more than it saves: its slots go at the next trip or with the call."""
         slots = step.slots if isinstance(step, Free) else None
-        return (
-            slots is not None
-            and sum(avals.nbytes(self.plan.slots[s].value.aval) for s in slots) < 256
-        )
+        return slots is not None and sum(self.plan.slots[s].value.nbytes for s in slots) < 256
 
     def action(self, step: Step) -> Action:
-        if isinstance(step, Run | Call) and remote.is_remote(step.site):
+        if isinstance(step, Call) and step.site.is_remote:
             return self._skip(step)
         return _BUILDERS[type(step)](self, step)
 
-    def compile(self, step: Run, dispatch: Dispatch) -> Executable:
-        return executable(step, dispatch)
+    def compile(self, step: Run) -> Executable:
+        return executable(step, self.options)
 
-    def _skip(self, step: Run | Call) -> Action:
+    def _skip(self, step: Call) -> Action:
         types = [self.plan.slots[slot].value.aval for slot in step.outputs]
 
         def skip(env: Env) -> None:
@@ -87,40 +79,29 @@ class Loader:
         return skip
 
     def _run(self, step: Run) -> Action:
-        self._executables.append(self.compile(step, self._dispatch(step)))
-        call, read, outputs = self._executables[-1].call, reader(step.inputs), span(step.outputs)
+        ready = self.executables[step] = self.compile(step)
+        ready.compile()
+        call, read, outputs = ready.call, reader(step.inputs), span(step.outputs)
 
         def run(env: Env) -> None:
             env[outputs] = call(*read(env))
 
         return run
 
-    def _dispatch(self, step: Run) -> Dispatch:
-        device = step.segment.device
-        if not is_local(device) or device.platform != "cpu" or arrays.is_private(device):
-            return Dispatch.ANY
-        if self._on_caller:
-            return Dispatch.CALLER
-        return Dispatch.BACKGROUND if self._overlaps and step.segment.is_heavy else Dispatch.ANY
-
     def _move(self, step: Move) -> Action:
-        downloads, routes = [], []
+        starts, finishes = [], []
         for old, new, t in zip(step.inputs, step.outputs, step.transfers, strict=True):
-            hop = (
-                hops.to_executable(t.aval, t.source, t.destination)
-                if new in self._read_once
-                else None
-            )
-            hop = hop or hops.hop(t.aval, t.source, t.destination, t.copy, self.specs.get(new))
-            if hops.needs_download(t.source, t.destination):
-                # A download waits in its destination's slot, so that all start before any blocks.
-                downloads.append((old, new, hops.start_download))
-                old = new
-            routes.append((old, new, hop))
-        routes = downloads + routes
+            if new in self._read_once:
+                route = routes.into_executable(t.aval, t.start, t.end)
+            else:
+                route = routes.route(t.aval, t.start, t.end, t.copy, self.specs.get(new))
+            # A move that is under way waits in its destination's slot.
+            starts += [(old, new, route.start)] if route.start else []
+            finishes.append((new if route.start else old, new, route.finish))
+        hops = starts + finishes
 
         def move(env: Env) -> None:
-            for old, new, hop in routes:
+            for old, new, hop in hops:
                 env[new] = hop(env[old])
 
         return move
@@ -140,7 +121,8 @@ class Loader:
         def call(env: Env) -> None:
             results = node.function(node.site, *[env[slot] for slot in step.inputs])
             env[outputs] = [
-                hops.bring(x, v.aval, node.site) for x, v in zip(results, node.outputs, strict=True)
+                routes.bring(x, v.aval, node.site)
+                for x, v in zip(results, node.outputs, strict=True)
             ]
 
         return call

@@ -6,14 +6,15 @@ That program is lowered but never compiled.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from devplace._compat import jaxprs, sharding, traces
+from devplace._compat.types import Array, Aval
 from devplace._core import avals
+from devplace._core.sites import HOST
 from devplace._run import emit
 from devplace._run.stage import Stager
 from devplace._split.plan import Plan
@@ -21,7 +22,7 @@ from devplace._split.steps import Call, Move, Run, Segment
 
 
 def _propagate(
-    fun: Callable[..., Any], args: Sequence[Any], count: int
+    fun: Callable[..., list[Array]], args: Sequence[object], count: int
 ) -> list[sharding.Spec | None]:
     if jax.config.jax_use_shardy_partitioner:
         traced = jax.jit(fun).trace(*args)
@@ -34,34 +35,34 @@ def _propagate(
     return [None] * count
 
 
-def plan_specs(plan: Plan, args: Sequence[Any]) -> dict[int, jax.P]:
+def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.P]:
     """For a plan at home on a mesh, how to split its results and what returns from a region."""
-    mesh = plan.home.site
-    if not isinstance(mesh, jax.sharding.Mesh) or mesh.are_all_axes_explicit:
+    home, mesh = plan.home.site, plan.home.site.mesh
+    if mesh is None or mesh.are_all_axes_explicit:
         return {}
-    if all(slot.site in (mesh, None) for slot in plan.slots) and len(plan.segments) == 1:
+    if all(slot.site in (home, HOST) for slot in plan.slots) and len(plan.segments) == 1:
         return {}
     returning = [s for step in plan.main.steps if isinstance(step, Move) for s in step.outputs]
     slots = [
         s
         for s in (*plan.main.results, *returning)
-        if plan.slots[s].site == mesh and avals.size(plan.slots[s].value.aval) > 1
+        if plan.slots[s].site == home and avals.size(plan.slots[s].value.aval) > 1
     ]
 
-    def zeros(slot: int) -> Any:
+    def zeros(slot: int) -> Array:
         return jaxprs.zeros(plan.slots[slot].value.aval)
 
-    def compute(step: Run | Call, args: list[Any]) -> Sequence[Any]:
+    def compute(step: Run | Call, args: Sequence[Array | None]) -> Sequence[Array]:
         if isinstance(step, Call):
             return [zeros(slot) for slot in step.outputs]
         return emit.emit(step.segment, stager.filled(step, args), keep_mesh=True)
 
-    def whole(*args: Any) -> list[Any]:
+    def whole(*args: Array) -> list[Array]:
         return stager.body(plan.main, args, {}, slots)[len(plan.main.results) :]
 
     stager = Stager(compute, zeros)
     types = [
-        x if plan.slots[slot].site == mesh else avals.unsharded(plan.slots[slot].value.aval)
+        x if plan.slots[slot].site == home else avals.unsharded(plan.slots[slot].value.aval)
         for x, slot in zip(args, plan.main.params, strict=True)
     ]
     with traces.top_level(), traces.ambient_mesh(mesh):
@@ -81,9 +82,9 @@ def plan_specs(plan: Plan, args: Sequence[Any]) -> dict[int, jax.P]:
     return found
 
 
-def replicated(x: Any, like: Any = None) -> Any:
+def replicated(x: Array, like: Array | None = None) -> Array:
     """A value whole on each device of its mesh, or of another's, whatever its neighbours are."""
-    aval: Any = None if x is None else jax.typeof(x if like is None else like)
+    aval = jax.typeof(x if like is None else like)
     if not avals.is_meshed(aval) or x.dtype == jax.dtypes.float0:
         return x
     return lax.with_sharding_constraint(
@@ -91,7 +92,9 @@ def replicated(x: Any, like: Any = None) -> Any:
     )
 
 
-def tie_shardings(segment: Segment, args: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+def tie_shardings(
+    segment: Segment, args: Sequence[Array | None], results: Sequence[Array]
+) -> list[Array]:
     """In a foreign program, have XLA split a callback's results as it would have the segment's.
 
     The shardings of the arguments are not known yet. So each result is selected, against itself,
@@ -126,13 +129,13 @@ def _carried_dimensions(segment: Segment, which: int) -> list[dict[int, int]]:
         mesh, jax.P(*(name if n > 1 else None for name, n in zip(names, shape, strict=True)))
     )
 
-    def probe(*args: Any) -> list[Any]:
+    def probe(*args: Array) -> list[Array]:
         marked = [
             lax.with_sharding_constraint(x, split) if i == which else x for i, x in enumerate(args)
         ]
         return emit.emit(segment, marked, keep_mesh=False)
 
-    types = [avals.unsharded(v.aval) for v in segment.inputs]
+    types: list[Aval | jax.ShapeDtypeStruct] = [avals.unsharded(v.aval) for v in segment.inputs]
     types[which] = jax.ShapeDtypeStruct(
         shape, types[which].dtype, sharding=split.update(spec=jax.P())
     )

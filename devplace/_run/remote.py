@@ -6,38 +6,32 @@ handles for their results, and takes part in each transfer through `jax.device_p
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
 
 from devplace._compat import arrays, sharding, traces
-from devplace._compat.jaxprs import Aval
+from devplace._compat.types import Array, Aval
 from devplace._core import avals
+from devplace._core.codec import codec_for
 from devplace._core.errors import error
-from devplace._core.program import Home
-from devplace._core.sites import Site, is_local, name_of
-from devplace._split.assign import Location
+from devplace._core.sites import HOST, Location, Site
 from devplace._split.plan import Plan
 from devplace._split.steps import Repeat, Switch, walk
 
 PATIENCE_SECONDS = 300.0
 
 
-def is_remote(site: Site) -> bool:
-    return isinstance(site, jax.Device) and not is_local(site)
+def handle(aval: Aval, site: Site) -> Array:
+    """What this process holds in place of an array that another process has."""
+    codec, target = codec_for(aval), arrays.sharding_on(site.devices[0])
+    return codec.from_data(sharding.elsewhere(avals.unsharded(codec.data_type), target))
 
 
-def handle(aval: Aval, device: jax.Device) -> Any:
-    if avals.is_key(aval):
-        return arrays.with_key_data(handle(arrays.physical_aval(aval), device), aval.dtype)
-    return sharding.elsewhere(avals.unsharded(aval), arrays.sharding_on(device))
-
-
-def send(aval: Aval, destination: jax.Device) -> Callable[[Any], Any]:
+def send(destination: Site) -> Callable[[Array], Array]:
     """A function that moves an array between processes, within one backend."""
-    target = arrays.sharding_on(destination)
+    target = arrays.sharding_on(destination.devices[0])
 
-    def move(x: Any) -> Any:
+    def move(x: Array) -> Array:
         # A process that ran ahead could start a collective in front of the segment that makes
         # this array, while its peer waits for the array before it joins that collective.
         x.block_until_ready()
@@ -48,7 +42,7 @@ def send(aval: Aval, destination: jax.Device) -> Callable[[Any], Any]:
             if "jax_cross_host_transfer_socket_address" not in str(cause):
                 raise
             raise error(
-                f"moving an array to {name_of(destination)} crosses processes, which is switched"
+                f"moving an array to {destination.name} crosses processes, which is switched"
                 " off. In every process, before jax.distributed.initialize, set"
                 ' jax.config.update("jax_cross_host_transfer_socket_address", "HOST:PORT").'
             ) from cause
@@ -57,32 +51,32 @@ def send(aval: Aval, destination: jax.Device) -> Callable[[Any], Any]:
 
 
 def as_all_see(
-    locations: Sequence[Location], home: Home, targets: Iterable[jax.Device]
+    locations: Sequence[Location], home: Location, targets: Iterable[Site]
 ) -> Sequence[Location]:
     """Each process has its own copy of an uncommitted argument, so for all it is host data."""
-    if not any(map(is_remote, (home.site, *targets))):
+    if not any(site.is_remote for site in (home.site, *targets)):
         return locations
-    return [at if at.committed else Location(None) for at in locations]
+    return [at if at.committed else Location(HOST) for at in locations]
 
 
 def is_shared(plan: Plan) -> bool:
     """Whether other processes take part. Its results are then committed, as their handles are."""
-    return any(is_remote(slot.site) for slot in plan.slots)
+    return any(slot.site.is_remote for slot in plan.slots)
 
 
 def agree(plan: Plan) -> None:
     """Make sure that the processes in a plan all have it, since otherwise they would hang."""
     if not is_shared(plan):
         return
-    sites = {slot.site for slot in plan.slots} - {None}
-    other = min(name_of(site) for site in sites if is_remote(site))
-    if not plan.home.committed or not all(isinstance(site, jax.Device) for site in sites):
+    sites = {slot.site for slot in plan.slots} - {HOST}
+    other = min(site.name for site in sites if site.is_remote)
+    if not plan.home.committed or any(site.is_mesh for site in sites):
         raise error(
             f"this program uses {other}, so all processes must give it the same single device as"
             " its home. Pass one from jax.devices() as devplace.jit(..., device=...), and no"
             " sharded arguments."
         )
-    owners = {site.process_index for site in sites}
+    owners = {d.process_index for site in sites for d in site.devices}
     if len(owners) == 1:
         return
     for step in walk(plan.main.steps):
@@ -92,7 +86,7 @@ def agree(plan: Plan) -> None:
                 " only one process could read its condition. Place it whole, or use scan.",
                 step.source,
             )
-    layout = [(s.site.id, avals.describe(s.value.aval)) for s in plan.slots if s.site is not None]
+    layout = [(d.id, avals.describe(s.value.aval)) for s in plan.slots for d in s.site.devices]
     topic = f"devplace/{hashlib.sha256(repr(layout).encode()).hexdigest()}"
     missing = sharding.meet(topic, owners, PATIENCE_SECONDS)
     if missing:

@@ -1,10 +1,10 @@
 """A whole plan as one traced program, in which moves do nothing."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jax import lax
 
+from devplace._compat.types import Array
 from devplace._run import emit
 from devplace._split.steps import Body, Call, Move, Repeat, Run, Step, Switch
 
@@ -16,30 +16,30 @@ class Stager:
 
     def __init__(
         self,
-        compute: Callable[[Run | Call, list[Any]], Sequence[Any]],
-        constant: Callable[[int], Any],
+        compute: Callable[[Run | Call, Sequence[Array | None]], Sequence[Array]],
+        constant: Callable[[int], Array],
     ) -> None:
         self._compute, self._constant = compute, constant
 
     def body(
-        self, body: Body, args: Sequence[Any], outer: dict[int, Any], extra: Sequence[int] = ()
-    ) -> list[Any]:
+        self, body: Body, args: Sequence[Array], outer: dict[int, Array], extra: Sequence[int] = ()
+    ) -> list[Array]:
         """A body's results, followed by the values of some `extra` slots."""
         env = outer | dict(zip(body.params, args, strict=True))
         for step in body.steps:
             env.update(zip(step.outputs, self._step(step, env), strict=True))
         return self._read([*body.results, *extra], env)
 
-    def filled(self, step: Step, args: Sequence[Any]) -> list[Any]:
+    def filled(self, step: Step, args: Sequence[Array | None]) -> list[Array]:
         """A step's arguments with the constants among them."""
         return [
             self._constant(s) if x is None else x for s, x in zip(step.inputs, args, strict=True)
         ]
 
-    def _read(self, slots: Sequence[int], env: dict[int, Any]) -> list[Any]:
+    def _read(self, slots: Sequence[int], env: dict[int, Array]) -> list[Array]:
         return [env[slot] if slot in env else self._constant(slot) for slot in slots]
 
-    def _step(self, step: Step, env: dict[int, Any]) -> Sequence[Any]:
+    def _step(self, step: Step, env: dict[int, Array]) -> Sequence[Array]:
         if isinstance(step, Run | Call):
             return self._compute(step, [env.get(slot) for slot in step.inputs])
         args = self._read(step.inputs, env)

@@ -1,4 +1,1 @@
-"""The splitter: pure passes from a program to a plan.
-
-flatten -> assign -> hoist -> partition -> schedule -> lifetimes -> Plan
-"""
+"""The splitter: pure passes from a program to a plan. `split.py` lists them in order."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import jax
 
 from devplace._core import avals
+from devplace._core.codec import codec_for
 from devplace._split.graph import Node, Pack, Role, Unpack, Value
 from devplace._split.steps import Segment
 
@@ -19,7 +20,7 @@ def bundle(items: Sequence[Segment | Node], also_read: Iterable[Value]) -> list[
     segments = {
         i: s
         for i, s in enumerate(items)
-        if isinstance(s, Segment) and isinstance(s.device, jax.Device)
+        if isinstance(s, Segment) and not (s.site.is_mesh or s.site.makes_views)
     }
     readers = Counter([*also_read, *(v for s in items if isinstance(s, Segment) for v in s.inputs)])
     makers = {v: i for i, segment in segments.items() for v in segment.outputs}
@@ -30,7 +31,7 @@ def bundle(items: Sequence[Segment | Node], also_read: Iterable[Value]) -> list[
                 v in makers
                 and readers[v] == 1
                 and _is_small(v)
-                and segments[makers[v]].device != segment.device
+                and segments[makers[v]].site != segment.site
             ):
                 routes[makers[v], j, v.aval.dtype].append(v)
     for (i, j, dtype), values in routes.items():
@@ -42,8 +43,8 @@ def bundle(items: Sequence[Segment | Node], also_read: Iterable[Value]) -> list[
 
 
 def _is_small(value: Value) -> bool:
-    aval = value.aval
-    return 0 < avals.nbytes(aval) <= _SMALL_BYTES and not avals.is_key(aval)
+    is_small = 0 < value.nbytes <= _SMALL_BYTES and not avals.is_offloaded(value.aval)
+    return is_small and codec_for(value.aval).can_bundle
 
 
 def _replaced(values: Sequence[Value], whole: Value) -> tuple[Value, ...]:
@@ -53,7 +54,7 @@ def _replaced(values: Sequence[Value], whole: Value) -> tuple[Value, ...]:
 
 def _packing(segment: Segment, whole: Value) -> Segment:
     node = Pack(
-        inputs=whole.parts, outputs=(whole,), source=segment.nodes[-1].source, role=Role.FLOATING
+        inputs=whole.parts, outputs=(whole,), source=segment.nodes[-1].source, role=Role.REBUILT
     )
     return dataclasses.replace(
         segment, nodes=(*segment.nodes, node), outputs=_replaced(segment.outputs, whole)
@@ -62,7 +63,7 @@ def _packing(segment: Segment, whole: Value) -> Segment:
 
 def _unpacking(segment: Segment, whole: Value) -> Segment:
     node = Unpack(
-        inputs=(whole,), outputs=whole.parts, source=segment.nodes[0].source, role=Role.FLOATING
+        inputs=(whole,), outputs=whole.parts, source=segment.nodes[0].source, role=Role.REBUILT
     )
     return dataclasses.replace(
         segment, nodes=(node, *segment.nodes), inputs=_replaced(segment.inputs, whole)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -11,31 +11,27 @@ import numpy as np
 from jax import lax
 
 from devplace._compat import arrays, jaxprs, sources
-from devplace._compat.jaxprs import Aval, Eqn, Jaxpr
+from devplace._compat.types import AnyArray, Array, Atom, Aval, Eqn, Jaxpr
 from devplace._core import avals, survey, tables
+from devplace._core.device_puts import Put, puts_of
 from devplace._core.errors import Source, error
-from devplace._core.program import (
-    Program,
-    Rule,
-    anchor_p,
-    moves_of,
-    placed_p,
-    python_p,
-    transfer_p,
-)
-from devplace._core.sites import Site, platform_of
+from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
+from devplace._core.program import Program
+from devplace._core.survey import Trait
+from devplace._core.tags import Tag
 from devplace._split.graph import (
-    Block,
     Branch,
+    Graph,
     Loop,
     Node,
     Op,
-    Pin,
     Python,
     Role,
+    Send,
     Value,
-    with_blocks,
+    without_dead_nodes,
 )
+from devplace._split.policy import Policy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,59 +39,56 @@ class _Context:
     """What the calls around an equation pass down to it."""
 
     source: Source
-    rules: tuple[Rule, ...] = ()
+    tags: tuple[Tag, ...] = ()
     after: tuple[Value, ...] = ()
 
     def at(self, eqn: Eqn) -> "_Context":
-        """A rule that names an equation, or a scope around it, covers all that is inside it."""
+        """A tag that names an equation, or a scope around it, covers all that is inside it."""
         source = Source(eqn.source_info, self.source)
         names = {eqn.primitive.name, *sources.scope_names(eqn.source_info.name_stack)}
-        rules = tuple(
-            dataclasses.replace(rule, matched=True) if rule.names(names, source) else rule
-            for rule in self.rules
+        tags = tuple(
+            dataclasses.replace(tag, matched=True) if tag.names(names, source) else tag
+            for tag in self.tags
         )
-        return _Context(source, self.rules if rules == self.rules else rules, self.after)
+        return _Context(source, self.tags if tags == self.tags else tags, self.after)
 
     def inside(self, program: Program) -> "_Context":
         if program.linear:
             raise program.no_forward_mode(self.source)
-        rules = (*self.rules, program.rule) if program.rule else self.rules
-        return _Context(Source(None, self.source, is_entry=True), rules, self.after)
-
-    def fields(self) -> dict[str, Any]:
-        return dict(source=self.source, rules=self.rules, after=self.after)
+        tags = (*self.tags, program.tag) if program.tag else self.tags
+        return _Context(Source(None, self.source, is_entry=True), tags, self.after)
 
 
-def flatten(program: Program, jaxpr: Jaxpr, home: Site, source: Source) -> Block:
+def flatten(program: Program, jaxpr: Jaxpr, policy: Policy, source: Source) -> Graph:
     """The graph of a program, given its jaxpr without `Ref`s."""
-    flattener = _Flattener(home, "transfers" in survey.survey(jaxpr).traits)
+    flattener = _Flattener(policy, Trait.TRANSFERS in survey.survey(jaxpr).traits)
     params = tuple(map(Value, jaxpr.in_avals))
     context = _Context(source).inside(program)
-    return _without_dead_nodes(
-        flattener.block(params, lambda: flattener.inline(jaxpr, params, context))
+    return without_dead_nodes(
+        flattener.graph(params, lambda: flattener.inline(jaxpr, params, context))
     )
 
 
 class _Flattener:
-    def __init__(self, home: Site, has_transfers: bool) -> None:
-        self._home = home
+    def __init__(self, policy: Policy, has_transfers: bool) -> None:
+        self._policy = policy
         self._has_transfers = has_transfers
         self._nodes: list[Node] = []
-        self._tables: dict[Any, Value] = {}
+        self._tables: dict[Hashable, Value] = {}
         self._from_tables: set[Value] = set()
 
-    def block(self, params: Sequence[Value], fill: Callable[[], Sequence[Value]]) -> Block:
+    def graph(self, params: Sequence[Value], fill: Callable[[], Sequence[Value]]) -> Graph:
         outer, self._nodes = self._nodes, []
         results = tuple(fill())
         nodes, self._nodes = tuple(self._nodes), outer
-        return Block(params=tuple(params), nodes=nodes, results=results)
+        return Graph(params=tuple(params), nodes=nodes, results=results)
 
     def inline(self, jaxpr: Jaxpr, args: Sequence[Value], context: _Context) -> list[Value]:
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, const in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             env[var] = self._constant(const, var.aval, context)
 
-        def read(atom: Any) -> Value:
+        def read(atom: Atom) -> Value:
             if isinstance(atom, jaxprs.Literal):
                 return self._constant(atom.val, atom.aval, context)
             return env[atom]
@@ -105,8 +98,8 @@ class _Flattener:
             env.update(zip(eqn.outvars, outputs, strict=True))
         return [read(v) for v in jaxpr.outvars]
 
-    def _constant(self, data: Any, aval: Aval, context: _Context) -> Value:
-        if isinstance(data, arrays.Ref | jax.core.Tracer):
+    def _constant(self, data: AnyArray, aval: Aval, context: _Context) -> Value:
+        if isinstance(data, jax.Ref | jax.core.Tracer):
             raise error(
                 f"a {type(data).__name__} is closed over where devplace cannot pass it in."
                 " Make it an argument of the function.",
@@ -121,8 +114,15 @@ class _Flattener:
 
     def _add(
         self, kind: type[Node], context: _Context, types: Sequence[Aval], **fields: Any
-    ) -> Any:
-        node = kind(outputs=tuple(map(Value, types)), **context.fields(), **fields)
+    ) -> tuple[Value, ...]:
+        node = kind(
+            outputs=tuple(map(Value, types)),
+            source=context.source,
+            tags=context.tags,
+            after=context.after,
+            backward=context.source.is_backward,
+            **fields,
+        )
         self._nodes.append(node)
         variable = [v for v in node.inputs if v.literal is None]
         if variable and self._from_tables.issuperset(variable):
@@ -138,33 +138,35 @@ class _Flattener:
             function = eqn.params["function"]
             return self._add(Python, context, types, inputs=tuple(inputs), function=function)
         if primitive is transfer_p:
-            return self._add(Pin, context, types, inputs=tuple(inputs), **eqn.params)
+            return self._add(Send, context, types, inputs=tuple(inputs), **eqn.params)
         if primitive is anchor_p:
             empty = self._constant(np.zeros(0, bool), types[0], context)
-            return self._add(Pin, context, types, inputs=(empty, *inputs))
-        if primitive.name == "device_put" and any(moves_of(eqn)):
-            return [self._route(*pair, context) for pair in zip(inputs, moves_of(eqn), strict=True)]
-        opened = self._open(eqn, inputs, context) if self._must_open(eqn, inputs, context) else None
+            return self._add(Send, context, types, inputs=(empty, *inputs))
+        if any(puts_of(eqn)):
+            return [self._put(*pair, context) for pair in zip(inputs, puts_of(eqn), strict=True)]
+        contents = survey.survey_eqn(eqn)
+        must_open = survey.bodies(eqn) and self._must_open(contents, inputs, context)
+        opened = self._open(eqn, inputs, context) if must_open else None
         if opened is None:
-            return self._add(Op, context, types, inputs=tuple(inputs), eqn=eqn)
+            return self._add(Op, context, types, inputs=tuple(inputs), eqn=eqn, summary=contents)
         return opened
 
-    def _route(self, value: Value, devices: Sequence[Any], context: _Context) -> Value:
-        for device in devices:
-            fields = dict(inputs=(value,), device=device, transposed=None in devices)
-            (value,) = self._add(Pin, context, [value.aval], **fields)
+    def _put(self, value: Value, put: Put | None, context: _Context) -> Value:
+        if put is None:
+            return value
+        # A cotangent visits the site that its primal went to, and then no longer follows it.
+        for site in (put.site, None) if put.transposed else (put.site,):
+            fields = dict(inputs=(value,), to=site, transposed=put.transposed)
+            (value,) = self._add(Send, context, [value.aval], **fields)
         return value
 
-    def _must_open(self, eqn: Eqn, inputs: list[Value], context: _Context) -> bool:
-        if not survey.bodies(eqn):
-            return False
-        contents = survey.survey_eqn(eqn)
+    def _must_open(self, contents: survey.Contents, inputs: list[Value], context: _Context) -> bool:
         return (
-            not contents.traits.isdisjoint({"placed", "tables"})
+            not contents.traits.isdisjoint({Trait.PLACED, Trait.TABLES})
             or not self._from_tables.isdisjoint(inputs)
-            or any(contents.may_match(rule) for rule in context.rules if not rule.is_total)
+            or any(contents.may_match(tag) for tag in context.tags if not tag.is_total)
             # Work that leaves a mesh has its sharded types removed, equation by equation.
-            or ("meshed" in contents.traits and (self._has_transfers or bool(context.rules)))
+            or (Trait.MESHED in contents.traits and (self._has_transfers or bool(context.tags)))
         )
 
     def _open(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value] | None:
@@ -182,55 +184,67 @@ class _Flattener:
         shardings = eqn.params.get("out_shardings", [None] * len(outputs))
         return [self._constrained(*pair, context) for pair in zip(outputs, shardings, strict=True)]
 
-    def _constrained(self, value: Value, sharding: Any, context: _Context) -> Value:
+    def _constrained(self, value: Value, sharding: object, context: _Context) -> Value:
         if not isinstance(sharding, jax.sharding.NamedSharding):
             return value
         return self._glue(lambda x: lax.with_sharding_constraint(x, sharding), [value], context)
 
     def _glue(
-        self, fun: Callable[..., Any], inputs: Sequence[Value], context: _Context, **fields: Any
+        self, fun: Callable[..., Array], inputs: Sequence[Value], context: _Context, **fields: Any
     ) -> Value:
         """Add the equations of a small function, with these `fields` on each."""
         meshes = [v.aval.sharding.mesh for v in inputs if avals.is_meshed(v.aval)]
         with jax.sharding.use_abstract_mesh(next(iter(meshes), jax.sharding.get_abstract_mesh())):
             jaxpr = jaxprs.trace(lambda *args: [fun(*args)], [v.aval for v in inputs])
         start = len(self._nodes)
-        (output,) = self.inline(jaxpr, inputs, dataclasses.replace(context, rules=()))
-        fields["rules"] = context.rules
-        self._nodes[start:] = [dataclasses.replace(n, **fields) for n in self._nodes[start:]]
+        (output,) = self.inline(jaxpr, inputs, dataclasses.replace(context, tags=()))
+        fields["tags"] = context.tags
+        self._nodes[start:] = [n.replace(**fields) for n in self._nodes[start:]]
         return output
 
     def _scan(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
         num_consts, num_carry = jaxprs.scan_counts(eqn)
         consts, xs = inputs[:num_consts], inputs[num_consts + num_carry :]
-        types = [v.aval for v in eqn.outvars]
+        wanted = [v.aval for v in eqn.outvars]
+        types = wanted[:num_carry] + [aval.update(weak_type=False) for aval in wanted[num_carry:]]
         buffers = [
-            self._glue(functools.partial(jaxprs.zeros, aval), [], context, role=Role.FLOATING)
+            self._glue(functools.partial(jaxprs.zeros, aval), [], context, role=Role.REBUILT)
             for aval in types[num_carry:]
         ]
         init = (*inputs[num_consts : num_consts + num_carry], *buffers)
-        if eqn.params["length"] == 0:
-            return init
         carries, index = [Value(a) for a in types], Value(jax.core.ShapedArray((), np.int32))
         inner = dataclasses.replace(context, after=())
 
         def body() -> list[Value]:
             slices = [
-                self._glue(_take, [x, index], inner, role=Role.FLOATING, stacks=True) for x in xs
+                self._glue(_take, [x, index], inner, role=Role.REBUILT, stacks=True) for x in xs
             ]
             outputs = self.inline(
                 eqn.params["jaxpr"], [*consts, *carries[:num_carry], *slices], inner
             )
             return outputs[:num_carry] + [
                 self._glue(
-                    _put, [ys, y, index], inner, role=Role.FOLLOWING, leaders=(y,), stacks=True
+                    _put, [ys, y, index], inner, role=Role.BOOKKEEPING, leaders=(y,), stacks=True
                 )
                 for ys, y in zip(carries[num_carry:], outputs[num_carry:], strict=True)
             ]
 
         counts = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        block = self.block([*carries, index], body)
-        return self._add(Loop, context, types, inputs=init, body=block, **counts)
+        graphs = (self.graph([*carries, index], body),) if counts["length"] else ()
+        outputs = (
+            self._add(Loop, context, types, inputs=init, graphs=graphs, **counts)
+            if counts["length"]
+            else init
+        )
+        # Filling in a stack loses its weak type.
+        return [
+            self._glue(
+                functools.partial(arrays.with_type, aval=aval), [v], context, role=Role.BOOKKEEPING
+            )
+            if i >= num_carry and aval.weak_type
+            else v
+            for i, (v, aval) in enumerate(zip(outputs, wanted, strict=True))
+        ]
 
     def _while(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
         """The test is evaluated before the loop and at the end of the body, and carried."""
@@ -243,7 +257,7 @@ class _Flattener:
             if not active.aval.shape:
                 return [active]
             # Under vmap the test is one per example, and the loop runs until all are false.
-            going = self._glue(jnp.any, [active], context, role=Role.FOLLOWING, leaders=(active,))
+            going = self._glue(jnp.any, [active], context, role=Role.BOOKKEEPING, leaders=(active,))
             return [going, active]
 
         flags = test(init, context)
@@ -255,19 +269,21 @@ class _Flattener:
             new = self.inline(eqn.params["body_jaxpr"], [*consts, *old], inner)
             if len(flags) > 1:
                 new = [
-                    self._glue(_where, [carries[1], x, y], inner, role=Role.FOLLOWING, leaders=(x,))
+                    self._glue(
+                        _where, [carries[1], x, y], inner, role=Role.BOOKKEEPING, leaders=(x,)
+                    )
                     for x, y in zip(new, old, strict=True)
                 ]
             return [*test(new, inner), *new]
 
-        block = self.block(carries, body)
-        return self._add(Loop, context, types, inputs=(*flags, *init), body=block)[len(flags) :]
+        graphs = (self.graph(carries, body),)
+        return self._add(Loop, context, types, inputs=(*flags, *init), graphs=graphs)[len(flags) :]
 
     def _cond(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
         index, *operands = inputs
         branches = eqn.params["branches"]
-        total = [rule.device for rule in context.rules if rule.is_total]
-        platform = platform_of(total[-1] if total else self._home)
+        total = [self._policy.reach(tag.site) for tag in context.tags if tag.is_total]
+        platform = (total[-1] if total else self._policy.home.site).platform
         for branch, platforms in zip(
             branches, eqn.params.get("branches_platforms") or (), strict=False
         ):
@@ -275,10 +291,12 @@ class _Flattener:
                 return self.inline(branch, operands, context)
         inner = dataclasses.replace(context, after=())
         arms = tuple(
-            self.block((), lambda b=b: self.inline(b, operands, inner))  # type: ignore[misc]
+            self.graph((), lambda b=b: self.inline(b, operands, inner))  # type: ignore[misc]
             for b in branches
         )
-        return self._add(Branch, context, [v.aval for v in eqn.outvars], inputs=(index,), arms=arms)
+        return self._add(
+            Branch, context, [v.aval for v in eqn.outvars], inputs=(index,), graphs=arms
+        )
 
 
 def _take(xs: jax.Array, i: jax.Array) -> jax.Array:
@@ -291,14 +309,3 @@ def _put(ys: jax.Array, y: jax.Array, i: jax.Array) -> jax.Array:
 
 def _where(active: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     return lax.select(lax.broadcast_in_dim(active, new.shape, range(active.ndim)), new, old)
-
-
-def _without_dead_nodes(block: Block) -> Block:
-    live, kept = set(block.results), []
-    for node in reversed(block.nodes):
-        if node.effects or not live.isdisjoint(node.outputs):
-            kept.append(
-                with_blocks(node, map(_without_dead_nodes, node.blocks)) if node.blocks else node
-            )
-            live.update(kept[-1].reads)
-    return dataclasses.replace(block, nodes=tuple(reversed(kept)))

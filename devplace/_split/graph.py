@@ -3,15 +3,15 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Protocol, TypeVar, dataclass_transform
 
 from devplace._compat import jaxprs
-from devplace._compat.jaxprs import Aval, Eqn
-from devplace._core import survey
+from devplace._compat.types import AnyArray, Array, Aval, Effect, Eqn
+from devplace._core import avals, costs, survey
 from devplace._core.errors import Source
-from devplace._core.program import Rule
-from devplace._core.sites import Site
+from devplace._core.sites import HOST, UNPLACED, Site
+from devplace._core.tags import Tag
 
 T = TypeVar("T")
 
@@ -24,24 +24,42 @@ def record(cls: type[T]) -> type[T]:
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
 class Value:
-    """An array in the program. A literal is compiled into its readers; a table is passed in."""
+    """An array in the program. Most are made by a node or are a graph's parameter."""
 
     aval: Aval
-    literal: Any = None
-    table: Any = None
+    literal: AnyArray | None = None
+    """The data of a small constant, which is compiled into the segments that read it."""
+    table: AnyArray | None = None
+    """The data of a constant that is placed once, and passed to the segments that read it."""
     parts: tuple["Value", ...] = ()
-    """The small values that this one carries across a hop."""
+    """The small values that this one carries across a hop, if it is a bundle."""
+
+    @property
+    def nbytes(self) -> int:
+        return avals.nbytes(self.aval)
 
 
 class Role(enum.Enum):
-    """How a node gets its site."""
+    WORK = enum.auto()
+    """What the user wrote. It runs at one site."""
+    REBUILT = enum.auto()
+    """Cheaper to compute than to send, like zeros: each segment that reads it has its own copy."""
+    BOOKKEEPING = enum.auto()
+    """What JAX adds, like the stacking of a scan's outputs. It runs where its input was made."""
 
-    FIXED = enum.auto()
-    """By the rules around it, else by a transfer before it, else at home."""
-    FLOATING = enum.auto()
-    """Too cheap to send: each segment that reads it computes it again."""
-    FOLLOWING = enum.auto()
-    """JAX's own bookkeeping, which runs where its `leaders` were computed."""
+
+class Reason(enum.Enum):
+    """Why a node is at its site, in the words of `plan.explain()`."""
+
+    HOME = "home"
+    TAG = "annotated"
+    FOLLOWS = "follows a transfer"
+    REBUILT = "rebuilt where it is needed"
+    STACKED = "stacked where it is read"
+    SLICED = "sliced where it is kept"
+    WITH_INPUT = "goes with its input"
+    MESH = "needs the mesh"
+    BODY = "all of its body runs there"
 
 
 @record
@@ -49,61 +67,92 @@ class Node:
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     source: Source
-    rules: tuple[Rule, ...] = ()
+    tags: tuple[Tag, ...] = ()
     """The enclosing annotations, outermost first."""
     after: tuple[Value, ...] = ()
     """Values that must exist first though they are not read: a checkpoint's barrier."""
-    role: Role = Role.FIXED
-    site: Site = None
-    """Set by `assign`. It stays None on control flow that spans several sites."""
-    reason: str = ""
+    backward: bool = False
+    """Whether the node belongs to a backward pass."""
+    role: Role = Role.WORK
+    site: Site = UNPLACED
+    reason: Reason = Reason.HOME
+    obeyed: Tag | None = None
+    """The tag that chose the site, if one did."""
 
     @property
-    def blocks(self) -> tuple["Block", ...]:
+    def why(self) -> str:
+        return str(self.obeyed) if self.reason is Reason.TAG else self.reason.value
+
+    @property
+    def bodies(self) -> tuple["Graph", ...]:
         return ()
 
-    @functools.cached_property
+    @property
     def reads(self) -> tuple[Value, ...]:
-        """The inputs, and what nested blocks take from outside."""
-        return unique([*self.inputs, *(v for block in self.blocks for v in block.free)])
+        """The inputs, and what the bodies take from outside."""
+        return self.inputs
 
-    @functools.cached_property
-    def effects(self) -> frozenset[Any]:
-        return frozenset().union(*(n.effects for block in self.blocks for n in block.nodes))
+    @property
+    def input_sites(self) -> tuple[Site, ...]:
+        return (self.site,) * len(self.inputs)
 
-    @functools.cached_property
+    @property
+    def effects(self) -> frozenset[Effect]:
+        return frozenset()
+
+    @property
     def contents(self) -> survey.Contents:
-        return survey.combine(n.contents for block in self.blocks for n in block.nodes)
+        return survey.Contents()
+
+    @property
+    def is_driven(self) -> bool:
+        """Whether Python runs the node, so that it cannot be part of a segment."""
+        return False
+
+    def replace(self: T, **changes: Any) -> T:
+        """As `dataclasses.replace`, which is too slow for passes over 100,000 nodes."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
 
 
 @record
 class Op(Node):
-    """One equation; without one, a copy of its input."""
+    """One equation. It may be a call or a loop that had no reason to be opened."""
 
-    eqn: Eqn = None
+    eqn: Eqn
+    summary: survey.Contents
     leaders: tuple[Value, ...] = ()
+    """For bookkeeping, the inputs whose site it takes, if that is not all of them."""
     stacks: bool = False
     """Whether it slices a scan's input or fills in its output."""
 
     @property
-    def reads(self) -> tuple[Value, ...]:
-        return self.inputs
+    def name(self) -> str:
+        return self.eqn.primitive.name
 
     @property
-    def effects(self) -> frozenset[Any]:
-        return frozenset(filter(jaxprs.is_observable, self.eqn.effects if self.eqn else ()))
+    def effects(self) -> frozenset[Effect]:
+        return frozenset(filter(jaxprs.is_observable, self.eqn.effects))
 
-    @functools.cached_property
+    @property
     def contents(self) -> survey.Contents:
-        return survey.survey_eqn(self.eqn) if self.eqn else survey.Contents()
+        return self.summary
 
 
 @record
-class Pin(Node):
-    """A transfer: to `device`, else to where a second input is, else back from a transfer."""
+class Send(Node):
+    """A transfer: to the site `to`, else to where a second input is, else nowhere.
 
-    device: Any = None
+    One that goes nowhere only ends the following of an earlier transfer.
+    """
+
+    to: Site | None = None
     transposed: bool = False
+
+
+class Copy(Node):
+    """Makes a real array of a literal or a rebuilt value."""
 
 
 class Pack(Node):
@@ -114,103 +163,165 @@ class Unpack(Node):
     """Undoes a `Pack`."""
 
 
+class Uncompiled(Protocol):
+    """The function behind a `nojit` call."""
+
+    @property
+    def name(self) -> str: ...
+    def captured(self) -> list[Array]: ...
+    def __call__(self, site: Site, *args: Array) -> Iterable[AnyArray]: ...
+
+
 @record
 class Python(Node):
     """A call of uncompiled code."""
 
-    function: Any
+    function: Uncompiled
+
+    @property
+    def is_driven(self) -> bool:
+        return True
 
 
 @record
-class Block:
+class Graph:
+    """A whole program, a loop's body or a branch's arm. It reads outer values directly."""
+
     params: tuple[Value, ...] = ()
     nodes: tuple[Node, ...]
     results: tuple[Value, ...]
 
     @functools.cached_property
     def free(self) -> tuple[Value, ...]:
+        """The values that it takes from outside."""
         made = {*self.params, *(v for node in self.nodes for v in node.outputs)}
         read = [*(v for node in self.nodes for v in node.reads), *self.results]
         return unique(v for v in read if v not in made)
 
+    @functools.cached_property
+    def effects(self) -> frozenset[Effect]:
+        return frozenset().union(*(node.effects for node in self.nodes))
+
+    @functools.cached_property
+    def contents(self) -> survey.Contents:
+        return survey.combine(node.contents for node in self.nodes)
+
+    def having(self, nodes: Iterable[Node], results: Iterable[Value] | None = None) -> "Graph":
+        results = self.results if results is None else results
+        return Graph(params=self.params, nodes=tuple(nodes), results=tuple(results))
+
 
 @record
 class Control(Node):
-    """Control flow. Its blocks read outer values directly."""
+    """Control flow. If its bodies span several sites, its own is `HOST`, and Python drives it."""
 
+    graphs: tuple[Graph, ...]
     sites: tuple[Site, ...] = ()
-    """Where each output lives, when the blocks span several sites."""
+    """Where each output waits, if it is driven."""
+    first_sites: tuple[Site, ...] = ()
+    """The same for each input."""
+
+    @property
+    def input_sites(self) -> tuple[Site, ...]:
+        return self.first_sites
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return self.graphs
+
+    @property
+    def reads(self) -> tuple[Value, ...]:
+        return unique([*self.inputs, *(v for body in self.graphs for v in body.free)])
+
+    @property
+    def effects(self) -> frozenset[Effect]:
+        return frozenset().union(*(body.effects for body in self.graphs))
+
+    @property
+    def contents(self) -> survey.Contents:
+        return survey.combine(body.contents for body in self.graphs)
+
+    @property
+    def is_driven(self) -> bool:
+        return self.site == HOST
 
 
 @record
 class Loop(Control):
-    """Repeats `body`, whose parameters are the carries and then, if there is a `length`, the index.
+    """Repeats a body, whose parameters are the carries and then, if there is a `length`, the index.
 
     Without a length it runs while the first carry is true.
     """
 
-    body: Block
     length: int | None = None
     reverse: bool = False
     unroll: int = 1
 
     @property
-    def blocks(self) -> tuple[Block, ...]:
-        return (self.body,)
+    def body(self) -> Graph:
+        return self.graphs[0]
 
-    @functools.cached_property
+    @property
+    def carries(self) -> tuple[Value, ...]:
+        return self.body.params[: len(self.inputs)]
+
+    @property
     def contents(self) -> survey.Contents:
-        once = survey.combine(node.contents for node in self.body.nodes)
-        cost = max(once.cost, survey.HEAVY) if self.length is None else once.cost * self.length
-        name = "while" if self.length is None else "scan"
+        once, name = self.body.contents, "while" if self.length is None else "scan"
+        cost = costs.of_loop(once.cost, self.length)
         return dataclasses.replace(once, primitives=once.primitives | {name}, cost=cost)
 
 
-@record
 class Branch(Control):
-    """Runs the arm that its one input selects."""
-
-    arms: tuple[Block, ...]
-
-    @property
-    def blocks(self) -> tuple[Block, ...]:
-        return self.arms
-
-
-def with_blocks(node: Node, blocks: Iterable[Block], **changes: Any) -> Node:
-    if isinstance(node, Loop):
-        (changes["body"],) = blocks
-    elif isinstance(node, Branch):
-        changes["arms"] = tuple(blocks)
-    return dataclasses.replace(node, **changes)
-
-
-def is_driven(node: Node) -> bool:
-    """Whether the host runs a node, so that it cannot be part of a segment."""
-    return isinstance(node, Python) or (isinstance(node, Control) and node.site is None)
+    """Runs the body that its one input selects."""
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield node
-        for block in node.blocks:
-            yield from walk(block.nodes)
+        for body in node.bodies:
+            yield from walk(body.nodes)
+
+
+def inside(node: Node, change: Callable[[Graph], Graph]) -> Node:
+    """The node with each of its bodies changed."""
+    return node.replace(graphs=tuple(map(change, node.bodies))) if node.bodies else node
+
+
+def each_node(graph: Graph, change: Callable[[Node], Node]) -> Graph:
+    """The graph with every node changed, in program order and at any depth."""
+    return graph.having(
+        inside(change(n), lambda body: each_node(body, change)) for n in graph.nodes
+    )
+
+
+def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
+    """The node, reading other values in place of some."""
+    fields = ("inputs", "after", "leaders") if isinstance(node, Op) else ("inputs", "after")
+    return node.replace(**{f: tuple(names.get(v, v) for v in getattr(node, f)) for f in fields})
+
+
+def without_dead_nodes(graph: Graph) -> Graph:
+    live, kept = set(graph.results), []
+    for node in reversed(graph.nodes):
+        if node.effects or not live.isdisjoint(node.outputs):
+            kept.append(inside(node, without_dead_nodes))
+            live.update(kept[-1].reads)
+    return graph.having(reversed(kept))
 
 
 def unique(values: Iterable[Value]) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(values))
 
 
-def unfloat(
-    values: Iterable[Value], floats: Mapping[Value, Node]
-) -> tuple[list[Node], list[Value]]:
-    """The floating nodes behind some values, in order, and the other values that are needed."""
+def recipe(values: Iterable[Value], makers: Mapping[Value, Node]) -> tuple[list[Node], list[Value]]:
+    """How to make some values from `makers`: the nodes in order, and the arrays that they need."""
     nodes: dict[Node, None] = {}
     roots: dict[Value, None] = {}
     stack = [(value, False) for value in reversed(list(values))]
     while stack:
         value, expanded = stack.pop()
-        node = floats.get(value)
+        node = makers.get(value)
         if node is None:
             if value.literal is None:
                 roots[value] = None
@@ -219,3 +330,7 @@ def unfloat(
         elif node not in nodes:
             stack += [(value, True), *((v, False) for v in reversed(node.inputs))]
     return list(nodes), list(roots)
+
+
+def rebuilt_values(nodes: Iterable[Node]) -> dict[Value, Node]:
+    return {v: node for node in walk(nodes) if node.role is Role.REBUILT for v in node.outputs}

@@ -5,11 +5,21 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
 
-from devplace._core import avals
 from devplace._core.errors import Source
 from devplace._split.graph import Value
-from devplace._split.schedule import Slot
-from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch, Transfer, walk
+from devplace._split.steps import (
+    Body,
+    Call,
+    Free,
+    Move,
+    Repeat,
+    Run,
+    Slot,
+    Step,
+    Switch,
+    Transfer,
+    walk,
+)
 
 
 def with_fresh_results(
@@ -22,8 +32,8 @@ def with_fresh_results(
         if not is_new:
             slot = slots[results[at]]
             copy = Transfer(
-                source=slot.site,
-                destination=slot.site,
+                start=slot.site,
+                end=slot.site,
                 aval=slot.value.aval,
                 needed_at=source,
                 copy=True,
@@ -107,12 +117,15 @@ def _release(body: Body, owned: set[int]) -> Body:
 
 
 def _batch_moves(steps: Sequence[Step]) -> list[Step]:
-    """Join neighbouring moves, so that their copies to the host run together."""
+    """Join neighbouring moves along one route, so that their copies to the host run together."""
     batched: list[Step] = []
-    for copy, run in itertools.groupby(
-        steps, lambda s: s.transfers[0].copy if isinstance(s, Move) else None
-    ):
-        if copy is None:
+
+    def route(step: Step) -> object:
+        t = step.transfers[0] if isinstance(step, Move) else None
+        return t and (t.start, t.end, t.copy)
+
+    for shared, run in itertools.groupby(steps, route):
+        if shared is None:
             batched += run
         else:
             moves = [step for step in run if isinstance(step, Move)]
@@ -134,7 +147,7 @@ def _donations(step: Run, spare: Collection[int]) -> tuple[int, ...]:
 
     wanted, donated = Counter(map(kind, step.segment.outputs)), []
     for i, (slot, value) in enumerate(zip(step.inputs, step.segment.inputs, strict=True)):
-        if slot in spare and wanted[kind(value)] and avals.nbytes(value.aval):
+        if slot in spare and wanted[kind(value)] and value.nbytes:
             wanted[kind(value)] -= 1
             donated.append(i)
     return tuple(donated)

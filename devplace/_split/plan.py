@@ -1,14 +1,13 @@
 """The splitter's result."""
 
 import dataclasses
-from typing import Any
 
-from devplace._core.program import Home
+from devplace._core.sites import Location
+from devplace._format import plans
 from devplace._split import describe
 from devplace._split.assign import Destination
 from devplace._split.graph import record
-from devplace._split.schedule import Slot
-from devplace._split.steps import Body, Move, Run, Segment, Transfer, walk
+from devplace._split.steps import Body, Move, Run, Segment, Slot, Transfer, walk
 
 
 @record
@@ -20,7 +19,7 @@ class Plan:
     """
 
     name: str
-    home: Home
+    home: Location
     setup: Body
     """The steps that run once: placing tables, and what depends on them alone."""
     main: Body
@@ -48,16 +47,16 @@ class Plan:
             dataclasses.replace(t, aval=a, parts=()) for t in hops for a in t.parts or [t.aval]
         )
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> plans.Data:
         """The plan as data that `json.dumps` takes."""
         return describe.as_data(self.name, self.home.site, self.setup, self.main)
 
     def explain(self) -> str:
         """The plan with every operation, its line, and the reason for its device."""
-        return describe.as_text(self.to_dict(), reasons=True)
+        return plans.as_text(self.to_dict(), reasons=True)
 
     def __repr__(self) -> str:
-        return describe.as_text(self.to_dict())
+        return plans.as_text(self.to_dict())
 
     def _repr_html_(self) -> str:
-        return describe.as_html(self.to_dict())
+        return plans.as_html(self.to_dict())

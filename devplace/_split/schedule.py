@@ -5,21 +5,21 @@ from collections.abc import Sequence
 from typing import cast
 
 from devplace._core.errors import Source
-from devplace._core.sites import Site
+from devplace._core.sites import HOST, Site
 from devplace._split.bundle import bundle
 from devplace._split.graph import (
-    Block,
     Branch,
+    Graph,
     Loop,
     Node,
     Python,
-    Role,
+    Send,
     Value,
-    is_driven,
-    unfloat,
-    walk,
+    rebuilt_values,
+    recipe,
 )
 from devplace._split.partition import partition
+from devplace._split.policy import Policy
 from devplace._split.steps import (
     Body,
     Call,
@@ -27,19 +27,12 @@ from devplace._split.steps import (
     Repeat,
     Run,
     Segment,
+    Slot,
     Slots,
     Step,
     Switch,
     Transfer,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Slot:
-    """What a slot holds, and where."""
-
-    value: Value
-    site: Site
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,17 +47,19 @@ class _Scope:
 
 def schedule(
     early: Sequence[Node],
-    block: Block,
+    graph: Graph,
     arguments: Sequence[Site],
     destinations: Sequence[Site],
     source: Source,
-    bundles: bool,
+    policy: Policy,
 ) -> tuple[Body, Body, list[Slot]]:
     """The steps that run once, whose parameters are the tables; those of a call; and the slots."""
-    scheduler = _Scheduler([*early, *block.nodes], bundles)
+    scheduler = _Scheduler(
+        [*early, *graph.nodes], policy.holds_values and not policy.home.site.is_mesh
+    )
     setup = scheduler.scope
-    scheduler.add(early, block.free)
-    main = scheduler.body(block, arguments, destinations, source, repeats=True)
+    scheduler.add(early, graph.free)
+    main = scheduler.body(graph, arguments, destinations, source, repeats=True)
     tables = tuple(scheduler.tables)
     once = Body(params=tables, steps=tuple(setup.steps), results=tuple(sorted(main.free)))
     return once, main, scheduler.slots
@@ -73,15 +68,16 @@ def schedule(
 class _Scheduler:
     def __init__(self, nodes: Sequence[Node], bundles: bool) -> None:
         self._bundles = bundles
-        self._floats = {v: n for n in walk(nodes) if n.role is Role.FLOATING for v in n.outputs}
+        self._rebuilt = rebuilt_values(nodes)
         self._origins: dict[Value, tuple[_Scope, int]] = {}
         self.scope = self._setup = _Scope(None, repeats=False)
         self.slots: list[Slot] = []
         self.tables: list[int] = []
+        self._sent: set[int] = set()
 
     def body(
         self,
-        block: Block,
+        graph: Graph,
         param_sites: Sequence[Site],
         result_sites: Sequence[Site],
         source: Source,
@@ -89,50 +85,60 @@ class _Scheduler:
     ) -> Body:
         outer = self.scope
         self.scope = scope = _Scope(outer, repeats)
-        params = self._define(block.params, param_sites)
-        self.add(block.nodes, block.results)
-        results = self._fetch(block.results, result_sites, source)
+        params = self._define(graph.params, param_sites)
+        self.add(graph.nodes, graph.results)
+        results = self._fetch(graph.results, result_sites, source)
         self.scope = outer
         return Body(params=params, steps=tuple(scope.steps), results=results)
 
     def add(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
-        groups = partition(nodes, self._floats)
-        needs = [self._needs(group) for group in groups]
-        exported = {*unfloat(results, self._floats)[1], *(v for _, reads in needs for v in reads)}
-        items: list[Segment | Node] = []
-        for group, (members, reads) in zip(groups, needs, strict=True):
-            made = tuple(v for node in group for v in node.outputs if v in exported)
-            segment = Segment(device=group[0].site, nodes=members, inputs=reads, outputs=made)
-            items.append(group[0] if is_driven(group[0]) else segment)
+        items = self._items(partition(nodes, self._rebuilt), results)
         if self._bundles:
-            driven = [v for item in items if isinstance(item, Node) for v in item.reads]
-            items = bundle(items, unfloat([*results, *driven], self._floats)[1])
+            others = [v for item in items if isinstance(item, Node) for v in item.reads]
+            items = bundle(items, recipe([*results, *others], self._rebuilt)[1])
         for item in items:
-            step = self._run(item) if isinstance(item, Segment) else self._driven(item)
-            self.scope.steps.append(step)
+            if isinstance(item, Send):
+                self._send(item)
+            else:
+                step = self._run(item) if isinstance(item, Segment) else self._driven(item)
+                self.scope.steps.append(step)
+
+    def _items(self, groups: list[list[Node]], results: Sequence[Value]) -> list[Segment | Node]:
+        """Each group as a driven node, or as the transfers that reach its site and a segment."""
+        parts: list[list[Node]] = []
+        for group in groups:
+            parts += [[node] for node in group if isinstance(node, Send)]
+            parts += filter(None, [[node for node in group if not isinstance(node, Send)]])
+        needs = [self._needs(part) for part in parts]
+        exported = {*recipe(results, self._rebuilt)[1], *(v for _, reads in needs for v in reads)}
+        items: list[Segment | Node] = []
+        for (first, *rest), (members, reads) in zip(parts, needs, strict=True):
+            made = tuple(v for node in (first, *rest) for v in node.outputs if v in exported)
+            segment = Segment(site=first.site, nodes=members, inputs=reads, outputs=made)
+            items.append(first if first.is_driven or isinstance(first, Send) else segment)
+        return items
 
     def _needs(self, group: list[Node]) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
-        """A group with the floating nodes that it reads, and the values it takes from others."""
+        """A group with the rebuilt nodes that it reads, and the values it takes from others."""
         members: dict[Node, None] = {}
         reads: dict[Value, None] = {}
         for node in group:
-            floats, roots = unfloat(node.reads, self._floats)
-            members.update(dict.fromkeys([*floats, node]))
+            rebuilt, roots = recipe(node.reads, self._rebuilt)
+            members.update(dict.fromkeys([*rebuilt, node]))
             reads.update(dict.fromkeys(roots))
         made = {v for node in group for v in node.outputs}
         return tuple(members), tuple(v for v in reads if v not in made)
 
     def _run(self, segment: Segment) -> Step:
-        source = next(n.source for n in segment.nodes if n.role is not Role.FLOATING)
-        inputs = self._fetch(segment.inputs, [segment.device] * len(segment.inputs), source)
-        outputs = self._define(segment.outputs, [segment.device] * len(segment.outputs))
+        inputs = self._fetch(segment.inputs, [segment.site] * len(segment.inputs), segment.source)
+        outputs = self._define(segment.outputs, [segment.site] * len(segment.outputs))
         return Run(segment=segment, inputs=inputs, outputs=outputs)
 
     def _driven(self, node: Node) -> Step:
         source = node.source
         if isinstance(node, Loop):
             inputs = self._fetch(node.inputs, node.sites, source)
-            params = [*node.sites, None][: len(node.body.params)]
+            params = [*node.sites, HOST][: len(node.body.params)]
             body = self.body(node.body, params, node.sites, source, repeats=True)
             outputs = self._define(node.outputs, node.sites)
             return Repeat(
@@ -145,13 +151,26 @@ class _Scheduler:
             )
         if isinstance(node, Branch):
             index = self._origin(node.inputs[0])[1]
-            arms = tuple(self.body(arm, (), node.sites, source, repeats=False) for arm in node.arms)
+            arms = tuple(
+                self.body(arm, (), node.sites, source, repeats=False) for arm in node.bodies
+            )
             outputs = self._define(node.outputs, node.sites)
             return Switch(inputs=(index,), outputs=outputs, arms=arms, source=source)
-        call = cast(Python, node)
-        inputs = self._fetch(call.inputs, [call.site] * len(call.inputs), source)
-        outputs = self._define(call.outputs, [call.site] * len(call.outputs))
-        return Call(inputs=inputs, outputs=outputs, node=call)
+        node = cast(Python, node)
+        inputs = self._fetch(node.inputs, node.input_sites, source)
+        outputs = self._define(node.outputs, [node.site] * len(node.outputs))
+        return Call(inputs=inputs, outputs=outputs, node=node)
+
+    def _send(self, node: Send) -> None:
+        """Move a value here and now. Other readers at that site may use the same copy."""
+        (value,), (sent,), scope = node.inputs, node.outputs, self.scope
+        there = Slot(value, node.site.keeping(value.aval))
+        slot = scope.slots.get(there)
+        if slot is None or slot in self._sent:
+            slot = self._move(self._origin(value)[1], there, scope, node.source, is_asked=True)
+        self._sent.add(slot)
+        self._origins[sent] = scope, slot
+        scope.slots[Slot(sent, there.site)] = slot
 
     def _allocate(self, slot: Slot, scope: _Scope) -> int:
         scope.slots[slot] = len(self.slots)
@@ -160,19 +179,19 @@ class _Scheduler:
 
     def _define(self, values: Sequence[Value], sites: Sequence[Site]) -> Slots:
         for value, site in zip(values, sites, strict=True):
-            self._origins[value] = self.scope, self._allocate(Slot(value, site), self.scope)
+            slot = Slot(value, site.keeping(value.aval))
+            self._origins[value] = self.scope, self._allocate(slot, self.scope)
         return tuple(self._origins[value][1] for value in values)
 
     def _origin(self, value: Value) -> tuple[_Scope, int]:
         if value not in self._origins:
-            self._origins[value] = self._setup, self._allocate(Slot(value, None), self._setup)
+            self._origins[value] = self._setup, self._allocate(Slot(value, HOST), self._setup)
             self.tables.append(self._origins[value][1])
         return self._origins[value]
 
     def _fetch(self, values: Sequence[Value], sites: Sequence[Site], source: Source) -> Slots:
-        return tuple(
-            self._fetch_one(Slot(*pair), source) for pair in zip(values, sites, strict=True)
-        )
+        pairs = zip(values, sites, strict=True)
+        return tuple(self._fetch_one(Slot(v, site.keeping(v.aval)), source) for v, site in pairs)
 
     def _fetch_one(self, wanted: Slot, source: Source) -> int:
         """The slot of a value at a site. A move is made outside every loop that it can be."""
@@ -186,13 +205,16 @@ class _Scheduler:
             scope = scope.parent
         return scope.slots[wanted]
 
-    def _move(self, origin: int, wanted: Slot, scope: _Scope, source: Source) -> int:
+    def _move(
+        self, origin: int, wanted: Slot, scope: _Scope, source: Source, is_asked: bool = False
+    ) -> int:
         slot = self._allocate(wanted, scope)
         transfer = Transfer(
-            source=self.slots[origin].site,
-            destination=wanted.site,
+            start=self.slots[origin].site,
+            end=wanted.site,
             aval=wanted.value.aval,
             needed_at=source,
+            is_asked=is_asked,
             parts=tuple(v.aval for v in wanted.value.parts),
         )
         scope.steps.append(Move(inputs=(origin,), outputs=(slot,), transfers=(transfer,)))

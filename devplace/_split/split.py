@@ -1,22 +1,23 @@
-"""The passes, in order."""
+"""The passes, in order. `docs/internals.md` carries one program through them."""
 
 import contextlib
 import gc
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import jax
 
-from devplace._compat import arrays, jaxprs
-from devplace._compat.jaxprs import Jaxpr
+from devplace._compat import jaxprs
+from devplace._compat.types import Jaxpr
 from devplace._core.errors import Source
-from devplace._core.program import Home, Program
-from devplace._core.sites import Site
-from devplace._split.assign import Destination, Location, assign
+from devplace._core.program import Program
+from devplace._core.sites import HOST, Location
+from devplace._split.assign import Destination, assign
 from devplace._split.flatten import flatten
-from devplace._split.graph import Block
+from devplace._split.graph import Graph
 from devplace._split.hoist import hoist
 from devplace._split.lifetimes import with_fresh_results, with_lifetimes
 from devplace._split.plan import Plan
+from devplace._split.policy import Policy
 from devplace._split.schedule import schedule
 
 
@@ -35,61 +36,52 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def split(
     program: Program,
-    home: Home,
+    policy: Policy,
     arguments: Sequence[Location],
     donated: Collection[int] = (),
-    rename: Callable[[jax.Device], Site] | None = None,
     source: Source | None = None,
 ) -> Plan:
-    """Plan a program for arguments at these locations.
-
-    With `rename`, the plan is for the bridge, which reaches each target by another site.
-    """
-    source, bridged = source or Source.here(), rename is not None
-    block, written = graph_of(program, home, source)
-    going_home = Destination(home.site, home.committed, fresh=not bridged)
-    can_stay = isinstance(home.site, jax.Device) and not bridged
-    wanted = [None if stays and can_stay else going_home for stays in program.stays]
-    if program.rule and program.rule.is_total and can_stay:
-        # Host data that a region only passes on is made there, like any other of its values.
-        hosted = {v for v, at in zip(block.params, arguments, strict=True) if at.site is None}
-        there = Destination(program.rule.device, False, fresh=True)
-        wanted = [
-            w or (there if v in hosted else None)
-            for w, v in zip(wanted, block.results, strict=False)
-        ]
-    wanted += [Destination(*arguments[i], fresh=True) for i in written]
-    block, destinations = assign(block, home, arguments, wanted, rename)
-    destinations[len(program.stays) :] = [w for w in wanted[len(program.stays) :] if w]
-    # A foreign program would embed what was computed at its home, which is worse than computing it.
-    early, block = hoist(
-        block, skip=home.site if bridged and not arrays.is_private(home.site) else None
-    )
-    setup, main, slots = schedule(
-        early,
-        block,
-        [a.site for a in arguments],
-        [d.site for d in destinations],
-        source,
-        bundles=can_stay,
-    )
-    main = with_fresh_results(main, [d.fresh and not bridged for d in destinations], slots, source)
+    """Plan a program for arguments at these locations."""
+    source = source or Source.here()
+    with jax.disable_jit(False), jax.enable_x64(program.x64):
+        jaxpr, written = _purify(program.jaxpr)
+        graph = flatten(program, jaxpr, policy, source)
+    refs = [Destination(*arguments[i], fresh=True) for i in written]
+    wanted = _wanted(program, graph, policy, arguments)
+    graph, destinations = assign(graph, policy, arguments, [*wanted, *refs])
+    destinations[len(wanted) :] = refs  # A `Ref` keeps its place, whatever was written to it.
+    early, graph = hoist(graph, policy)
+    starts, ends = [at.site for at in arguments], [d.site for d in destinations]
+    setup, main, slots = schedule(early, graph, starts, ends, source, policy)
+    if policy.holds_values:
+        main = with_fresh_results(main, [d.fresh for d in destinations], slots, source)
+    spare = [main.params[i] for i in donated] if policy.holds_values else None
     return Plan(
         name=program.name,
-        home=home,
+        home=policy.home,
         setup=with_lifetimes(setup, None),
-        main=with_lifetimes(main, None if bridged else [main.params[i] for i in donated]),
+        main=with_lifetimes(main, spare),
         slots=tuple(slots),
         destinations=tuple(destinations),
         written_refs=written,
     )
 
 
-def graph_of(program: Program, home: Home, source: Source) -> tuple[Block, tuple[int, ...]]:
-    """A program's graph, and the `Ref` arguments whose new values are its last results."""
-    with jax.disable_jit(False), jax.enable_x64(program.x64):
-        jaxpr, written = _purify(program.jaxpr)
-        return flatten(program, jaxpr, home.site, source), written
+def _wanted(
+    program: Program, graph: Graph, policy: Policy, arguments: Sequence[Location]
+) -> list[Destination | None]:
+    """Where each of the program's own results should go, or None to leave it where it is made."""
+    home, tag = policy.home, program.tag
+    going_home = Destination(home.site, home.committed, fresh=True)
+    if home.site.is_mesh or not policy.holds_values:
+        return [going_home] * len(program.left_in_place)
+    # Host data that a region only passes on is made there, like any other of its values.
+    hosted = {v for v, at in zip(graph.params, arguments, strict=True) if at.site == HOST}
+    there = Destination(policy.reach(tag.site), False, True) if tag and tag.is_total else None
+    return [
+        (there if result in hosted else None) if is_left else going_home
+        for result, is_left in zip(graph.results, program.left_in_place, strict=False)
+    ]
 
 
 def _purify(jaxpr: Jaxpr) -> tuple[Jaxpr, tuple[int, ...]]:

@@ -1,51 +1,84 @@
 """The steps of a plan. They read and write numbered slots, each of which holds one array."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 
-from devplace._compat.jaxprs import Aval
-from devplace._core import avals, survey
+from devplace._compat.types import Aval, Device, Effect, Mesh
+from devplace._core import avals, costs, survey
 from devplace._core.errors import Source
 from devplace._core.sites import Site
-from devplace._split.graph import Node, Python, Value, record
+from devplace._split.graph import Node, Python, Role, Value, record
 
 Slots = tuple[int, ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """What a slot holds, and where."""
+
+    value: Value
+    site: Site
+
+
 @record
 class Segment:
-    """Operations that are compiled together, for one device."""
+    """Operations that are compiled together, for one site."""
 
-    device: Site
+    site: Site
     nodes: tuple[Node, ...]
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
 
-    @functools.cached_property
-    def contents(self) -> survey.Contents:
-        return survey.combine(node.contents for node in self.nodes)
+    @property
+    def device(self) -> Device | Mesh | None:
+        """The `jax.Device` or `Mesh` that runs it; None where NumPy slices a NumPy array."""
+        return self.site.handle
 
     @property
     def primitives(self) -> frozenset[str]:
         """The names of all primitives in the segment, at any depth."""
         return self.contents.primitives
 
+    @functools.cached_property
+    def contents(self) -> survey.Contents:
+        return survey.combine(node.contents for node in self.nodes)
+
+    @functools.cached_property
+    def effects(self) -> frozenset[Effect]:
+        return frozenset().union(*(node.effects for node in self.nodes))
+
     @property
     def is_heavy(self) -> bool:
-        return self.contents.cost >= survey.HEAVY
+        return self.contents.cost >= costs.HEAVY
+
+    @property
+    def source(self) -> Source:
+        """The line that stands for the segment in a message."""
+        return next((n for n in self.nodes if n.role is not Role.REBUILT), self.nodes[0]).source
 
 
 @record
 class Transfer:
-    """One array's move. From host memory `source` is None; with `copy` it never shares memory."""
+    """One array's move from a site to another. With `copy` the two never share memory."""
 
-    source: Site
-    destination: Site
+    start: Site
+    end: Site
     aval: Aval
     needed_at: Source
     copy: bool = False
+    is_asked: bool = False
+    """Whether the user wrote this transfer, as opposed to its being implied by a reader."""
     parts: tuple[Aval, ...] = ()
     """The small arrays that travel in this one, if it is a bundle."""
+
+    @property
+    def source(self) -> Device | Mesh | None:
+        return self.start.handle
+
+    @property
+    def destination(self) -> Device | Mesh | None:
+        return self.end.handle
 
     @property
     def nbytes(self) -> int:
@@ -53,8 +86,9 @@ class Transfer:
 
     @property
     def crosses(self) -> bool:
-        """Whether it goes from one device to another."""
-        return self.source is not None and self.source != self.destination
+        """Whether it goes from one device to another, or is an upload that the user wrote."""
+        has_source = self.source is not None or self.is_asked
+        return has_source and self.destination not in (None, self.source)
 
 
 @record
@@ -92,7 +126,7 @@ class Run(Step):
 
     @property
     def site(self) -> Site:
-        return self.segment.device
+        return self.segment.site
 
 
 @record

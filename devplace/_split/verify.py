@@ -2,8 +2,7 @@
 
 from devplace._core.errors import PlacementError
 from devplace._split.plan import Plan
-from devplace._split.schedule import Slot
-from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Step
+from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step
 
 
 def verify(plan: Plan, donated: tuple[int, ...] = ()) -> None:
@@ -51,7 +50,8 @@ def _check_sites(plan: Plan, step: Step, seen: set[Slot]) -> None:
     if isinstance(step, Run):
         segment = step.segment
         _require(
-            before == [Slot(v, segment.device) for v in segment.inputs],
+            [(s.value.aval, s.site.processor) for s in before]
+            == [(v.aval, segment.site) for v in segment.inputs],
             "a segment has the wrong input",
         )
         known = set(segment.inputs)
@@ -63,13 +63,20 @@ def _check_sites(plan: Plan, step: Step, seen: set[Slot]) -> None:
             known.update(node.outputs)
     elif isinstance(step, Move):
         for old, new, transfer in zip(before, after, step.transfers, strict=True):
-            route = transfer.source, transfer.destination
+            route = transfer.start, transfer.end
             _require(
-                old.value is new.value and route == (old.site, new.site), "a move is mislabelled"
+                old.value.aval == new.value.aval and route == (old.site, new.site),
+                "a move is mislabelled",
             )
-            _require(transfer.copy or new not in seen, "a value goes to the same site twice")
+            _require(
+                transfer.copy or transfer.is_asked or new not in seen,
+                "a value goes to the same site twice",
+            )
     elif isinstance(step, Call):
-        _require(all(slot.site == step.node.site for slot in before), "a call's input is elsewhere")
+        _require(
+            all(slot.site.processor == step.node.site for slot in before),
+            "a call's input is elsewhere",
+        )
     else:
         columns = [after, *([plan.slots[s] for s in body.results] for body in step.bodies)]
         columns += [before] if isinstance(step, Repeat) else []

@@ -7,12 +7,13 @@ what it is called, `compiler` what it can compile, and `link` how the host reach
 
 import jax
 import jax.extend.backend
-from jax._src import xla_bridge
-from jax._src.lib import xla_client
 
+from devplace._compat import arrays
+from devplace._compat.private import xla_bridge, xla_client
 from devplace._compat.standin import compiler, identity, link
 from devplace._compat.standin.identity import NAME
 from devplace._compat.standin.link import SEES_EVERY_READ, Read, recorded_reads, set_link_speed
+from devplace._compat.types import Device
 
 __all__ = [
     "LIKES",
@@ -41,8 +42,8 @@ def is_too_late() -> bool:
     return xla_bridge.backends_are_initialized()
 
 
-def owns(device: jax.Device) -> bool:
-    return device.client._raw_platform == NAME
+def owns(device: Device) -> bool:
+    return arrays.lowering_platform(device) == NAME
 
 
 def like() -> str | None:

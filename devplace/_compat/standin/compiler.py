@@ -10,11 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax._src import callback
-from jax._src.interpreters import mlir
-from jax._src.lib import xla_client
-from jax._src.lib.mlir.dialects import hlo
 
+from devplace._compat.private import callback, hlo, mlir, xla_client
 from devplace._compat.standin import identity
 from devplace._compat.standin.identity import NAME
 

@@ -7,8 +7,9 @@ the other (`"gpu"`). For the stand-in the first is always `NAME`.
 from typing import Any
 
 import jax
-from jax._src import xla_bridge
-from jax._src.lib import xla_client
+
+from devplace._compat import arrays
+from devplace._compat.private import xla_bridge, xla_client
 
 NAME = "sim"
 client: Any = None
@@ -36,7 +37,7 @@ def report_as(platform: str) -> None:
 
 def holds(x: object) -> bool:
     """Whether a value is an array in the stand-in's memory."""
-    return isinstance(x, jax.Array) and next(iter(x.sharding.device_set)).client is client
+    return isinstance(x, jax.Array) and arrays.devices_in_order(x.sharding)[0].client is client
 
 
 def _override_on_client(attribute: str, value: str) -> None:

@@ -10,10 +10,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax._src import array, config, pjit, stages
-from jax._src.interpreters import pxla
-from jax._src.lib import xla_client
 
+from devplace._compat import private
+from devplace._compat.private import array, config, pjit, pxla, stages, xla_client
 from devplace._compat.standin import identity
 
 SEES_EVERY_READ = sys.version_info >= (3, 12)
@@ -181,7 +180,7 @@ def _watch_launches() -> None:
 
 def _upload_from_python() -> None:
     """Send `jax.device_put` through `batched_device_put`, which newer JAX can skip."""
-    if hasattr(config, "use_cpp_shard_args"):
+    if private.has(config, "use_cpp_shard_args"):
         jax.config.update(config.use_cpp_shard_args.name, False)
 
 

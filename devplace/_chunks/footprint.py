@@ -1,22 +1,21 @@
 """How much memory a jaxpr needs, from its types alone."""
 
-from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 
 from devplace._compat import jaxprs
-from devplace._compat.jaxprs import Jaxpr
-from devplace._core import avals, survey
+from devplace._compat.types import Array, Atom, Jaxpr
+from devplace._core import avals, liveness, survey
 
 
 def gradient_peak(jaxpr: Jaxpr) -> int:
     """The peak of a function with its backward pass, or alone if it has none."""
     types = [*(v.aval for v in jaxpr.constvars), *jaxpr.in_avals]
 
-    def with_gradient(*args: Any) -> list[Any]:
-        def floats(consts: Any, args: Any) -> list[Any]:
+    def with_gradient(*args: Array) -> list[Array]:
+        def floats(consts: Sequence[Array], args: Sequence[Array]) -> list[Array]:
             outputs = jax.core.eval_jaxpr(jaxpr.jaxpr, consts, *args)
             return [y for y in outputs if jax.dtypes.issubdtype(y.dtype, jnp.inexact)]
 
@@ -29,16 +28,14 @@ def gradient_peak(jaxpr: Jaxpr) -> int:
         return peak(jaxpr)
 
 
-def peak(jaxpr: Any) -> int:
+def peak(jaxpr: Jaxpr) -> int:
     """The most bytes alive at once in program order. Fusion usually needs less."""
-    last_read = {id(v): i for i, eqn in enumerate(jaxpr.eqns) for v in eqn.invars}
-    last_read.update(dict.fromkeys(map(id, jaxpr.outvars), len(jaxpr.eqns)))
-    freed = Counter[int]()
-    live = most = 0
-    for i, eqn in enumerate(jaxpr.eqns):
-        for v in eqn.outvars:
-            live += avals.nbytes(v.aval)
-            freed[last_read.get(id(v), i)] += avals.nbytes(v.aval)
-        most = max(most, live + max(map(peak, survey.bodies(eqn)), default=0))
-        live -= freed[i]
-    return most
+
+    def variables(atoms: Sequence[Atom]) -> list[Atom]:
+        return [atom for atom in atoms if not isinstance(atom, jaxprs.Literal)]
+
+    uses = [
+        liveness.Use(variables(e.invars), e.outvars, max(map(peak, survey.bodies(e)), default=0))
+        for e in jaxpr.eqns
+    ]
+    return max([0, *liveness.held(uses, lambda v: avals.nbytes(v.aval), variables(jaxpr.outvars))])

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from devplace._blocks.footprint import gradient_peak
-from devplace._blocks.staging import check_count, orchestrated
+from devplace._chunks.footprint import gradient_peak
+from devplace._chunks.staging import check_count, orchestrated
 from devplace._core.errors import error
 
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from devplace._compat import traces
 from devplace._core.errors import error
-from devplace._core.program import Program, lift_variables
+from devplace._core.program import Program
+from devplace._core.surgery import lift_variables
 
 
 def orchestrated(fun: Callable[..., Any]) -> Callable[..., Any]:
@@ -26,15 +27,17 @@ def orchestrated(fun: Callable[..., Any]) -> Callable[..., Any]:
         if not traces.is_eager() or jax.config.jax_disable_jit:
             return fun(*args, **kwargs)
         leaves, tree = jax.tree.flatten((args, kwargs))
-        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)}
+        arrays: dict[int, Any] = {
+            i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)
+        }
 
         def flat(*values: Any) -> Any:
             given = dict(zip(arrays, values, strict=True))
             args, kwargs = tree.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
             return fun(*args, **kwargs)
 
-        jaxpr, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays.values())
-        jaxpr, refs = lift_variables(jaxpr)
+        traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays.values())
+        jaxpr, refs = lift_variables(traced)
         program = Program(jaxpr, call.__name__, (False,) * len(jaxpr.outvars))
         results = program(*refs, *arrays.values())
         last[:] = [program]

@@ -4,32 +4,40 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import ad_util, checkify, core, effects, source_info_util
-from jax._src.interpreters import ad, batching
-from jax._src.interpreters import partial_eval as pe
-from jax._src.state import discharge
+import jax.extend.core
+import jax.interpreters.ad
+import jax.interpreters.batching
+from jax.experimental.checkify import Error
+from jax.extend import source_info_util
+from jax.interpreters import partial_eval as public_pe
 
-from devplace._compat.jaxprs import Aval, Eqn, Jaxpr, trace
+from devplace._compat.jaxprs import trace
+from devplace._compat.private import ad, batching, checkify, core, discharge, effects, pe
+from devplace._compat.types import Array, Aval, Eqn, Jaxpr, Primitive
 
-Zero = ad_util.Zero
-define_linear = ad.deflinear2
-instantiate = ad.instantiate_zeros
-new_eqn = core.new_jaxpr_eqn
-lower_high_types = pe.lower_jaxpr2
+Zero = jax.interpreters.ad.Zero
+define_linear = jax.interpreters.ad.deflinear2
+instantiate = jax.interpreters.ad.instantiate_zeros
+new_eqn: Callable[..., Any] = jax.extend.core.new_jaxpr_eqn
 
-batchers = batching.fancy_primitive_batchers
+batchers = jax.interpreters.batching.fancy_primitive_batchers
 checkers = checkify.error_checks
-custom_partial_evals = pe.partial_eval_jaxpr_custom_rules
-dce_rules = pe.dce_rules
-jvps = ad.primitive_jvps
+custom_partial_evals = public_pe.partial_eval_jaxpr_custom_rules
+dce_rules: dict[Primitive, Any] = public_pe.dce_rules
+jvps = jax.interpreters.ad.primitive_jvps
 linearizations = ad.primitive_linearizations
-partial_evals = pe.custom_partial_eval_rules
-simple_transposes = ad.primitive_transposes
+partial_evals = public_pe.custom_partial_eval_rules
+simple_transposes = jax.interpreters.ad.primitive_transposes
 transposes = ad.fancy_transposes
 
 _STRUCTURED_RESIDUALS = (
     "structured_residuals" in ad.LinearizeTrace.process_primitive.__code__.co_names
 )
+
+
+def lower_high_types(jaxpr: Jaxpr) -> Jaxpr:
+    """Replace JAX's high-level primitives by the ordinary ones that they stand for."""
+    return pe.lower_jaxpr2(jaxpr)
 
 
 def jvp(jaxpr: Jaxpr, nonzero: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
@@ -84,7 +92,10 @@ def stage_unknown(
 ) -> list[Any]:
     """Record, in a partial evaluation, an equation that runs `jaxpr` later."""
     inputs = [*map(partial.new_instantiated_const, residuals), *unknown]
-    outputs = [pe.JaxprTracer(partial, pe.PartialVal.unknown(a), None) for a in jaxpr.out_avals]
+    outputs = [
+        public_pe.JaxprTracer(partial, public_pe.PartialVal.unknown(a), None)
+        for a in jaxpr.out_avals
+    ]
     eqn = pe.new_eqn_recipe(
         partial,
         inputs,
@@ -101,11 +112,11 @@ def stage_unknown(
     return outputs
 
 
-def transpose_operands(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[list[Any], Any]:
+def transpose_operands(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[list[Array], Any]:
     """The flat operands of a transposed jaxpr, and a hashable key that `transpose` takes."""
     known, specs = ad.project_accums(args)
     operands, tree = jax.tree.flatten((known, cotangents))
-    return operands, (specs, tree, tuple(map(core.typeof, operands)))
+    return operands, (specs, tree, tuple(map(jax.typeof, operands)))
 
 
 def transpose(jaxpr: Jaxpr, key: Any) -> tuple[Jaxpr, Any]:
@@ -139,7 +150,8 @@ def _as_call(eqn: Eqn, jaxpr: Jaxpr) -> Eqn:
 
 def dce_call(eqn: Eqn, jaxpr: Jaxpr, *usage: Any) -> tuple[list[bool], Eqn | None]:
     """JAX's rule for a call of `jaxpr`; the new equation has the new one as `call_jaxpr`."""
-    return pe.dce_jaxpr_closed_call_rule(*usage, _as_call(eqn, jaxpr))
+    rule: Any = public_pe.dce_jaxpr_closed_call_rule  # Its parameters differ by version.
+    return rule(*usage, _as_call(eqn, jaxpr))
 
 
 def checkpoint_call(eqn: Eqn, jaxpr: Jaxpr, *policy_and_flags: Any) -> tuple[Any, ...]:
@@ -151,7 +163,7 @@ def checkpoint_call(eqn: Eqn, jaxpr: Jaxpr, *policy_and_flags: Any) -> tuple[Any
 
 def check_arguments(args: Sequence[Any]) -> tuple[Sequence[Any], Any, Any, Sequence[Any]]:
     """Split a checkify rule's arguments: context (or none), error, enabled errors, operands."""
-    at = next(i for i, arg in enumerate(args) if isinstance(arg, checkify.Error))
+    at = next(i for i, arg in enumerate(args) if isinstance(arg, Error))
     return args[:at], args[at], args[at + 1], args[at + 2 :]
 
 

@@ -1,1 +1,0 @@
-"""Bounded memory: batches and Jacobians a block at a time. These are plain JAX transformations."""

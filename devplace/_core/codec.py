@@ -1,0 +1,166 @@
+"""How a value that is not an ordinary array travels: as one that is.
+
+PRNG keys, tokens and float0 tangents cannot become NumPy arrays, and 64-bit numbers are narrowed
+by any thread that has x64 off. Routes and callbacks ask `codec_for(aval)` and know none of this.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from devplace._compat import arrays
+from devplace._compat.types import AnyArray, Array, Aval, HostArray
+from devplace._core import avals
+
+
+class Codec:
+    """The codec of ordinary arrays, which changes nothing."""
+
+    is_plain = True
+    """Whether an executable can be given the value as a NumPy array."""
+    has_data = True
+
+    def __init__(self, aval: Aval) -> None:
+        self.aval = aval
+
+    @property
+    def can_bundle(self) -> bool:
+        """Whether XLA can join several such arrays. It aborts on some dtypes under a byte."""
+        return self.data_type is self.aval and (
+            self.aval.dtype == bool or jax.dtypes.itemsize_bits(self.aval.dtype) >= 8
+        )
+
+    # On a route, the value is a concrete one.
+
+    @property
+    def data_type(self) -> Aval:
+        return self.aval
+
+    def data(self, x: Any) -> Array:
+        return x
+
+    def from_data(self, data: AnyArray) -> Any:
+        return data
+
+    # Through a callback, it is traced on one side and NumPy on the other.
+
+    @property
+    def wire_type(self) -> Aval:
+        return self.data_type
+
+    def to_wire(self, x: Array) -> Array:
+        return x
+
+    def from_wire(self, x: Array) -> Any:
+        return self.from_data(x)
+
+    def read_wire(self, x: HostArray) -> HostArray:
+        return x
+
+    def write_wire(self, x: Array) -> HostArray:
+        return np.asarray(self.data(x))
+
+
+class _Key(Codec):
+    is_plain = False
+
+    @property
+    def data_type(self) -> Aval:
+        return arrays.key_data_type(self.aval)
+
+    def data(self, x: Any) -> Array:
+        return arrays.key_data(x)
+
+    def from_data(self, data: AnyArray) -> Array:
+        return arrays.with_key_data(data, self.aval.dtype)
+
+    def to_wire(self, x: Array) -> Array:
+        return jax.random.key_data(x)
+
+
+class _Token(Codec):
+    """An empty array stands for it, so what waits for the token still waits."""
+
+    is_plain = False
+
+    @property
+    def data_type(self) -> Aval:
+        return jax.core.ShapedArray((0,), bool)
+
+    def data(self, x: Any) -> Array:
+        return arrays.token_data(x)
+
+    def from_data(self, data: AnyArray) -> Any:
+        return arrays.token_of(data)
+
+    def to_wire(self, x: Array) -> Array:
+        return jnp.zeros(0, bool)
+
+    def from_wire(self, x: Array) -> Any:
+        return lax.create_token()
+
+
+class _Float0(Codec):
+    """The tangent of an integer. It has a shape and no data, so it is the same everywhere."""
+
+    has_data = False
+
+    @property
+    def data_type(self) -> Aval:
+        return self.aval.update(dtype=np.dtype(bool))
+
+    def to_wire(self, x: object) -> Any:
+        return np.zeros(self.aval.shape, bool)
+
+    def from_wire(self, x: object) -> HostArray:
+        return np.zeros(self.aval.shape, self.aval.dtype)
+
+    write_wire, read_wire = to_wire, from_wire
+
+
+class _Wide(Codec):
+    """A callback's thread may have x64 off, so each number goes through it as 32-bit words."""
+
+    is_plain = False
+
+    @property
+    def wire_type(self) -> Aval:
+        aval, words = self.aval, (2,) * (self.aval.dtype.itemsize // 8)
+        spec = jax.P(*aval.sharding.spec, *[None] * len(words))
+        return aval.update(
+            shape=(*aval.shape, *words),
+            dtype=np.dtype(np.uint32),
+            weak_type=False,
+            sharding=aval.sharding.update(spec=spec),
+        )
+
+    def to_wire(self, x: Array) -> Array:
+        with jax.enable_x64(True):
+            parts = jnp.stack([lax.real(x), lax.imag(x)], -1) if self.aval.dtype.kind == "c" else x
+            return lax.bitcast_convert_type(parts, np.uint32)
+
+    def from_wire(self, x: Array) -> Array:
+        with jax.enable_x64(True):
+            if self.aval.dtype.kind != "c":
+                return arrays.with_type(lax.bitcast_convert_type(x, self.aval.dtype), self.aval)
+            parts = lax.bitcast_convert_type(x, np.float64)
+            return arrays.with_type(lax.complex(parts[..., 0], parts[..., 1]), self.aval)
+
+    def read_wire(self, x: HostArray) -> HostArray:
+        return x.flatten().view(self.aval.dtype).reshape(self.aval.shape)
+
+    def write_wire(self, x: Array) -> HostArray:
+        return np.ravel(np.asarray(x)).view(np.uint32).reshape(self.wire_type.shape)
+
+
+def codec_for(aval: Aval) -> Codec:
+    if not avals.is_array(aval):
+        return _Token(aval)
+    if avals.is_key(aval):
+        return _Key(aval)
+    if aval.dtype == jax.dtypes.float0:
+        return _Float0(aval)
+    return _Wide(aval) if avals.is_wide(aval) else Codec(aval)

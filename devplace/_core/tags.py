@@ -1,0 +1,40 @@
+"""The tag: what one `on(...)` asks for, as the operations inside it carry it."""
+
+import dataclasses
+from collections.abc import Iterable
+
+from devplace._core.errors import Line, Source
+from devplace._core.sites import Site
+
+UNSUPPORTED = "unsupported"
+
+
+@dataclasses.dataclass(frozen=True)
+class Tag:
+    """The arguments of `on`, with their targets resolved."""
+
+    site: Site
+    only: frozenset[str] | None = None
+    backward: Site | None = None
+    line: Line | None = None
+    """If given, `only` applies on this source line alone. `autoplace` uses that."""
+    matched: bool = False
+    """Whether this is the tag as it stands inside a scope or a call that `only` names."""
+
+    @property
+    def is_total(self) -> bool:
+        """Whether it places every operation that carries it."""
+        return self.only is None or self.matched
+
+    def transposed(self) -> "Tag":
+        """The tag of the backward pass."""
+        return dataclasses.replace(self, site=self.backward or self.site, backward=None)
+
+    def names(self, found: Iterable[str], source: Source) -> bool:
+        """Whether `only` has one of the names that were found at a source line."""
+        named = self.only is not None and not self.only.isdisjoint(found)
+        return named and self.line in (None, source.line)
+
+    def __str__(self) -> str:
+        only = "" if self.only is None else f", only={sorted(self.only)}".replace("'", '"')
+        return f'on("{self.site.name}"{only})'

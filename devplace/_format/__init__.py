@@ -1,0 +1,1 @@
+"""Plain data as text and HTML. Nothing here knows of JAX."""

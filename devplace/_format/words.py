@@ -1,0 +1,31 @@
+"""Short forms of numbers and source lines."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+
+WIDTH = 80
+
+
+def short_lines(lines: Iterable[str], most: int = 4) -> str:
+    """`model.py:3,7` for lines 3 and 7 of a file."""
+    files = defaultdict(list)
+    for line in lines:
+        file, _, number = line.rpartition(":")
+        files[os.path.basename(file)].append(number)
+    return " ".join(
+        f"{file}:{','.join(numbers) if len(numbers) <= most else f'{numbers[0]}-{numbers[-1]}'}"
+        for file, numbers in files.items()
+    )
+
+
+def short_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB", "TB", "PB"):
+        if count < 999.5 or unit == "PB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

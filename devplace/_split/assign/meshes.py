@@ -1,0 +1,32 @@
+"""Operations that make sense only on a mesh, inside a region that is not on it."""
+
+from devplace._compat import jaxprs
+from devplace._core.errors import error
+from devplace._split.graph import Graph, Node, Op, Reason, each_node
+from devplace._split.policy import Policy
+
+
+def keep_collectives_on_their_mesh(graph: Graph, policy: Policy) -> Graph:
+    """Send home those that JAX added. Refuse those that the user wrote."""
+
+    def check(node: Node) -> Node:
+        if not isinstance(node, Op) or node.site == policy.home.site or node.site.is_mesh:
+            return node
+        if node.name == "shard_map":
+            raise error(
+                f"a whole shard_map cannot run on {node.site.name}, which is one device. Put the"
+                " annotation inside the mapped function, where it applies to each shard.",
+                node.source,
+            )
+        if not jaxprs.names_an_axis(node.eqn) or node.name == "pvary":
+            return node
+        # In a backward pass, JAX sums the cotangents of a value that all shards share.
+        if node.name == "axis_index" or node.backward:
+            return node.replace(site=policy.home.site, reason=Reason.MESH)
+        raise error(
+            f"the collective {node.name.removesuffix('_invariant')} cannot run on {node.site.name},"
+            " where each shard is alone. Move it out of the region.",
+            node.source,
+        )
+
+    return each_node(graph, check)

@@ -1,0 +1,40 @@
+"""Annotations: place the nodes that a tag names. The innermost tag that applies wins."""
+
+from devplace._core import support
+from devplace._core.tags import UNSUPPORTED, Tag
+from devplace._split.graph import Graph, Node, Op, Reason, Send, each_node
+from devplace._split.policy import Policy
+
+
+def obey_tags(graph: Graph, policy: Policy) -> Graph:
+    def obey(node: Node) -> Node:
+        tag = next((tag for tag in reversed(node.tags) if _applies(tag, node)), None)
+        return _placed(node, tag, policy) if tag and not isinstance(node, Send) else node
+
+    return each_node(graph, obey)
+
+
+def _applies(tag: Tag, node: Node) -> bool:
+    if tag.is_total or not isinstance(node, Op):
+        return tag.is_total
+    # A call that is still closed here cannot be opened, so it moves whole.
+    return tag.names(node.contents.primitives | node.contents.scopes, node.source)
+
+
+def move_unsupported(graph: Graph, policy: Policy) -> Graph:
+    """Obey `only="unsupported"`. This comes later, as it depends on where a node would run."""
+
+    def move(node: Node) -> Node:
+        inner = node.tags[node.tags.index(node.obeyed) + 1 :] if node.obeyed else node.tags
+        for tag in inner if isinstance(node, Op) else ():
+            if UNSUPPORTED in (tag.only or ()) and not all(
+                support.can_run(eqn, node.site) for eqn in node.contents.unportable
+            ):
+                node = _placed(node, tag, policy)
+        return node
+
+    return each_node(graph, move)
+
+
+def _placed(node: Node, tag: Tag, policy: Policy) -> Node:
+    return node.replace(site=policy.reach(tag.site), reason=Reason.TAG, obeyed=tag)

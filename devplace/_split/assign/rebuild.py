@@ -1,0 +1,88 @@
+"""Values that are cheaper to make again than to send.
+
+`jnp.zeros((1000, 1000))` should not cross to the CPU: the segment there can make its own. Nor
+should a broadcast: its operand crosses instead. Such a node has no segment of its own, and is
+copied into each that reads it.
+"""
+
+from collections.abc import Sequence
+
+from devplace._core.errors import Source
+from devplace._core.sites import UNPLACED, Site
+from devplace._split.graph import (
+    Control,
+    Copy,
+    Graph,
+    Node,
+    Op,
+    Reason,
+    Role,
+    Send,
+    Value,
+    each_node,
+    rebuilt_values,
+)
+
+_ALWAYS = {"broadcast_in_dim", "iota", "platform_index", "empty"}
+_LAYOUT = {"reshape", "transpose", "squeeze", "stop_gradient"}
+_FROM_NOTHING = _LAYOUT | {"convert_element_type", "add", "eq"}  # As in `jnp.eye`.
+
+
+def choose_roles(graph: Graph) -> Graph:
+    from_nothing: set[Value] = set()
+
+    def choose(node: Node) -> Node:
+        needs_nothing = all(v.literal is not None or v in from_nothing for v in node.inputs)
+        if isinstance(node, Op):
+            name, at_home = node.name, node.reason is Reason.HOME
+            is_cheap = name in _ALWAYS or (name in _LAYOUT and at_home)
+            if is_cheap or (name in _FROM_NOTHING and needs_nothing):
+                node = node.replace(role=Role.REBUILT)
+            elif name == "add_any" and at_home:
+                node = node.replace(role=Role.BOOKKEEPING)
+        if needs_nothing and (node.role is Role.REBUILT or isinstance(node, Send)):
+            from_nothing.update(node.outputs)
+        return node
+
+    return each_node(graph, choose)
+
+
+def materialize(graph: Graph, result_sites: Sequence[Site]) -> Graph:
+    """Make real arrays of the rebuilt values and literals that Python handles.
+
+    Those are results, and the inputs of driven nodes. No segment reads them, so none makes them.
+    """
+    makers = rebuilt_values(graph.nodes)
+
+    def real(values: Sequence[Value], sites: Sequence[Site], nodes: list[Node]) -> list[Value]:
+        found = []
+        for value, site in zip(values, sites, strict=True):
+            maker = makers.get(value)
+            if maker or value.literal is not None:
+                shrinks = maker and sum(v.nbytes for v in maker.inputs) >= value.nbytes
+                site = maker.site if maker and shrinks and maker.site is not UNPLACED else site
+                neighbour = maker or next(reversed(nodes), None)
+                copy = Copy(
+                    inputs=(value,),
+                    outputs=(Value(value.aval),),
+                    source=neighbour.source if neighbour else Source.here(),
+                    site=site.processor,
+                    role=Role.BOOKKEEPING,
+                )
+                nodes.append(copy)
+            found.append(nodes[-1].outputs[0] if maker or value.literal is not None else value)
+        return found
+
+    def visit(graph: Graph, result_sites: Sequence[Site]) -> Graph:
+        nodes: list[Node] = []
+        for node in graph.nodes:
+            if node.is_driven:
+                inputs = real(node.inputs, node.input_sites, nodes)
+                node = node.replace(inputs=tuple(inputs))
+                if isinstance(node, Control):
+                    node = node.replace(graphs=tuple(visit(g, node.sites) for g in node.graphs))
+            nodes.append(node)
+        results = real(graph.results, result_sites, nodes)
+        return graph.having(nodes, results)
+
+    return visit(graph, result_sites)

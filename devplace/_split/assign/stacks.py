@@ -1,0 +1,34 @@
+"""Where a scan should stack a value that one device alone reads later, such as a residual.
+
+Say that a loop sends `h` to the CPU on each trip, and the backward pass reads all the `h`s there.
+Stacking them at home would send each a second time, so they are stacked on the CPU.
+"""
+
+from collections import defaultdict
+
+from devplace._core.sites import UNPLACED, Site
+from devplace._split.graph import Graph, Loop, Op, Role, Value, walk
+
+
+def stack_sites(graph: Graph) -> dict[Value, Site]:
+    """The stacks, as results of loop bodies, whose slices visit their readers' site anyway."""
+    nodes = list(walk(graph.nodes))
+    readers: dict[Value, set[Site]] = defaultdict(set)
+    for value in (*graph.results, *(v for n in nodes for b in n.bodies for v in b.results)):
+        readers[value].add(UNPLACED)
+    for node in reversed(nodes):
+        is_slice = isinstance(node, Op) and node.stacks and node.role is Role.REBUILT
+        sites = readers[node.outputs[0]] if is_slice else {node.site}
+        if is_slice or not (isinstance(node, Op) and node.stacks):
+            for value in node.inputs:
+                readers[value] |= sites
+
+    slices = {n.outputs[0]: n.leaders for n in nodes if isinstance(n, Op) and n.stacks}
+    found = {}
+    for loop in (node for node in nodes if isinstance(node, Loop)):
+        for stack, output in zip(loop.body.results, loop.outputs, strict=True):
+            site, *others = readers[output] or [UNPLACED]
+            visits = any(site in readers[v] for v in slices.get(stack, ()))
+            if visits and site is not UNPLACED and not others:
+                found[stack] = site
+    return found

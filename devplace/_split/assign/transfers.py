@@ -1,0 +1,60 @@
+"""Which transfers need a move of their own.
+
+Each segment fetches what it reads. So a small transfer to where its value is read anyway can be
+left to that, which lets it join a bundle or move out of a loop. Any other stays a node, and is
+carried out where it stands.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from devplace._core.sites import UNPLACED, Site
+from devplace._split.graph import Control, Graph, Role, Send, Value, rebuilt_values, renamed
+from devplace._split.policy import Policy
+
+LARGE_BYTES = 64 * 1024
+
+
+def drop_needless(
+    graph: Graph, policy: Policy, made_at: Mapping[Value, Site], result_sites: Sequence[Site]
+) -> Graph:
+    readers: dict[Value, set[Site]] = defaultdict(set)
+    _find_readers(graph, result_sites, readers)
+    rebuilt, names = rebuilt_values(graph.nodes), dict[Value, Value]()
+
+    def is_needed(send: Send) -> bool:
+        (value,), (sent,) = send.inputs, send.outputs
+        is_array = value.literal is None and value.table is None and value not in rebuilt
+        if not is_array or send.site in (UNPLACED, made_at.get(value)):
+            return False
+        return value.nbytes >= LARGE_BYTES or not readers[sent] <= {send.site}
+
+    def visit(graph: Graph, can_move: bool) -> Graph:
+        nodes = []
+        for node in graph.nodes:
+            node = renamed(node, names) if names else node
+            if isinstance(node, Send) and not (can_move and is_needed(node)):
+                names[node.outputs[0]] = node.inputs[0]
+                continue
+            bodies = tuple(visit(body, can_move and node.is_driven) for body in node.bodies)
+            nodes.append(node.replace(graphs=bodies) if bodies else node)
+        return graph.having(nodes, (names.get(v, v) for v in graph.results))
+
+    return visit(graph, policy.holds_values)
+
+
+def _find_readers(graph: Graph, sites: Sequence[Site], readers: dict[Value, set[Site]]) -> None:
+    """Note the sites that read each value, given those where a graph's results go."""
+    for value, site in zip(graph.results, sites, strict=True):
+        readers[value].add(site.processor)
+    for node in reversed(graph.nodes):
+        if isinstance(node, Control) and node.is_driven:
+            for body in node.bodies:
+                _find_readers(body, node.sites, readers)
+            for value, site in zip(node.inputs, node.input_sites, strict=True):
+                readers[value].add(site)
+            continue
+        passes_on = node.role is Role.REBUILT or node.site is UNPLACED
+        at = set().union(*(readers[v] for v in node.outputs)) if passes_on else {node.site}
+        for value in node.reads:
+            readers[value] |= at

@@ -1,0 +1,28 @@
+"""What the passes need to know about whoever will run the plan."""
+
+import dataclasses
+
+from devplace._core.sites import HOME, Location, Site
+from devplace._split.graph import Node
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """The orchestrator's answers. The bridge, which runs inside a foreign jit, has others."""
+
+    home: Location
+
+    holds_values = True
+    """Whether arrays can wait at any site between segments, in buffers that the plan manages."""
+
+    def reach(self, target: Site) -> Site:
+        """The site that does the work for a target."""
+        return self.home.site if target == HOME else target
+
+    def site_for_python(self, call: Node) -> Site:
+        """Where an uncompiled call gets its arrays."""
+        return call.site
+
+    def keeps_constants(self, site: Site) -> bool:
+        """Whether what a site computes from tables alone can be kept from call to call."""
+        return True
