@@ -4,6 +4,7 @@ from devplace import testing as testing
 from devplace._chunks.chunked import chunked as chunked
 from devplace._chunks.jacfwd import jacfwd as jacfwd
 from devplace._core.errors import PlacementError as PlacementError
+from devplace._core.overrides import override as override
 from devplace._mark import rules as _rules  # noqa: F401  Importing it registers them.
 from devplace._mark.jit import jit as jit
 from devplace._mark.nojit import nojit as nojit

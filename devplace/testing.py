@@ -5,6 +5,7 @@ from typing import Literal
 from devplace._compat import standin
 from devplace._core import targets
 from devplace._core.errors import error
+from devplace._core.sites import HOME, Site
 from devplace._core.targets import Target
 from devplace._format import words
 from devplace._split.plan import Plan
@@ -61,7 +62,7 @@ def assert_runs_on(plan: Plan, primitive: str, target: Target) -> None:
     ```
     """
     __tracebackhide__ = True
-    site = targets.resolve(target)
+    site = _site(plan, target)
     segments = [*_checked(plan).segments, *plan.setup_segments]
     found = {segment.site for segment in segments if primitive in segment.primitives}
     if primitive == "nojit":
@@ -94,6 +95,11 @@ def assert_transfers(
                 f"the plan moves {words.plural(actual, noun)}, over the budget of {limit:,}."
                 f"\n{plan}"
             )
+
+
+def _site(plan: Plan, target: Target) -> Site:
+    site = targets.resolve(target)
+    return _checked(plan).home.site if site == HOME else site
 
 
 def _checked(plan: Plan) -> Plan:

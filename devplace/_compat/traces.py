@@ -48,6 +48,18 @@ def is_eager() -> bool:
     return _state.trace is eval_trace
 
 
+def enclosing(trace: Any) -> Iterator[Any]:
+    """A trace and those around it, innermost first."""
+    while trace is not None:
+        yield trace
+        trace = getattr(trace, "parent_trace", None)
+
+
+def is_staging() -> bool:
+    """Whether operations go into a jaxpr, as opposed to running under eager `grad` or `vmap`."""
+    return any(isinstance(trace, pe.DynamicJaxprTrace) for trace in enclosing(current()))
+
+
 class intercepting:
     """While on, every call of a jitted function reaches the current trace."""
 

@@ -20,6 +20,8 @@ class Tag:
     """If given, `only` applies on this source line alone. `autoplace` uses that."""
     matched: bool = False
     """Whether this is the tag as it stands inside a scope or a call that `only` names."""
+    written: str | None = None
+    """The target as the user wrote it, if `override` has renamed it."""
 
     @property
     def is_total(self) -> bool:
@@ -37,4 +39,6 @@ class Tag:
 
     def __str__(self) -> str:
         only = "" if self.only is None else f", only={sorted(self.only)}".replace("'", '"')
+        if self.written:
+            return f'on("{self.written}"{only}), overridden to "{self.site.name}"'
         return f'on("{self.site.name}"{only})'

@@ -1,47 +1,87 @@
 """Targets, such as `"cpu"` or `"gpu:1"`: how users name a site."""
 
 import difflib
+import functools
 import re
 import shutil
 from typing import TypeAlias
 
 import jax
 
-from devplace._compat import arrays, standin
-from devplace._compat.types import Device
+from devplace._compat import arrays, standin, traces
+from devplace._compat.types import Device, Mesh
 from devplace._core import sites
 from devplace._core.errors import Source, error
-from devplace._core.sites import GPU_BACKENDS, Site
+from devplace._core.sites import GPU_BACKENDS, HOME, Site
 
-Target: TypeAlias = str | Device
+Target: TypeAlias = str | Device | Mesh
+
+FORM = 'a target is written as "cpu", "gpu:1" or "home", and alternatives as "gpu:1|gpu|cpu"'
+_NAME = re.compile(r"([a-z_]\w*)(?::([0-9]+))?", re.ASCII)
 
 
 def check(target: object) -> None:
     """Refuse what can never be a target. This starts no backend."""
-    if not isinstance(target, str | jax.Device):
-        hint = (
-            'write @devplace.on("cpu")' if callable(target) else 'pass "cpu", "gpu:1" or the like'
-        )
-        raise error(f"a target is a string or a jax.Device, but got {target!r}; {hint}.")
+    if isinstance(target, str) and "|" in target and not is_well_formed(target):
+        raise error(f"{target!r} is malformed: {FORM}.")
+    if isinstance(target, str | jax.Device) or (isinstance(target, Mesh) and not target.empty):
+        return
+    hint = 'write @devplace.on("cpu")' if callable(target) else 'pass "cpu", "gpu:1" or the like'
+    if isinstance(target, jax.sharding.Sharding):
+        hint = "only transfer takes a sharding, so pass its mesh"
+    raise error(
+        f"a target is a string, a jax.Device or a Mesh of devices, but got {target!r}; {hint}."
+    )
+
+
+def plain(target: Target) -> Target:
+    """The target in lower case and without spaces."""
+    return "".join(target.split()).lower() if isinstance(target, str) else target
+
+
+def is_well_formed(text: str) -> bool:
+    return all(map(_NAME.fullmatch, str(plain(text)).split("|")))
 
 
 def resolve(target: Target, source: Source | None = None) -> Site:
+    """The site that a target names. `"home"` stays `HOME`, until a call says where that is."""
+    site = _cached(target) if isinstance(target, str) else None
+    if site:
+        return site
     check(target)
     if not isinstance(target, str):
         return sites.at(target)
-    text = "".join(target.split()).lower()
-    if text == "default":
-        return sites.default()
-    parts = re.fullmatch(r"([a-z_]\w*)(?::([0-9]+))?", text, re.ASCII)
-    devices = _devices_of(parts[1]) if parts else []
-    index = int(parts[2] or 0) if parts else 0
-    if index >= len(devices):
-        raise error(_explain_missing(target, text.partition(":")[0]), source)
-    return sites.at(devices[index])
+    site = find(target)
+    if site is None:
+        last = str(plain(target)).rpartition("|")[2]
+        raise error(_explain_missing(target, last.partition(":")[0]), source)
+    return site
+
+
+def find(text: str) -> Site | None:
+    """The first of a target's alternatives that exists."""
+    for name in str(plain(text)).split("|"):
+        if name in ("home", "default"):
+            return HOME if name == "home" else sites.default()
+        parts = _NAME.fullmatch(name)
+        devices, index = (_devices_of(parts[1]), int(parts[2] or 0)) if parts else ([], 0)
+        if index < len(devices):
+            return sites.at(devices[index])
+    return None
+
+
+@functools.lru_cache(256)
+def _cached(text: str) -> Site | None:
+    """As `find`, for a good target that always names the same site."""
+    is_fixed = is_well_formed(text) and "default" not in str(plain(text))
+    return find(text) if is_fixed else None
+
+
+traces.clear_with_jax(_cached)
 
 
 def _devices_of(backend: str) -> list[Device]:
-    clients = arrays.backends()
+    clients = {name.lower(): client for name, client in arrays.backends().items()}
     gpus = (*GPU_BACKENDS, standin.NAME) if standin.is_installed() else GPU_BACKENDS
     names = [name for name in (gpus if backend == "gpu" else [backend]) if name in clients]
     return clients[names[0]].local_devices() if names else []
@@ -54,7 +94,7 @@ def local_sites() -> list[Site]:
 
 
 def _explain_missing(target: str, backend: str) -> str:
-    known = [site.name for site in local_sites()]
+    known = [*(site.name for site in local_sites()), "home"]
     message = f"there is no device {target!r}. The targets here are {', '.join(known)} and default."
     if _devices_of(backend):
         return message

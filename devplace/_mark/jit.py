@@ -9,11 +9,11 @@ from typing import Any, Generic, NamedTuple, ParamSpec, TypeVar, overload
 import jax
 
 from devplace._compat import jaxprs, jits, traces
-from devplace._core import sites, survey, targets
+from devplace._core import overrides, sites, survey, targets
 from devplace._core.cache import Cache
 from devplace._core.errors import explaining_recursion
 from devplace._core.program import Program
-from devplace._core.sites import Location
+from devplace._core.sites import HOME, Location
 from devplace._core.surgery import lift_variables
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
@@ -193,11 +193,17 @@ class _Tracer:
         with explaining_recursion:
             traced = self.jitted.trace(*args, **kwargs)
         jaxpr, tracers, out_tree = jits.traced_parts(traced)
-        device = None if self._device is None else bridge.reachable(targets.resolve(self._device))
+        device = (
+            None
+            if self._device is None
+            else bridge.reachable(targets.resolve(overrides.renamed(self._device)))
+        )
 
         def build() -> tuple[Program, list[Any]]:
             own, refs = lift_variables(jaxprs.duplicate(jaxpr))
-            tag, home = (None, None) if device is None else (Tag(device), Location(device, True))
+            written = overrides.as_written(self._device) if self._device else None
+            tag = Tag(device, written=written) if device else None
+            home = Location(device, True) if device and device is not HOME else None
             return Program(own, self._name, (False,) * len(own.outvars), tag, home), refs
 
         program, refs = self._programs.get(device, build, owners=[jaxpr])

@@ -12,12 +12,13 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 
 from devplace._compat import traces
-from devplace._core import sites, targets
+from devplace._core import overrides, sites, targets
 from devplace._core.errors import PlacementError, Source, error
+from devplace._core.sites import Location, Site
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._core.targets import Target
-from devplace._mark.scope import scope
-from devplace._mark.transfer import return_p
+from devplace._mark.returns import return_p
+from devplace._mark.scope import scope, site_of
 from devplace._run import bridge, homes
 
 P = ParamSpec("P")
@@ -51,7 +52,9 @@ class on:
     **Arguments:**
 
     - `target`: `"cpu"`, `"gpu"`, `"gpu:1"`, any other backend with an optional local index,
-        `"default"` for JAX's current default device, or a `jax.Device`.
+        `"default"` for JAX's current default device, `"home"` for wherever unannotated work runs,
+        a `jax.Device` or a `Mesh`. Of alternatives such as `"gpu:1|gpu|cpu"`, the first that exists
+        is taken.
     - `only`: a name or several, to place just those and leave the rest where it was. A name is a
         primitive (`"svd"`), a `jax.named_scope`, or `"unsupported"` for whatever the enclosing
         device cannot compile.
@@ -77,7 +80,7 @@ class on:
 
         @functools.wraps(fun, updated=() if _is_object(fun) else functools.WRAPPER_UPDATES)
         def placed(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self._block(origin) as tag:
+            with self._block(origin, (args, kwargs)) as tag:
                 results = fun(*args, **kwargs)
             return _send_home(results, (args, kwargs), tag)
 
@@ -94,12 +97,13 @@ class on:
         _open_blocks.stack.pop().__exit__(*exception)
 
     @contextlib.contextmanager
-    def _block(self, source: Source | None) -> Iterator[Tag]:
-        device = bridge.reachable(targets.resolve(self._target, source))
-        backward = None if self._backward is None else targets.resolve(self._backward, source)
-        tag = Tag(device, self._only, backward)
+    def _block(self, source: Source | None, args: object = None) -> Iterator[Tag]:
+        device = bridge.reachable(site_of(self._target, source))
+        backward = None if self._backward is None else site_of(self._backward, source)
+        tag = Tag(device, self._only, backward, written=overrides.as_written(self._target))
         seen: set[str] | None = None if self._only is None else set()
-        with scope(tag, seen):
+        home = None if args is None else functools.partial(_home_of, args, device)
+        with scope(tag, seen, home):
             yield tag
         if self._only is not None and seen is not None:
             _warn_unmatched(self._only - seen - {UNSUPPORTED}, seen, source or Source.here())
@@ -145,6 +149,14 @@ def _warn_unmatched(names: frozenset[str], seen: set[str], source: Source) -> No
 _warned: dict[Any, Any] = {}
 
 
+def _home_of(args: object, target: Site) -> Location | None:
+    locations = [sites.locate(traces.concrete(x)) for x in jax.tree.leaves(args)]
+    try:
+        return homes.choose(locations, (target,))
+    except PlacementError:
+        return None
+
+
 def _send_home(results: Any, args: Any, tag: Tag) -> Any:
     if inspect.isgenerator(results) or inspect.iscoroutine(results):
         raise error(
@@ -159,10 +171,8 @@ def _send_home(results: Any, args: Any, tag: Tag) -> Any:
     arrays = {i: traces.concrete(x) for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
     if all(x is None for x in arrays.values()):
         return results
-    locations = [sites.locate(traces.concrete(x)) for x in jax.tree.leaves(args)]
-    try:
-        home = homes.choose(locations, frozenset({tag.site}))
-    except PlacementError:
+    home = _home_of(args, tag.site)
+    if home is None:
         return results  # Without one home, uncommitted results mix with all of the arguments.
     moved = list(leaves)
     for i, x in arrays.items():

@@ -3,22 +3,25 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 
 from devplace._compat import jaxprs, sources, traces
-from devplace._core import survey
+from devplace._core import overrides, survey, targets
 from devplace._core.cache import Cache
-from devplace._core.errors import explaining_recursion
+from devplace._core.errors import Source, explaining_recursion
 from devplace._core.primitives import anchor_p, placed_p, transfer_p
 from devplace._core.program import Program
+from devplace._core.sites import HOME, Location, Site
 from devplace._core.surgery import lift_variables
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
+from devplace._core.targets import Target
 from devplace._mark import merge
-from devplace._mark.transfer import return_p
+from devplace._mark.returns import return_p
+from devplace._run import homes
 
 _operations = Cache(4096)
 _ABOUT_PLACEMENT = {
@@ -31,17 +34,37 @@ _ABOUT_PLACEMENT = {
 }
 
 
+Home = Callable[[], Location | None]
+"""Finds the home of an eager call of a decorated function, if its arguments agree on one."""
+
+
 @contextlib.contextmanager
-def scope(tag: Tag, seen: set[str] | None = None) -> Iterator[None]:
+def scope(tag: Tag, seen: set[str] | None = None, home: Home | None = None) -> Iterator[None]:
     """Place the operations of a block. `seen` collects the names that `only` could have used."""
-    with traces.set_current(_Scope(traces.current(), tag, seen)), traces.intercepting(True):
+    with traces.set_current(_Scope(traces.current(), tag, seen, home)), traces.intercepting(True):
         yield
 
 
+def site_of(target: Target, source: Source | None = None) -> Site:
+    """The site that an annotation's target names here, after any `override`.
+
+    Eagerly no call surrounds the operations, so inside another annotation `"home"` is settled
+    now: it is the home of the outermost decorated function, or else JAX's default device.
+    """
+    site = targets.resolve(overrides.renamed(target), source)
+    if site is not HOME or traces.is_staging():
+        return site
+    scopes = [trace for trace in traces.enclosing(traces.current()) if isinstance(trace, _Scope)]
+    if all(outer._tag.site is HOME for outer in scopes):
+        return HOME
+    found = (outer.home() for outer in reversed(scopes) if outer.home)
+    return (next(found, None) or homes.choose([])).site
+
+
 class _Scope(traces.Trace):
-    def __init__(self, parent: Any, tag: Tag, seen: set[str] | None) -> None:
+    def __init__(self, parent: Any, tag: Tag, seen: set[str] | None, home: Home | None) -> None:
         super().__init__()
-        self.parent_trace, self._tag, self._seen = parent, tag, seen
+        self.parent_trace, self._tag, self._seen, self.home = parent, tag, seen, home
         traces.pose_as(self, parent)
 
     @contextlib.contextmanager
@@ -80,6 +103,7 @@ class _Scope(traces.Trace):
     def _creating(self) -> Any:
         """A context in which arrays made from host data land on the target."""
         lands = self._tag.only is None and self.parent_trace is traces.eval_trace
+        lands = lands and self._tag.site.is_local
         return jax.default_device(self._tag.site.handle) if lands else contextlib.nullcontext()
 
     def _tag_here(self) -> Tag:

@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol, TypeVar, dataclass_transform
 
+import jax
+
 from devplace._compat import jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Effect, Eqn
 from devplace._core import avals, costs, survey
@@ -148,6 +150,8 @@ class Send(Node):
     """
 
     to: Site | None = None
+    spec: jax.P | None = None
+    """How to split the value, if `to` is a mesh and the user named a sharding."""
     transposed: bool = False
 
 
