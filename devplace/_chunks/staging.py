@@ -1,53 +1,57 @@
 """Eager calls of functions that are built around a loop."""
 
-import functools
+import collections
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from devplace._compat import traces
+from devplace._compat.types import Array
 from devplace._core.errors import error
 from devplace._core.program import Program
 from devplace._core.surgery import lift_variables
 
+P = ParamSpec("P")
+R = TypeVar("R")
 
-def orchestrated(fun: Callable[..., Any]) -> Callable[..., Any]:
-    """Have the orchestrator run a function when it is called eagerly.
 
-    An eager `lax.scan` of a new closure compiles at every call, and reaches regions by callback.
-    Here the Python still runs each time, and the last program keeps the shared executables alive.
+def orchestrated(fun: Callable[P, R], name: str) -> Callable[P, R]:
+    """Run a function as `devplace.jit` would, when its arguments are not being staged.
+
+    An eager `lax.scan` of a new closure compiles at every call, uploads all that it scans over,
+    and reaches regions by callback. This does none of that. Unlike under a jit, the function's
+    Python still runs at each call, so it sees changes to what it closes over.
     """
-    last: list[Program] = []
+    # Executables are shared while some program holds them. A call's backward pass is loaded
+    # after the call has returned, so the program before it must be held too.
+    recent = collections.deque[Program](maxlen=2)
 
-    @functools.wraps(fun)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if not traces.is_eager() or jax.config.jax_disable_jit:
-            return fun(*args, **kwargs)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
         leaves, tree = jax.tree.flatten((args, kwargs))
-        arrays: dict[int, Any] = {
-            i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray)
-        }
+        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, Array | np.ndarray)}
+        if jax.config.jax_disable_jit or any(traces.concrete(x) is None for x in arrays.values()):
+            return fun(*args, **kwargs)
 
-        def flat(*values: Any) -> Any:
+        def flat(*values: Array) -> R:
             given = dict(zip(arrays, values, strict=True))
             args, kwargs = tree.unflatten([given.get(i, x) for i, x in enumerate(leaves)])
             return fun(*args, **kwargs)
 
         traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays.values())
-        jaxpr, refs = lift_variables(traced)
-        program = Program(jaxpr, call.__name__, (False,) * len(jaxpr.outvars))
-        results = program(*refs, *arrays.values())
-        last[:] = [program]
+        jaxpr, variables = lift_variables(traced)
+        program = Program(jaxpr, name, (False,) * len(jaxpr.outvars))
+        results = program(*variables, *arrays.values())  # type: ignore[arg-type]
+        recent.append(program)
         return jax.tree.structure(shapes).unflatten(results)
 
     return call
 
 
-def check_count(name: str, value: Any) -> int:
-    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
-    if not whole or value < 1:
-        raise error(f"{name} must be a positive whole number, but got {value!r}.")
-    return int(value)
+def check_count(name: str, value: object) -> int:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        if value % 1 == 0 and not value < 1:
+            return int(value)  # type: ignore[call-overload]
+    raise error(f"{name} must be a positive whole number, but got {value!r}.")

@@ -29,3 +29,8 @@ def short_bytes(count: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def name_of(fun: object) -> str:
+    """What to call a function, or any other callable."""
+    return str(getattr(fun, "__name__", None) or type(fun).__name__)

@@ -8,7 +8,7 @@ import pytest
 from support import X, assert_same, away, everywhere, normal, python, refused, total
 
 import devplace
-from devplace._run import heap
+from devplace._run import heap, launch
 
 
 def temporaries(f, *args):
@@ -56,7 +56,55 @@ def test_an_eager_call_compiles_once_and_needs_no_callback(xla):
     assert xla.modules == []
 
 
+@everywhere
+@pytest.mark.parametrize("size", [4, 5])
+def test_chunked_adds_up_pytrees(size, run):
+    def f(w, x):
+        y = away((x.T @ w) ** 2)
+        return {"loss": y.sum(), "gram": y.T @ y, "rows": jnp.int32(x.shape[1])}
+
+    def both(f):
+        return lambda w, x: (f(w, x), jax.grad(lambda *a: f(*a)["gram"].sum(), (0, 1))(w, x))
+
+    args, g = (
+        (normal(3, 2), normal(3, 10)),
+        devplace.chunked(size=size, in_axes=(None, 1), reduce="sum"),
+    )
+    assert_same(run(both(g(f)))(*args), both(f)(*args))
+
+
+def test_a_sum_stacks_nothing_and_keeps_to_its_budget():
+    def loss(w, x):
+        y = jnp.tanh(x @ w)
+        return y.T @ y
+
+    args = jax.ShapeDtypeStruct((2, 256), np.float32), jax.ShapeDtypeStruct((99_001, 2), np.float32)
+    small = devplace.chunked(loss, max_bytes=2**21, in_axes=(None, 0), reduce="sum")
+    assert temporaries(jax.value_and_grad(total(small)), *args) < 2 * 2**21
+
+
+def test_a_sum_of_many_narrow_floats_does_not_stall():
+    ones = jnp.ones(1024, jnp.bfloat16)
+    assert_same(devplace.chunked(jnp.sum, size=1, reduce="sum")(ones), ones.sum())
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.grad], ids=["value", "grad"])
+def test_a_numpy_batch_reaches_the_orchestrator_as_numpy(transform, monkeypatch):
+    data, seen, load = np.ones((3, 10), np.float32), [], launch.load
+    monkeypatch.setattr(launch, "load", lambda p, args: seen.extend(args) or load(p, args))
+    f = devplace.chunked(lambda w, x: (w @ x).sum(), size=4, in_axes=(None, 1), reduce="sum")
+    transform(f)(jnp.ones(3), data)
+    batches = [x for x in seen if sorted(x.shape) == [3, 10]]
+    assert batches and all(isinstance(x, np.ndarray) for x in batches)
+
+
 def test_chunked_explains_misuse():
+    with refused("For a mean"):
+        devplace.chunked(jnp.mean, size=2, reduce="mean")
+    with refused("do not depend on the rows"):
+        devplace.chunked(jnp.sin, size=2, reduce="sum")(X)
+    with refused("adds numbers"):
+        devplace.chunked(jnp.any, size=2, reduce="sum")(X)
     for options, text in [({}, "exactly one"), ({"size": 0}, "positive"), ({"size": 2.5}, "whole")]:
         with refused(text):
             devplace.chunked(jnp.sin, **options)
@@ -83,13 +131,25 @@ def test_jacfwd_matches_jax(argnums, run):
     )
 
 
+@pytest.mark.parametrize("steps", [1, 99])
+def test_jacfwd_has_aux(steps):
+    def f(u):
+        u, _ = jax.lax.scan(lambda u, _: (u + 0.01 * jnp.sin(u[::-1] * u), None), u, length=steps)
+        return u, {"largest": u.argmax(), "sum": u.sum()}
+
+    u = normal(7)
+    assert_same(devplace.jacfwd(f, chunk_size=3, has_aux=True)(u), jax.jacfwd(f, has_aux=True)(u))
+    with refused("must return a pair"):
+        devplace.jacfwd(jnp.sin, chunk_size=3, has_aux=True)(u[:2])
+
+
 def test_jacfwd_does_not_store_the_steps_of_a_long_scan():
     def f(u):
         return jax.lax.scan(lambda u, _: (u + 1e-3 * jnp.sin(u[::-1] * u), None), u, length=999)[0]
 
-    u, blocks = normal(256), devplace.jacfwd(f, chunk_size=4)
-    assert temporaries(blocks, u) < temporaries(jax.jacfwd(f), u) / 10
-    assert_same(blocks(u), jax.jacfwd(f)(u))
+    u, jacobian = normal(256), devplace.jacfwd(f, chunk_size=4)
+    assert temporaries(jacobian, u) < temporaries(jax.jacfwd(f), u) / 10
+    assert_same(jacobian(u), jax.jacfwd(f)(u))
 
 
 def test_jacfwd_needs_little_memory_and_checks_its_input():
