@@ -1,11 +1,14 @@
+import collections
 import functools
 import traceback
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import LOG1P, X, assert_same, both_jits, everywhere, refused, total
+import scipy.sparse.linalg
+from support import LOG1P, X, assert_same, both_jits, everywhere, normal, refused, total
 
 import devplace
 
@@ -156,13 +159,151 @@ def test_a_reused_numpy_buffer_does_not_change_results():
 def test_what_cannot_work_says_why(jit):
     with refused("cannot be traced.*result="):
         jit(devplace.nojit(shrink))(X)
-    with refused("reverse-mode only"):
-        jit(jax.jacfwd(devplace.nojit(shrink, result=like)))(X)
-    with refused("reverse-mode only"):
+    with refused("reverse-mode only.*jvp="):
+        jit(jax.jacfwd(devplace.nojit(np.sin, result=like, vjp=lambda a, o, c: (c,))))(X)
+    with refused("gets NumPy arrays.*vjp="):
+        jit(jax.grad(total(devplace.nojit(np.sin, result=like, numpy=True))))(X)
+    with refused("first derivatives only.*custom_linear_solve"):
         jit(jax.hessian(total(devplace.nojit(shrink, result=like))))(X)
+    with refused("transposing shrink.*transpose_solve="):
+        jit(jax.linear_transpose(devplace.nojit(shrink, result=like), X))(X)
+    with refused("vmap_method= takes"):
+        devplace.nojit(shrink, vmap_method="parallel")
     with pytest.raises(Exception, match=r"not JAX code.*vjp="):
         jit(jax.grad(total(devplace.nojit(np.sin, result=like))))(X).block_until_ready()
     with pytest.raises(Exception, match="must return a tuple"):
         jit(jax.grad(total(devplace.nojit(np.sin, result=like, vjp=lambda a, o, c: c))))(
             X
         ).block_until_ready()
+
+
+@everywhere
+def test_forward_mode_of_jax_code_needs_no_rule(run):
+    def both(f):
+        return lambda w: jax.jacfwd(lambda x, w: f(lambda x: shrink(x) * w)(x), (0, 1))(X, w)
+
+    assert_same(run(both(devplace.nojit(result=like)))(X), both(lambda f: f)(X))
+
+
+def product(a, x, label):
+    return {"y": np.sin(a) * x, "n": np.int32(len(label)) + np.zeros(np.shape(a * x), np.int32)}
+
+
+@both_jits
+@pytest.mark.parametrize(
+    "method, shapes",
+    [
+        ("sequential", [((), ())] * 12),
+        ("expand_dims", [((3, 1), (1, 4))]),
+        ("broadcast_all", [((3, 4), (3, 4))]),
+    ],
+)
+def test_vmap_methods_with_both_rules_on_numpy(method, shapes, jit):
+    calls = []
+
+    def jvp(args, out, tangents):
+        (a, x, _), (da, dx, label) = args, tangents
+        assert label is None and type(da) is type(out["y"]) is np.ndarray
+        return {"y": np.cos(a) * x * da + np.sin(a) * dx, "n": None}
+
+    f = devplace.nojit(
+        lambda a, x, label: calls.append((a.shape, x.shape)) or product(a, x, label),
+        result=lambda a, x, _: {"y": x, "n": jax.ShapeDtypeStruct((), np.int32)},
+        jvp=jvp,
+        vjp=lambda a, _, ct: (np.cos(a[0]) * a[1] * ct["y"], np.sin(a[0]) * ct["y"], None),
+        vmap_method=method,
+        numpy=True,
+    )
+    table = jax.vmap(jax.vmap(lambda a, x: f(a, x, "ab")["y"], (None, 0)), (0, None))
+    want, a = lambda a, x: jnp.outer(jnp.sin(a), x), X[:3]
+    assert_same(jit(table)(a, X), want(a, X))
+    assert calls == shapes
+    for derivative in (jax.jacfwd, jax.jacrev):
+        assert_same(jit(derivative(table, (0, 1)))(a, X), derivative(want, (0, 1))(a, X))
+
+
+def test_jax_code_is_differentiated_in_one_call_too():
+    calls = []
+    f = devplace.nojit(
+        lambda x: calls.append(x.shape) or jnp.sin(x), result=like, vmap_method="expand_dims"
+    )
+    assert_same(devplace.jit(jax.jacfwd(f))(X), np.diag(np.cos(X)))
+    assert_same(devplace.jit(jax.jacrev(f))(X), np.diag(np.cos(X)))
+    assert calls == [(4, 4)] * 2
+
+
+def test_a_jvp_that_is_jax_code_serves_reverse_mode():
+    f = devplace.nojit(np.exp, result=like, jvp=lambda args, out, tangents: out * tangents[0])
+    assert_same(devplace.jit(jax.grad(total(f)))(X), np.exp(X))
+
+
+@everywhere
+def test_numpy_keeps_float64(run):
+    f = devplace.nojit(lambda x, wide: x + (wide - 1) * 2**40, result=like, numpy=True)
+    assert_same(run(lambda x: f(x, np.full(4, 1 + 2.0**-40)))(X), X + 1)
+
+
+@both_jits
+def test_a_sparse_solver_has_derivatives_of_every_order(jit):
+    def matvec(d, x):
+        return d * x + jnp.pad(x[1:], (0, 1))
+
+    def spsolve(d, b, transposed):
+        a = scipy.sparse.diags([d, np.ones(len(d) - 1, d.dtype)], [0, 1], format="csr")
+        return scipy.sparse.linalg.spsolve(a.T if transposed else a, b)
+
+    solve = devplace.nojit(spsolve, result=like, numpy=True)
+
+    def sparse(d):
+        solvers = lambda _, b: solve(d, b, False), lambda _, b: solve(d, b, True)
+        return jax.lax.custom_linear_solve(functools.partial(matvec, d), X, *solvers)
+
+    def dense(d):
+        return jnp.linalg.solve(jnp.diag(d) + jnp.eye(4, k=1), X)
+
+    assert_same(jit(jax.hessian(total(sparse)))(X + 2), jax.jit(jax.hessian(total(dense)))(X + 2))
+
+
+@both_jits
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_on_a_mesh_results_come_back_sharded(kind, jit):
+    if jax.device_count() < 2:
+        pytest.skip("needs two accelerators")
+    mesh = jax.make_mesh((2,), ("rows",), (getattr(jax.sharding.AxisType, kind),))
+    rows = jax.NamedSharding(mesh, jax.P("rows"))
+    f = devplace.nojit(
+        np.sin, result=like, numpy=True, vjp=lambda args, _, ct: (np.cos(args[0]) * ct,)
+    )
+    x = jax.device_put(normal(4, 3), rows)
+    with jax.set_mesh(mesh):
+        got = jit(f)(x), jit(jax.grad(total(f)))(x)
+    assert_same(got, (np.sin(x), np.cos(x)))
+    assert [y.sharding.is_equivalent_to(rows, 2) for y in got] == [True, True]
+
+
+class Slotted:
+    __slots__ = ("__weakref__", "me", "unset", "w")
+
+    def __init__(self, w):
+        self.w, self.me = w, self
+
+
+def test_deep_cyclic_and_odd_closures():
+    def f(w):
+        chain, gone = [w], weakref.proxy(Slotted(0))
+        for _ in range(5000):
+            chain = [chain]
+        odd, me = collections.defaultdict(float, {0: w, "a": gone}), Slotted(w)
+
+        def power(x, n=2):
+            return x if n == 0 else w * power(x, n - 1)
+
+        def g(x):
+            last = chain
+            while isinstance(last, list):
+                (last,) = last
+            return power(x) + last + odd[0] + odd["missing"] + me.me.me.w
+
+        return devplace.nojit(g, result=like)(X).sum()
+
+    assert_same(devplace.jit(jax.grad(f))(X), 2 * X * X + 3)

@@ -106,19 +106,22 @@ def chunked(
         def in_chunks(*args: P.args, **kwargs: P.kwargs) -> R:
             leaves, tree = jax.tree.flatten((args, kwargs))
             axes = _batch_axes(in_axes, args)
-            return run_whole(
-                tree, axes, [_moved(x, axes.get(i, 0), 0) for i, x in enumerate(leaves)]
-            )
+            for i, axis in axes.items():
+                leaves[i] = _moved(leaves[i], axis, 0)
+            return run_whole(tree, axes, leaves)
 
         return in_chunks
 
     return decorate if fun is None else decorate(fun)
 
 
-def _moved(x: AnyArray, source: int, destination: int) -> Array:
+def _moved(x: AnyArray, source: int, destination: int) -> AnyArray:
     """`moveaxis`, which leaves a NumPy array on the host, as a view."""
-    move = np.moveaxis if isinstance(x, np.ndarray) else jnp.moveaxis
-    return x if source == destination else move(x, source, destination)  # type: ignore[return-value,arg-type]
+    if source == destination:
+        return x
+    if isinstance(x, np.ndarray):
+        return np.moveaxis(x, source, destination)
+    return jnp.moveaxis(x, source, destination)
 
 
 def _batch_axes(in_axes: object, args: tuple[object, ...]) -> dict[int, int]:

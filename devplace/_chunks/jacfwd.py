@@ -61,7 +61,7 @@ def jacfwd(
 
         def with_aux(*leaves: Array) -> tuple[object, ...]:
             given = dict(zip(chosen, tree.unflatten(leaves), strict=True))
-            out = fun(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)  # type: ignore[arg-type]
+            out = fun(*(given.get(i, x) for i, x in enumerate(args)), **kwargs)
             if not has_aux:
                 return out, None
             if not (isinstance(out, tuple | list) and len(out) == 2):

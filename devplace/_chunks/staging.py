@@ -50,8 +50,8 @@ def orchestrated(fun: Callable[P, R], name: str) -> Callable[P, R]:
     return call
 
 
-def check_count(name: str, value: object) -> int:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        if value % 1 == 0 and not value < 1:
-            return int(value)  # type: ignore[call-overload]
-    raise error(f"{name} must be a positive whole number, but got {value!r}.")
+def check_count(name: str, value: float | None) -> int:
+    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
+    if value is None or not whole or value < 1:
+        raise error(f"{name} must be a positive whole number, but got {value!r}.")
+    return int(value)

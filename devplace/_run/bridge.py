@@ -143,9 +143,7 @@ class _Bridge:
         return codec.from_data(arrays.constant(data, codec.data_type))
 
     def _compute(self, step: Run | Call, args: Sequence[Array | None]) -> Sequence[Array]:
-        if isinstance(step, Call):
-            return self._call_back(step, args)
-        if step.site == self._home:
+        if isinstance(step, Run) and step.site == self._home:
             given = self._stager.filled(step, args)
             if any(node.after for node in step.segment.nodes):
                 given = lax.optimization_barrier(given)
@@ -153,6 +151,10 @@ class _Bridge:
         if not (isinstance(self._home, Foreign) and self._home.propagates):
             return self._call_back(step, args)
         results = self._call_back(step, jax.tree.map(propagate.replicated, args))
+        if isinstance(step, Call):  # `nojit` ties its results to its arguments itself.
+            meshed = (x for x in args if x is not None and avals.is_meshed(jax.typeof(x)))
+            like = next(meshed, None)
+            return [propagate.replicated(y, like) for y in results]
         return propagate.tie_shardings(step.segment, args, results)
 
     def _call_back(self, step: Run | Call, args: Sequence[Array | None]) -> list[Array]:

@@ -1,0 +1,19 @@
+"""For batching rules: the axis of a `vmap`, put in front of arrays and of their types."""
+
+from typing import Any
+
+from devplace._compat.private import batching, core
+from devplace._compat.types import Array, Aval
+
+
+def to_front(x: Array, dim: int | None, axis: Any) -> Array:
+    """An array with the batch axis first. One that has none is broadcast."""
+    return batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+
+def batched(aval: Aval, axis: Any) -> Aval:
+    return core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis)
+
+
+def one_example(aval: Aval) -> Aval:
+    return core.mapped_aval(aval.shape[0], 0, aval)
