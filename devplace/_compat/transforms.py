@@ -1,7 +1,7 @@
 """JAX's transformations of a jaxpr, in one shape for all versions, and their rule tables."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core
@@ -11,9 +11,9 @@ from jax.experimental.checkify import Error
 from jax.extend import source_info_util
 from jax.interpreters import partial_eval as public_pe
 
-from devplace._compat.jaxprs import trace
+from devplace._compat.jaxprs import Literal, _Closed, trace
 from devplace._compat.private import ad, batching, checkify, core, discharge, effects, pe
-from devplace._compat.types import Array, Aval, Eqn, Jaxpr, Primitive
+from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr, Primitive
 
 Zero = jax.interpreters.ad.Zero
 define_linear = jax.interpreters.ad.deflinear2
@@ -48,12 +48,16 @@ def batch(jaxpr: Jaxpr, axis: Any, dims: Sequence[int | None]) -> tuple[Jaxpr, S
     return batching.batch_jaxpr2(jaxpr, axis, tuple(dims))
 
 
-Halves = tuple[Jaxpr, Jaxpr, Sequence[bool], Sequence[int | None]]
-"""A jaxpr that runs now and one that runs later; which outputs the later one gives; its residuals.
+class Halves(NamedTuple):
+    """A jaxpr cut in two. Residuals are the last outputs of `now` and first inputs of `later`."""
 
-Residuals are the last outputs of the first jaxpr and the first inputs of the second. Each is
-None if computed, else its index in the original's constants followed by the known inputs.
-"""
+    now: Jaxpr
+    later: Jaxpr
+    later_outputs: Sequence[bool]
+    """Which of the whole's outputs, or of their tangents, `later` gives."""
+    forwarded: Sequence[int | None]
+    """For each residual, None if `now` gives it, else its index in `consts` and then the inputs."""
+    consts: Sequence[Array]
 
 
 def linearize(jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool) -> Halves:
@@ -63,7 +67,7 @@ def linearize(jaxpr: Jaxpr, nonzero: Sequence[bool], is_vjp: bool) -> Halves:
     if late:
         to_front = [True] * len(forwarded) + [False] * sum(nonzero) + [True] * late
         tangent = pe.move_binders_to_front(tangent, to_front)
-    return primal, tangent, nonzero_out, [*forwarded, *[None] * late]
+    return Halves(primal, tangent, nonzero_out, [*forwarded, *[None] * late], jaxpr.consts)
 
 
 def linearization(
@@ -79,7 +83,7 @@ def partial_eval(jaxpr: Jaxpr, unknown: Sequence[bool]) -> Halves:
     known, later, unknown_out, _, forwarded = pe.partial_eval_jaxpr_nounits_fwd(
         jaxpr, tuple(unknown), instantiate=False
     )
-    return known, later, unknown_out, forwarded
+    return Halves(known, later, unknown_out, forwarded, jaxpr.consts)
 
 
 def stage_unknown(
@@ -117,6 +121,12 @@ def transpose_operands(args: Sequence[Any], cotangents: Sequence[Any]) -> tuple[
     known, specs = ad.project_accums(args)
     operands, tree = jax.tree.flatten((known, cotangents))
     return operands, (specs, tree, tuple(map(jax.typeof, operands)))
+
+
+def cotangent_positions(key: Any) -> range:
+    """Where the cotangents are among those operands."""
+    _, tree, types = key
+    return range(tree.children()[0].num_leaves, len(types))
 
 
 def transpose(jaxpr: Jaxpr, key: Any) -> tuple[Jaxpr, Any]:
@@ -192,3 +202,34 @@ def on_discharge(primitive: Any, rule: Callable[..., Any]) -> None:
         return rule(*args[len(args) - len(program.jaxpr.invars) :], program=program)
 
     discharge.register_discharge_rule(primitive)(adapted)
+
+
+def new_variable(aval: Aval) -> Atom:
+    return core.Var(aval)
+
+
+def staged_call(x: object) -> Jaxpr | None:
+    """The body of the custom-derivative call that gave a tracer, if that call was staged."""
+    while isinstance(x, jax.core.Tracer) and not isinstance(x, public_pe.DynamicJaxprTracer):
+        x = getattr(x, "val", None)
+    eqn = x.parent if isinstance(x, public_pe.DynamicJaxprTracer) else None
+    return None if eqn is None else eqn.params.get("call_jaxpr")
+
+
+def reordered(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
+    """The jaxpr with its own equations in another order."""
+    return _Closed(jaxpr.jaxpr.replace(eqns=list(eqns)), jaxpr.consts)
+
+
+def pruned(jaxpr: Jaxpr, eqn: Eqn, output: Atom) -> Eqn:
+    """One of a jaxpr's equations, with only the work and operands that an output needs."""
+    operands = dict.fromkeys(v for v in eqn.invars if not isinstance(v, Literal))
+    alone = jaxpr.jaxpr.replace(
+        constvars=[],
+        invars=list(operands),
+        outvars=[output],
+        eqns=[eqn],
+        effects=frozenset(),
+        debug_info=jaxpr.jaxpr.debug_info.with_unknown_names(),
+    )
+    return pe.dce_jaxpr(alone, [True])[0].eqns[0]

@@ -72,12 +72,11 @@ def _of_jaxpr(jaxpr: Jaxpr) -> Hashable:
 
 def of_wiring(inputs: Sequence[Atom], eqns: Sequence[Eqn], outputs: Sequence[Atom]) -> Hashable:
     """The key of which equation reads what."""
-    numbers = {v: i for i, v in enumerate([*inputs, *(v for eqn in eqns for v in eqn.outvars)])}
+    numbers = {id(v): i for i, v in enumerate([*inputs, *(v for eqn in eqns for v in eqn.outvars)])}
 
     def read(atoms: Sequence[Atom]) -> Hashable:
         return tuple(
-            of_constant(a.val, a.aval) if isinstance(a, jaxprs.Literal) else numbers[a]
-            for a in atoms
+            numbers[id(a)] if id(a) in numbers else of_constant(a.val, a.aval) for a in atoms
         )
 
     return tuple(v.aval for v in inputs), tuple(read(eqn.invars) for eqn in eqns), read(outputs)

@@ -22,6 +22,8 @@ class Tag:
     """Whether this is the tag as it stands inside a scope or a call that `only` names."""
     written: str | None = None
     """The target as the user wrote it, if `override` has renamed it."""
+    residuals: Site | None = None
+    """Where the values that are saved for the backward pass wait."""
 
     @property
     def is_total(self) -> bool:
@@ -30,7 +32,8 @@ class Tag:
 
     def transposed(self) -> "Tag":
         """The tag of the backward pass."""
-        return dataclasses.replace(self, site=self.backward or self.site, backward=None)
+        site = self.backward or self.site
+        return dataclasses.replace(self, site=site, backward=None, residuals=None)
 
     def names(self, found: Iterable[str], source: Source) -> bool:
         """Whether `only` has one of the names that were found at a source line."""

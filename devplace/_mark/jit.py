@@ -18,6 +18,7 @@ from devplace._core.surgery import lift_variables
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 from devplace._core.targets import Target
+from devplace._mark import runner
 from devplace._mark.on import on, refuse_lazy
 from devplace._run import bridge, heap, launch
 from devplace._run.executables import Options
@@ -190,7 +191,7 @@ class _Tracer:
         self._fun, self.jitted = traced, jax.jit(traced, **options)
 
     def trace(self, args: Any, kwargs: Any) -> Traced:
-        with explaining_recursion:
+        with explaining_recursion, runner.deciding():
             traced = self.jitted.trace(*args, **kwargs)
         jaxpr, tracers, out_tree = jits.traced_parts(traced)
         device = (
@@ -222,7 +223,8 @@ class _Tracer:
         def plain(*args: Any, **kwargs: Any) -> Any:
             if jax.config.jax_disable_jit:
                 return self._fun(*args, **kwargs)
-            traced = self.trace(args, kwargs)
+            with runner.orchestrating():
+                traced = self.trace(args, kwargs)
             if not survey.survey(traced.program.jaxpr).traits.isdisjoint(
                 {Trait.PLACED, Trait.TABLES}
             ):

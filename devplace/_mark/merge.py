@@ -4,19 +4,21 @@ A scope marks operations one by one. Under a foreign jit each would be a crossin
 under `grad` a program of its own.
 """
 
+import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 
 from devplace._compat import jaxprs, sources, traces, transforms
-from devplace._compat.types import Eqn
+from devplace._compat.types import Array, Atom, Eqn, Jaxpr
 from devplace._core import avals, fingerprint
 from devplace._core.cache import Cache
 from devplace._core.errors import Source
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.tags import Tag
+from devplace._mark import pairs
 
 _GLUE = {
     "add_any",
@@ -30,7 +32,19 @@ _GLUE = {
 }
 """What JAX's transformations put between two operations of one block."""
 
+Constants = dict[Atom, Array]
+"""The values that a jaxpr closes over. The linear half of a derivative has None in their place."""
+
 _merged = Cache(1024)
+_made_in_blocks: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
+
+
+def note_custom_call(results: Sequence[Array]) -> None:
+    """Record that a call with a custom derivative was made inside a block.
+
+    Its rules then belong to the region too, so it becomes one even if it has no neighbour to join.
+    """
+    _made_in_blocks.update(filter(None, map(transforms.staged_call, results)))
 
 
 class _Kind(NamedTuple):
@@ -66,10 +80,12 @@ def _is_glue(eqn: Eqn) -> bool:
     return eqn.primitive.name in _GLUE or _programs(eqn) == []
 
 
-def _merge(eqns: list[Eqn], outputs: Sequence[Any], consts: dict[Any, Any] | None) -> list[Eqn]:
+def _merge(eqns: list[Eqn], outputs: Sequence[Atom], consts: Constants | None) -> list[Eqn]:
+    """Join each run of neighbours that are of one kind, with the glue between them."""
     last_read = {id(v): i for i, eqn in enumerate(eqns) for v in eqn.invars}
     last_read.update(dict.fromkeys(map(id, outputs), len(eqns)))
-    kinds, merged, start = [_kind(eqn) for eqn in eqns], [], 0
+    kinds, merged, start = [_kind(eqn) for eqn in eqns], list[Eqn](), 0
+    backward = set[int]()
     while start < len(eqns):
         kind, stop = kinds[start], start + 1
         if kind is None:
@@ -83,32 +99,40 @@ def _merge(eqns: list[Eqn], outputs: Sequence[Any], consts: dict[Any, Any] | Non
             run = eqns[start:stop]
             results = [v for eqn in run for v in eqn.outvars if last_read.get(id(v), 0) >= stop]
             merged.append(_join(run, kind, results, consts))
+            if merged[-1].primitive is placed_p and any(map(_is_transposed, run)):
+                backward.add(len(merged) - 1)
         start = stop
-    return merged
+    return pairs.recut_all(merged, backward, outputs) if backward and consts is not None else merged
 
 
-def _join(run: list[Eqn], kind: _Kind, results: list[Any], consts: dict[Any, Any] | None) -> Eqn:
+def _is_transposed(eqn: Eqn) -> bool:
+    return sources.passes(eqn.source_info.name_stack)[0] > 0
+
+
+def _join(run: list[Eqn], kind: _Kind, results: list[Atom], consts: Constants | None) -> Eqn:
+    """One equation that does the work of a run, and gives those `results` that are read later."""
     made = {id(v) for eqn in run for v in eqn.outvars}
     operands = {id(v): v for eqn in run for v in eqn.invars if id(v) not in made}
     # A table for the CPU goes into the program, where the foreign jit cannot embed it.
     takes_tables = consts is not None and kind.tag.is_total and kind.tag.site.is_cpu
-    inputs, fixed = [], {}
+    inputs, fixed = list[Atom](), dict[int, Array]()
     for key, v in operands.items():
         is_literal = isinstance(v, jaxprs.Literal)
         value = v.val if is_literal else (consts or {}).get(v)
         is_table = avals.is_table(value, v.aval)
         if (is_table and takes_tables) or (is_literal and not is_table and consts is not None):
-            fixed[key] = value
+            fixed[key] = cast(Array, value)
         else:
             inputs.append(v)
-    if len(run) == 1 and not any(avals.is_table(x, operands[key].aval) for key, x in fixed.items()):
+    is_done = len(run) == 1 and run[0].params.get("call_jaxpr") not in _made_in_blocks
+    if is_done and not any(avals.is_table(x, operands[key].aval) for key, x in fixed.items()):
         return run[0]
     programs = [program for eqn in run for program in _programs(eqn) or ()]
 
-    def inline(*args: Any) -> list[Any]:
+    def inline(*args: Array) -> list[Array]:
         env = fixed | {id(v): x for v, x in zip(inputs, args, strict=True)}
         for eqn in run:
-            values: list[Any] = [env[id(v)] for v in eqn.invars]
+            values = [env[id(v)] for v in eqn.invars]
             with jaxprs.located_at(eqn), eqn.ctx.manager:
                 if eqn.primitive is placed_p:
                     program = eqn.params["program"]

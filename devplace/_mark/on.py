@@ -60,6 +60,8 @@ class on:
         device cannot compile.
     - `backward`: another target, for the backward pass. Residuals are sent to it, not recomputed.
         For the decorator only, and for reverse mode only.
+    - `residuals`: a target on which the values that the region saves for its backward pass wait.
+        Each is fetched right before it is read. A plain `jax.jit` cannot do this.
     """
 
     def __init__(
@@ -68,11 +70,14 @@ class on:
         *,
         only: str | Iterable[str] | None = None,
         backward: Target | None = None,
+        residuals: Target | None = None,
     ) -> None:
         targets.check(target)
-        if backward is not None:
-            targets.check(backward)
+        for other in (backward, residuals):
+            if other is not None:
+                targets.check(other)
         self._target, self._only, self._backward = target, _names(only), backward
+        self._residuals = residuals
 
     def __call__(self, fun: Callable[P, R]) -> Callable[P, R]:
         refuse_lazy(fun, "on")
@@ -100,7 +105,9 @@ class on:
     def _block(self, source: Source | None, args: object = None) -> Iterator[Tag]:
         device = bridge.reachable(site_of(self._target, source))
         backward = None if self._backward is None else site_of(self._backward, source)
-        tag = Tag(device, self._only, backward, written=overrides.as_written(self._target))
+        residuals = None if self._residuals is None else site_of(self._residuals, source)
+        written = overrides.as_written(self._target)
+        tag = Tag(device, self._only, backward, written=written, residuals=residuals)
         seen: set[str] | None = None if self._only is None else set()
         home = None if args is None else functools.partial(_home_of, args, device)
         with scope(tag, seen, home):

@@ -4,22 +4,20 @@ So derivatives are made by JAX's own rules, inside the region that they belong t
 splitter only ever sees the finished program.
 """
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from devplace._compat import jaxprs, lowering, traces, transforms
 from devplace._compat.types import Array, Axis, Eqn, Jaxpr
-from devplace._core import avals, sites, survey
-from devplace._core.primitives import placed_p, transfer_p
+from devplace._core import sites, survey
+from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.sites import Location
-from devplace._core.surgery import fix_inputs
 from devplace._core.survey import Trait
-from devplace._mark import merge
+from devplace._mark import merge, replay, residuals, runner
+from devplace._mark.halves import Halves, known_part
 from devplace._run import bridge, homes, launch
 
 T = TypeVar("T")
@@ -36,6 +34,12 @@ def _impl(*args: Array, program: Program, **_: object) -> list[Array]:
     ):
         return jaxprs.evaluate(program.jaxpr, *args)  # Eagerly these are plain Python.
     return launch.load(program, args)(args)
+
+
+def _derived(program: Program, key: Hashable, build: Callable[[], T]) -> T:
+    """What a rule makes of a program. It is built once for each kind of runner."""
+    with runner.deciding():
+        return program.memo((key, runner.is_orchestrated()), build)
 
 
 def _select(items: Sequence[T], mask: Sequence[bool], keep: bool = True) -> list[T]:
@@ -69,91 +73,13 @@ def _jvp(
             jaxpr, in_place, linear=_turns_linear(program, nonzero_out)
         ), nonzero_out
 
-    derived, nonzero_out = program.memo(("jvp", nonzero), build)
+    derived, nonzero_out = _derived(program, ("jvp", nonzero), build)
     outputs, count = derived(*primals, *_select(tangents, nonzero)), len(program.left_in_place)
     return outputs[:count], _with_zeros(program, nonzero_out, outputs[count:])
 
 
 def _turns_linear(program: Program, nonzero_out: Sequence[bool]) -> bool:
     return program.linear or (any(nonzero_out) and program.reverse_only is not None)
-
-
-class _Halves:
-    """A program cut in two, with residuals from the first half to the second."""
-
-    def __init__(
-        self,
-        program: Program,
-        halves: transforms.Halves,
-        in_place_now: Sequence[bool],
-        home: Location | None,
-        linear: bool,
-    ) -> None:
-        now, later, self.later_outputs, forwarded = halves
-        consts, self._count = program.jaxpr.consts, len(in_place_now)
-        if Trait.TRANSFERS in survey.survey(program.jaxpr).traits:
-            later = _following(later, [f is None for f in forwarded])
-        # A constant that became a residual would be sent again at each call.
-        fixed = {
-            i: jaxprs.trace(functools.partial(list, [consts[f]]), [])
-            for i, f in enumerate(forwarded)
-            if f is not None and f < len(consts)
-        }
-        made = [i for i, f in enumerate(forwarded) if f is None]
-        fixed |= _of_tables(now, {i: k for k, i in enumerate(made, self._count)})
-        kept = [i not in fixed for i in made]
-        if not all(kept):
-            now = jaxprs.without_dead_code(now, [True] * self._count + kept)
-        self._sources = [
-            None if f is None else f - len(consts)
-            for i, f in enumerate(forwarded)
-            if i not in fixed
-        ]
-        self.now = _known_part(program, now, [*in_place_now, *[True] * sum(kept)])
-        in_place_later = _select(program.left_in_place, self.later_outputs)
-        self.later = program.derive(
-            fix_inputs(later, fixed), in_place_later, home=home, linear=linear
-        )
-
-    def run_now(self, args: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        outputs = self.now(*args) if self.now.jaxpr.outvars or self.now.jaxpr.effects else []
-        computed = iter(outputs[self._count :])
-        return outputs[: self._count], [
-            next(computed) if i is None else args[i] for i in self._sources
-        ]
-
-
-def _of_tables(jaxpr: Jaxpr, outputs: dict[int, int]) -> dict[int, Jaxpr]:
-    """A jaxpr for each large output that depends on constants alone, to be hoisted like a table."""
-    if Trait.TABLES not in survey.survey(jaxpr).traits:
-        return {}
-    parts = {
-        i: jaxprs.constant_part(jaxpr, k)
-        for i, k in outputs.items()
-        if avals.nbytes(jaxpr.out_avals[k]) >= avals.TABLE_BYTES
-    }
-    return {i: part for i, part in parts.items() if part is not None}
-
-
-def _known_part(program: Program, jaxpr: Jaxpr, in_place: Sequence[bool]) -> Program:
-    """What can run before the tangents are known. If there are any, `backward` is for them."""
-    if not program.linear:
-        return program.derive(jaxpr, in_place)
-    tag = program.tag and dataclasses.replace(program.tag, backward=None)
-    return program.derive(jaxpr, in_place, tag=tag, linear=False, reverse_only=None)
-
-
-def _following(jaxpr: Jaxpr, residuals: Sequence[bool]) -> Jaxpr:
-    """Let work follow each residual that followed a transfer, as the forward pass did."""
-
-    def follow(*args: Array) -> list[Array]:
-        marked = [
-            transfer_p.bind(x, x, to=None) if is_residual and avals.is_array(x.aval) else x
-            for x, is_residual in zip(args, residuals, strict=False)
-        ]
-        return jaxprs.evaluate(jaxpr, *marked, *args[len(marked) :])
-
-    return jaxprs.trace(follow, jaxpr.in_avals)
 
 
 def _forward_home(program: Program, args: Sequence[Array]) -> Location | None:
@@ -167,41 +93,43 @@ def _forward_home(program: Program, args: Sequence[Array]) -> Location | None:
 def _linearize(
     is_vjp: bool, nonzero: Sequence[bool], *primals: Array, program: Program, **_: object
 ) -> Any:
-    home = _forward_home(program, primals)
+    home, is_eager = _forward_home(program, primals), not traces.is_staging()
 
-    def build() -> _Halves:
-        halves = transforms.linearize(program.jaxpr, nonzero, is_vjp)
-        return _Halves(
-            program, halves, program.left_in_place, home, _turns_linear(program, halves[2])
-        )
+    def build() -> Halves:
+        found = transforms.linearize(residuals.parking_each_trip(program), nonzero, is_vjp)
+        in_place = program.left_in_place, _select(program.left_in_place, found.later_outputs)
+        linear = _turns_linear(program, found.later_outputs)
+        return Halves(program, found, *in_place, home=home, linear=linear, is_eager=is_eager)
 
-    halves = program.memo(("linearize", tuple(nonzero), is_vjp, home), build)
-    outputs, residuals = halves.run_now(primals)
+    halves = _derived(program, ("linearize", tuple(nonzero), is_vjp, home, is_eager), build)
+    outputs, saved = halves.run_now(primals)
 
-    def linear(residuals: Sequence[Array], *tangents: Array) -> list[Array]:
-        results = halves.later(*residuals, *map(transforms.instantiate, _select(tangents, nonzero)))
+    def linear(saved: Sequence[Array], *tangents: Array) -> list[Array]:
+        results = halves.later(*saved, *map(transforms.instantiate, _select(tangents, nonzero)))
         return _with_zeros(program, halves.later_outputs, results)
 
-    return transforms.linearization(outputs, halves.later_outputs, residuals, linear)
+    return transforms.linearization(outputs, halves.later_outputs, saved, linear)
 
 
 def _partial_eval(partial: Any, *tracers: Any, program: Program, **_: object) -> list[Array]:
     unknown = tuple(not t.pval.is_known() for t in tracers)
     known = [t.pval.get_known() for t in _select(tracers, unknown, False)]
     home = _forward_home(program, known) if known else program.home
+    is_eager = not traces.is_staging()
 
-    def build() -> _Halves:
-        halves = transforms.partial_eval(program.jaxpr, unknown)
-        return _Halves(
-            program, halves, _select(program.left_in_place, halves[2], False), home, program.linear
+    def build() -> Halves:
+        found = transforms.partial_eval(residuals.parking_each_trip(program), unknown)
+        in_place = [_select(program.left_in_place, found.later_outputs, f) for f in (False, True)]
+        return Halves(
+            program, found, *in_place, home=home, linear=program.linear, is_eager=is_eager
         )
 
-    halves = program.memo(("partial_eval", unknown, home), build)
-    outputs, residuals = halves.run_now(known)
+    halves = _derived(program, ("partial_eval", unknown, home, is_eager), build)
+    outputs, saved = halves.run_now(known)
     later = transforms.stage_unknown(
         partial,
         placed_p,
-        residuals,
+        saved,
         _select(tracers, unknown),
         halves.later.jaxpr,
         **halves.later.params,
@@ -214,12 +142,14 @@ def _transpose(cotangents: Sequence[Array], *args: Array, program: Program, **_:
 
     def build() -> tuple[Program, Any]:
         jaxpr, tree = transforms.transpose(program.jaxpr, key)
+        if Trait.TRANSFERS in survey.survey(jaxpr).traits:
+            jaxpr = replay.just_in_time(jaxpr, transforms.cotangent_positions(key))
         tag = program.tag and program.tag.transposed()
         return program.derive(
             jaxpr, [False] * len(jaxpr.outvars), tag=tag, linear=False, reverse_only=None
         ), tree
 
-    transposed, tree = program.memo(("transpose", key), build)
+    transposed, tree = _derived(program, ("transpose", key), build)
     return transforms.accumulate(args, tree, transposed(*operands))
 
 
@@ -232,7 +162,7 @@ def _batch(
         jaxpr, out_dims = transforms.batch(program.jaxpr, axis, dims)
         return program.derive(jaxpr, program.left_in_place), out_dims
 
-    batched, out_dims = program.memo(("batch", axis, tuple(dims)), build)
+    batched, out_dims = _derived(program, ("batch", axis, tuple(dims)), build)
     return batched(*args), out_dims
 
 
@@ -257,16 +187,24 @@ def _split_checkpoint(*args: Any) -> tuple[Any, ...]:
     *policy_and_flags, eqn = args
     program = eqn.params["program"]
     with jax.enable_x64(program.x64):
-        known, staged, unknown, made, residuals = transforms.checkpoint_call(
+        known, staged, unknown, made, saved = transforms.checkpoint_call(
             eqn, program.jaxpr, *policy_and_flags
         )
-    in_place = _select(program.left_in_place, unknown, False)
-    in_place += [True] * (len(known.outvars) - len(in_place))
-    known = _rebound(known, program, lambda j: _known_part(program, j, in_place))
-    staged = _rebound(
-        staged, program, lambda j: program.derive(j, _select(program.left_in_place, made))
-    )
-    return known, staged, unknown, made, residuals
+    in_place, tag = _select(program.left_in_place, unknown, False), program.tag
+    count = len(known.outvars) - len(in_place)
+
+    def first(jaxpr: Jaxpr) -> Program:
+        if tag and tag.residuals and count:
+            jaxpr = residuals.parking_outputs(jaxpr, count, tag)
+        return known_part(program, jaxpr, [*in_place, *[True] * count])
+
+    def second(jaxpr: Jaxpr) -> Program:
+        if tag and tag.residuals and count:
+            parked = [residuals.can_park(aval) for aval in jaxpr.in_avals[:count]]
+            jaxpr = residuals.mapping_inputs(jaxpr, parked, lambda x: residuals.unpark(x, tag))
+        return program.derive(jaxpr, _select(program.left_in_place, made))
+
+    return _rebound(known, program, first), _rebound(staged, program, second), unknown, made, saved
 
 
 def _checkify(*args: Any, program: Program, **_: object) -> Any:
@@ -294,7 +232,7 @@ def _discharge(
             jaxprs.without_refs(program.jaxpr), [*program.left_in_place, *[False] * sum(refs)]
         )
 
-    outputs = program.memo("discharge", build)(*args)
+    outputs = _derived(program, "discharge", build)(*args)
     return _merge(refs, [None] * len(refs), outputs[count:]), outputs[:count]
 
 
@@ -304,7 +242,7 @@ def _lower_types(*args: Array, program: Program, **_: object) -> list[Array]:
     def build() -> Program:
         return program.derive(transforms.lower_high_types(program.jaxpr), program.left_in_place)
 
-    return program.memo("low", build)(*args)
+    return _derived(program, "low", build)(*args)
 
 
 placed_p.def_impl(_impl)

@@ -154,9 +154,13 @@ class _Scope(traces.Trace):
         merge.watch(self.parent_trace)
         with self._outside():
             types = tuple(map(jax.typeof, args))
-            return primitive.bind_with_trace(
+            results = primitive.bind_with_trace(
                 self.parent_trace, args, types, dict(params, subfuns=placed)
             )
+        if len(funs) > 1 and tag.is_total:
+            results = list(results)
+            merge.note_custom_call(results)
+        return results
 
     def process_custom_jvp_call(
         self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
