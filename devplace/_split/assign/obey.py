@@ -1,8 +1,12 @@
 """Annotations: place the nodes that a tag names. The innermost tag that applies wins."""
 
+from collections import defaultdict
+
+from devplace._compat.types import Eqn
 from devplace._core import support
+from devplace._core.sites import Site
 from devplace._core.tags import UNSUPPORTED, Tag
-from devplace._split.graph import Graph, Node, Op, Reason, Send, each_node
+from devplace._split.graph import Graph, Node, Op, Reason, Send, each_node, walk
 from devplace._split.policy import Policy
 
 
@@ -24,16 +28,27 @@ def _applies(tag: Tag, node: Node) -> bool:
 def move_unsupported(graph: Graph, policy: Policy) -> Graph:
     """Obey `only="unsupported"`. This comes later, as it depends on where a node would run."""
 
-    def move(node: Node) -> Node:
+    def asking(node: Node) -> list[Tag]:
         inner = node.tags[node.tags.index(node.obeyed) + 1 :] if node.obeyed else node.tags
-        for tag in inner if isinstance(node, Op) else ():
-            if UNSUPPORTED in (tag.only or ()) and not all(
-                support.can_run(eqn, node.site) for eqn in node.contents.unportable
-            ):
+        return [tag for tag in inner if UNSUPPORTED in (tag.only or ())]
+
+    # Each backend is first asked about all of its operations at once, and remembers its answers.
+    waiting: dict[Site, list[Eqn]] = defaultdict(list)
+    for node in walk(graph.nodes):
+        if isinstance(node, Op) and asking(node):
+            waiting[node.site] += support.operations([node.eqn])
+    doubted = {site for site, eqns in waiting.items() if support.unsupported(eqns, site)}
+
+    def move(node: Node) -> Node:
+        if not isinstance(node, Op) or node.site not in doubted:
+            return node
+        eqns = list(support.operations([node.eqn]))
+        for tag in asking(node):
+            if support.unsupported(eqns, node.site):
                 node = _placed(node, tag, policy)
         return node
 
-    return each_node(graph, move)
+    return each_node(graph, move) if doubted else graph
 
 
 def _placed(node: Node, tag: Tag, policy: Policy) -> Node:
