@@ -1,11 +1,17 @@
 import csv
 import json
+import os
+import subprocess
+import sys
 
+import numpy as np
 import pytest
+from support import TESTS
 
-from devplace._cli import bench, demo, measure, workloads
+from devplace._cli import bench, demo, measure, plot, results, workloads
 from devplace._cli.main import main
 from devplace._report.display import is_stand_in
+from devplace._report.timing import Timing, interleaved
 
 
 def test_devices(capsys):
@@ -48,16 +54,98 @@ def test_several_shapes(words):
         (["--shape", "2.5x4"], "cannot read"),
         (["--shape", ""], "cannot read"),
         (["--shape", "100000x1000x1000"], "Choose a smaller"),
+        (["--shape", "9" * 400], "Choose a smaller"),
+        (["--shape", "9" * 5000 + "x2"], "Choose a smaller"),
+        (["--shape", "x".join(["9" * 15] * 30)], "Choose a smaller"),
+        (["--shape", "x".join("1" * 70)], "over 30 dimensions"),
+        (["--json", "~nosuchuser/x.json"], "cannot write"),
+        (["--json", "loop"], "cannot write"),
+        (["--csv", "dangling"], "cannot write"),
+        (["--csv", "n" * 5000], "cannot write"),
+        (["--csv", "no/\x1b[2J\n"], "no/\\x1b[2J"),
         (["--op", "svdd"], "Did you mean svd"),
         (["--dtype", "int8"], "float32, float64"),
         (["--json", "no/such/folder.json"], "cannot write"),
         (["--plot", "plot.txt"], ".png"),
     ],
 )
-def test_bad_input_is_refused_before_anything_runs(arguments, text, capsys, xla):
+def test_bad_input_is_refused_before_anything_runs(arguments, text, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(bench, "_sweep", None)
+    os.symlink("loop", "loop")
+    os.symlink("no/such/file", "dangling")
     assert main(["bench", *arguments]) == 2
-    assert text in " ".join(capsys.readouterr().err.split())
-    assert xla.modules == []
+    (line,) = capsys.readouterr().err.splitlines()
+    assert text in line and len(line) < 300
+
+
+@pytest.mark.parametrize("arguments", [["bnech"], ["bench", "--seconds", "2s"], ["demo", "-\x1b"]])
+def test_what_argparse_refuses_takes_one_line_too(arguments, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "--help" in line and line.isprintable()
+
+
+def test_a_closed_pipe_is_quiet():
+    read, write = os.pipe()
+    os.close(read)
+    command = [sys.executable, "-m", "devplace", "--help"]
+    done = subprocess.run(
+        command, stdout=write, stderr=subprocess.PIPE, cwd=TESTS.parent, timeout=100
+    )
+    os.close(write)
+    assert done.stderr == b"" and done.returncode in (0, 141)
+
+
+def row(shape=(2, 2), operation="svd", **samples):
+    timings = {name: Timing(1.0, tuple(map(float, times))) for name, times in samples.items()}
+    return measure.Result(measure.Case(operation, shape, "float32", "value"), timings, {"": ""})
+
+
+def test_equal_rivals_on_a_busy_machine_almost_never_give_a_winner():
+    rng = np.random.default_rng(0)
+
+    def busy(count):
+        return (
+            1
+            + rng.normal(0, 0.02, count)
+            + 50 * rng.exponential(size=count) * (rng.random(count) < 0.5)
+        )
+
+    winners = [row(accelerator=busy(n), placed=busy(n)).winner for n in (6, 12, 48) * 300]
+    assert sum(winner in measure.VARIANTS for winner in winners) <= 3
+
+
+def test_the_verdicts():
+    quiet = np.linspace(1, 1.04, 12)
+    rows = [
+        row(accelerator=3 * quiet, placed=quiet, cpu=quiet / 9),
+        row(accelerator=quiet * 1.01, placed=quiet),
+        row(accelerator=[1] * 5 + [26] * 7, placed=[1] * 7 + [26] * 5),
+        row(accelerator=[1] * 3, placed=[9] * 3),
+        row(accelerator=3 * quiet, placed=quiet, compute_on=[0.5] * 5 + [9] * 7),
+    ]
+    assert [r.winner for r in rows] == ["placed", "tie: placed, accelerator", None, None, None]
+    for r in rows:
+        r.failures.update(dict.fromkeys(set(measure.VARIANTS) - set(r.timings), "not timed"))
+    table = results.as_table(rows)
+    assert "placed 2.9-3.1x" in table and table.count("too noisy to call") == 3
+    assert max(map(len, table.splitlines())) <= 80
+
+
+def test_sampling_stops_once_it_is_settled():
+    (timing,) = interleaved({0: int}, 100, 6, lambda t: len(t[0].samples) > 20).values()
+    assert len(timing.samples) == 24
+
+
+def test_the_plot_keeps_the_order_of_shapes_and_joins_no_points():
+    quiet, shapes = np.linspace(1, 1.04, 12), [(9, 3, 3), (1, 8, 8), (4, 2, 2)]
+    rows = [row(s, op, accelerator=3 * quiet, placed=quiet) for op in "ab" for s in shapes]
+    for axes in plot.figure(rows).axes:
+        assert [t.get_text() for t in axes.get_xticklabels()] == ["9x3x3", "1x8x8", "4x2x2"]
+        assert [len(bar.lines[0].get_xdata()) for bar in axes.containers if bar.has_yerr] == [1] * 3
+        assert list(axes.get_yticks()) == [0.5, 1, 2]
 
 
 def test_bench_writes_every_output_and_a_failure_is_a_row(tmp_path, capsys):

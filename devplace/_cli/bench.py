@@ -2,24 +2,26 @@
 
 import argparse
 import difflib
+import functools
 import math
 import os
 import pathlib
 import re
+import stat
 import sys
 import unicodedata
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from devplace._cli import machine, results
+from devplace._cli import machine, plot, results
 from devplace._cli.accelerator import ensure_accelerator
 from devplace._cli.measure import VARIANTS, Case, Result, measure
 from devplace._cli.workloads import WORKLOADS, Shape
 from devplace._core import sites, targets
-from devplace._format.words import short_bytes
+from devplace._format.words import short_bytes, shortened
 from devplace._report import display
 
 SHAPES = [(256, 8, 8), (8, 48, 48), (1, 160, 160)]
+_MOST_DIMENSIONS = 30
 _BYTES_PER_ELEMENT = 200
 """Five variants' inputs and results, a gradient's temporaries, and the float64 reference."""
 
@@ -29,10 +31,8 @@ class UsageError(Exception):
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    many: dict[str, Any] = {"nargs": "+", "action": "extend"}
-    parser.add_argument(
-        "--op", "--ops", **many, help=f"any of {', '.join(WORKLOADS)} (default: all)"
-    )
+    add_list = functools.partial(parser.add_argument, nargs="+", action="extend")
+    add_list("--op", "--ops", help=f"any of {', '.join(WORKLOADS)} (default: all)")
     parser.add_argument(
         "--shape",
         "--shapes",
@@ -41,10 +41,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="batch and matrix size, such as 4096x7x64"
         f" (default: {' '.join(map(results.shape_text, SHAPES))})",
     )
-    parser.add_argument("--dtype", "--dtypes", **many, help="float32 (default), float64, or both")
-    parser.add_argument("--mode", "--modes", **many, help="value, grad, or both (default)")
+    add_list("--dtype", "--dtypes", help="float32 (default), float64, or both")
+    add_list("--mode", "--modes", help="value, grad, or both (default)")
     parser.add_argument(
-        "--seconds", type=float, default=0.1, help="time to spend timing each row (default: 0.1)"
+        "--seconds",
+        type=float,
+        default=1.0,
+        help="the most time to spend settling a row (default: 1)",
     )
     for flag, what in (
         ("json", "the results as JSON"),
@@ -53,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         parser.add_argument(
             f"--{flag}",
-            type=lambda text: pathlib.Path(text).expanduser(),
+            type=lambda text: pathlib.Path(os.path.expanduser(text)),
             metavar="FILE",
             help=f"write {what}",
         )
@@ -76,15 +79,21 @@ def parse_shapes(words: Sequence[str]) -> list[Shape]:
         ]
     shapes = []
     for item in filter(None, items):
-        if not re.fullmatch(r"\d+(_\d+)*(x\d+(_\d+)*)*", item) or 0 in map(int, item.split("x")):
+        if not re.fullmatch(r"\d+(_\d+)*(x\d+(_\d+)*)*", item):
             break
-        sizes = tuple(map(int, item.split("x")))
+        if item.count("x") >= _MOST_DIMENSIONS or re.search(r"[\d_]{16}", item):
+            raise UsageError(
+                f"the shape {shortened(item, 30)} has over {_MOST_DIMENSIONS} dimensions,"
+                " or a size that no memory holds. Choose a smaller shape."
+            )
+        if 0 in (sizes := tuple(map(int, item.split("x")))):
+            break
         shapes.append(sizes * 2 if len(sizes) == 1 else sizes)
     else:
         if shapes:
             return shapes
     raise UsageError(
-        f"cannot read the shape {typed!r}. Write positive sizes as BATCHxROWSxCOLUMNS, such as"
+        f"cannot read the shape {shortened(typed, 60)!r}. Write positive sizes as BATCHxROWSxCOLUMNS, such as"
         " 4096x7x64."
     )
 
@@ -131,22 +140,26 @@ def _check_memory(cases: Sequence[Case]) -> None:
             if limit and need > limit:
                 raise UsageError(
                     f"{case.operation} at {results.shape_text(case.shape)} needs about"
-                    f" {short_bytes(need)}, but {site.name} has {short_bytes(limit)}."
+                    f" {short_bytes(min(need, 10**300))}, but {site.name} has {short_bytes(limit)}."
                     " Choose a smaller shape."
                 )
 
 
+def _is_writable(path: pathlib.Path) -> bool:
+    try:
+        return not stat.S_ISDIR(path.stat().st_mode) and os.access(path, os.W_OK)
+    except FileNotFoundError:
+        return str(path) != "-" and os.access(os.path.dirname(os.path.realpath(path)), os.W_OK)
+    except OSError:  # Such as a loop of links, or too long a name.
+        return False
+
+
 def _check_outputs(options: argparse.Namespace) -> None:
     paths = [path for path in (options.json, options.csv, options.plot) if path]
-    if len({path.resolve() for path in paths}) < len(paths):
+    if len(set(map(os.path.realpath, paths))) < len(paths):
         raise UsageError("--json, --csv and --plot each need a file of their own.")
     for path in paths:
-        if (
-            path.is_dir()
-            or str(path) == "-"
-            or not os.access(path if path.exists() else path.parent, os.W_OK)
-            or not path.parent.is_dir()
-        ):
+        if not _is_writable(path):
             raise UsageError(
                 f"cannot write {path}. Give a file in a folder that exists and is writable."
             )
@@ -195,8 +208,10 @@ def run(options: argparse.Namespace) -> int:
     except KeyboardInterrupt:
         print(f"\nInterrupted after {len(done)} of {len(cases)} rows.", file=sys.stderr)
         save()
-    if done:
-        print(results.as_table(done))
-        if options.plot:
-            results.figure(done).savefig(options.plot)
+    try:
+        if done:
+            print(results.as_table(done))
+    finally:  # A closed pipe must not lose the plot.
+        if done and options.plot:
+            display.save_figure(plot.figure(done), options.plot)
     return 0 if len(done) == len(cases) else 130

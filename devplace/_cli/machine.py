@@ -3,7 +3,6 @@
 import os
 import pathlib
 import platform
-from typing import Any
 
 import jax
 
@@ -40,7 +39,7 @@ def memory_of(device: jax.Device) -> int | None:
     return min(total, int(container)) if container.isdigit() else total
 
 
-def facts() -> dict[str, Any]:
+def facts() -> dict[str, str | bool]:
     """The hardware and versions that belong with any measurement."""
     return {
         "accelerator": "stand-in (a second CPU client)"

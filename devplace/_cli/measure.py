@@ -5,18 +5,21 @@ import functools
 import re
 import textwrap
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import devplace
-from devplace._cli.workloads import WORKLOADS, Shape, Workload, loss
+from devplace._cli.workloads import WORKLOADS, Operation, Shape, Workload, loss
 from devplace._compat import lowering
-from devplace._report.timing import Timing, interleaved
+from devplace._compat.types import Array
+from devplace._report.timing import FEWEST_TO_COMPARE, Ratio, Timing, interleaved, ratio
 
 VARIANTS = ("accelerator", "cpu", "placed", "pure_callback", "compute_on")
+TOO_NOISY = "too noisy to call"
 _TOLERANCE = {"float32": 2e-2, "float64": 1e-5}
 
 
@@ -28,6 +31,29 @@ class Case:
     mode: str
 
 
+class Verdict(NamedTuple):
+    """Which way is fastest for a program on the accelerator."""
+
+    kind: str
+    """One of "win", "tie", `TOO_NOISY`, or "no rival" if at most one way ran."""
+    leaders: list[str]
+    lead: Ratio | None = None
+    """The next way's time over the fastest's."""
+
+
+def judge(timings: Mapping[str, Timing]) -> Verdict:
+    """All on the CPU is not a rival: it is what placing would cost if transfers were free."""
+    rivals = sorted(timings.keys() - {"cpu"}, key=lambda name: (timings[name].median, name))
+    if len(rivals) < 2:
+        return Verdict("no rival", rivals)
+    leads = [ratio(timings[name], timings[rivals[0]]) for name in rivals[1:]]
+    closest = Ratio(*map(min, zip(*leads, strict=True)))
+    if not all(lead.is_settled for lead in leads):
+        return Verdict(TOO_NOISY, [], closest)
+    tied = [name for name, lead in zip(rivals[1:], leads, strict=True) if not lead.is_slower]
+    return Verdict("tie" if tied else "win", [rivals[0], *tied[:1]], closest)
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
     case: Case
@@ -36,21 +62,22 @@ class Result:
 
     @property
     def winner(self) -> str | None:
-        """The fastest way for a program on the accelerator; "tie" if within the spread of the next.
+        """The fastest way, "tie: one, other", or None if that cannot be told."""
+        kind, leaders, _ = judge(self.timings)
+        return f"tie: {', '.join(leaders)}" if kind == "tie" else next(iter(leaders), None)
 
-        All on the CPU is not a rival: it is what placing would cost if transfers were free.
-        """
-        rivals = sorted((t.median, name) for name, t in self.timings.items() if name != "cpu")
-        if len(rivals) < 2:
-            return rivals[0][1] if rivals else None
-        (best, name), (second, other) = rivals[:2]
-        noise = max(0.05, self.timings[name].spread + self.timings[other].spread)
-        return name if second > best * (1 + noise) else f"tie: {name}, {other}"
+
+def _is_settled(earlier: Mapping[str, Timing], timings: Mapping[str, Timing]) -> bool:
+    """Whether the winner is known, and the gain from placing, which the plot shows."""
+    known = {**earlier, **timings}
+    pair = [timings[name] for name in ("accelerator", "placed") if name in timings]
+    return judge(known).kind != TOO_NOISY and (len(pair) < 2 or ratio(*pair).is_settled)
 
 
 def measure(case: Case, budget: float) -> Result:
     """Whatever uses NumPy comes last, since its BLAS threads spin afterwards and slow the rest."""
-    workload, timings, failures, results = WORKLOADS[case.operation], {}, {}, {}
+    workload, failures, results = WORKLOADS[case.operation], {}, {}
+    timings: dict[str, Timing] = {}
     with jax.enable_x64(case.dtype == "float64"):
         data = workload.make(case.shape, case.dtype)
         for group in ([v for v in VARIANTS if v != "pure_callback"], ["pure_callback"]):
@@ -58,7 +85,9 @@ def measure(case: Case, budget: float) -> Result:
             for variant in group:
                 try:
                     fun = jitted(variant, workload, case.mode)
-                    x: Any = devplace.transfer(data, "cpu" if variant == "cpu" else "default")
+                    x = jnp.asarray(
+                        devplace.transfer(data, "cpu" if variant == "cpu" else "default")
+                    )
                     call, start = functools.partial(fun, x), time.perf_counter()
                     if would_abort(variant, fun, x):
                         failures[variant] = "compute_on cannot call LAPACK on CUDA: XLA aborts"
@@ -67,7 +96,9 @@ def measure(case: Case, budget: float) -> Result:
                     calls[variant], firsts[variant] = call, time.perf_counter() - start
                 except Exception as failure:
                     failures[variant] = reason(failure)
-            for name, timing in interleaved(calls, budget * len(group) / len(VARIANTS)).items():
+            share = budget * len(group) / len(VARIANTS)
+            is_settled = functools.partial(_is_settled, timings)
+            for name, timing in interleaved(calls, share, FEWEST_TO_COMPARE, is_settled).items():
                 timings[name] = dataclasses.replace(timing, first=firsts[name])
         is_right = (_value_check if case.mode == "value" else _gradient_check)(workload, data)
         for variant, result in results.items():
@@ -77,9 +108,9 @@ def measure(case: Case, budget: float) -> Result:
     return Result(case, timings, failures)
 
 
-def jitted(variant: str, workload: Workload, mode: str) -> Callable[..., Any]:
+def jitted(variant: str, workload: Workload, mode: str) -> Callable[[Array], object]:
     """The function of one array that is timed for a variant."""
-    wrappers: dict[str, Callable[[Any], Any]] = {
+    wrappers: dict[str, Callable[[Operation], Operation]] = {
         "placed": devplace.on("cpu"),
         "pure_callback": functools.partial(_by_callback, workload),
         "compute_on": lowering.compute_on_host,
@@ -89,20 +120,22 @@ def jitted(variant: str, workload: Workload, mode: str) -> Callable[..., Any]:
     return devplace.jit(fun) if variant == "placed" else jax.jit(fun)
 
 
-def would_abort(variant: str, fun: Any, x: jax.Array | jax.ShapeDtypeStruct) -> bool:
+def would_abort(
+    variant: str, fun: Callable[[Array], object], x: Array | jax.ShapeDtypeStruct
+) -> bool:
     """Whether compiling a variant for the device of `x` would end the process.
 
     A GPU's plugin compiles the host's part of a `compute_on` program too, but has no LAPACK. It
     fails a C++ check, which Python cannot catch.
     """
     on_gpu = x.sharding is not None and any(d.platform == "gpu" for d in x.sharding.device_set)
-    return variant == "compute_on" and on_gpu and "@lapack_" in fun.lower(x).as_text()
+    return variant == "compute_on" and on_gpu and "@lapack_" in jax.jit(fun).lower(x).as_text()
 
 
-def _by_callback(workload: Workload, operation: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _by_callback(workload: Workload, operation: Operation) -> Operation:
     """NumPy in the callback, since JAX there can deadlock."""
 
-    def call(x: jax.Array) -> Any:
+    def call(x: Array) -> object:
         types = jax.tree.leaves(jax.eval_shape(operation, x))
 
         def on_host(x: jax.Array) -> list[np.ndarray]:
@@ -114,20 +147,20 @@ def _by_callback(workload: Workload, operation: Callable[[Any], Any]) -> Callabl
     return call
 
 
-def _value_check(workload: Workload, data: np.ndarray) -> Callable[[Any, float], bool]:
+def _value_check(workload: Workload, data: np.ndarray) -> Callable[[object, float], bool]:
     want = workload.program(workload.in_numpy, np)(data.astype(np.float64))
     return lambda got, tolerance: all(
         np.linalg.norm((np.asarray(g) - w).ravel()) <= tolerance * np.linalg.norm(w.ravel())
-        for g, w in zip(got, want, strict=True)
+        for g, w in zip(jax.tree.leaves(got), want, strict=True)
     )
 
 
-def _gradient_check(workload: Workload, data: np.ndarray) -> Callable[[Any, float], bool]:
+def _gradient_check(workload: Workload, data: np.ndarray) -> Callable[[object, float], bool]:
     """Against central differences of NumPy's result, along the gradient plus a random direction."""
     program, x = workload.program(workload.in_numpy, np), data.astype(np.float64)
     noise = np.random.default_rng(1).normal(size=x.shape)
 
-    def check(got: Any, tolerance: float) -> bool:
+    def check(got: object, tolerance: float) -> bool:
         gradient = np.asarray(got, np.float64)
         size = np.linalg.norm(gradient.ravel())
         step = gradient / (size or 1) + 0.5 * noise / np.linalg.norm(noise.ravel())

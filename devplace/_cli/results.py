@@ -3,16 +3,14 @@
 import csv
 import io
 import json
-import math
 import pathlib
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 from devplace._cli import machine
-from devplace._cli.measure import VARIANTS, Result
-from devplace._core.survey import Trait
-from devplace._format.plans import COLOURS
+from devplace._cli.measure import TOO_NOISY, VARIANTS, Result, judge
+from devplace._format.plans import Data
+from devplace._format.words import plural
 from devplace._report import display
 
 VERSION = 1
@@ -29,12 +27,12 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _verdict(result: Result) -> str:
-    winner, timings = result.winner or "-", result.timings
-    if winner not in timings:
-        return "=".join(_SHORT.get(name, name) for name in winner.split(": ")[-1].split(", "))
-    rivals = [t.median for name, t in timings.items() if name not in (winner, "cpu")]
-    lead = f" {min(rivals) / timings[winner].median:.1f}x" if rivals else ""
-    return _SHORT.get(winner, winner) + lead
+    kind, leaders, lead = judge(result.timings)
+    names = "=".join(_SHORT.get(name, name) for name in leaders)
+    if kind == "win" and lead:
+        digits = 0 if lead.low >= 10 else 1 if lead.low >= 1.1 else 2
+        return f"{names} {lead.low:.{digits}f}-{lead.high:.{digits}f}x"
+    return kind if kind == TOO_NOISY else names or "-"
 
 
 def as_table(results: Sequence[Result]) -> str:
@@ -61,10 +59,13 @@ def as_table(results: Sequence[Result]) -> str:
         display.paragraph(
             "accel and cpu run wholly there. placed (devplace), pure_cb (pure_callback) and comp_on"
             " (compute_on) start and end on the accelerator, transfers included. The winner is the"
-            " fastest but for cpu, with its lead over the next; = is a tie. +/- is the row's widest"
-            " spread."
+            " fastest but for cpu, with a confidence interval for its lead over the next; = is a"
+            " tie. +/- is the row's widest spread."
         )
     )
+    if noisy := sum(judge(result.timings).kind == TOO_NOISY for result in results):
+        advice = "Raise --seconds, or run it while the machine is idle."
+        parts.append(display.paragraph(f"{plural(noisy, 'row')} had no clear winner. {advice}"))
     parts += [
         "\n".join(display.paragraph(f"{mark} {reason}") for reason, mark in notes.items())
     ] * bool(notes)
@@ -72,9 +73,10 @@ def as_table(results: Sequence[Result]) -> str:
     return "\n\n".join(parts)
 
 
-def _records(results: Sequence[Result]) -> list[dict[str, Any]]:
+def _records(results: Sequence[Result]) -> list[Data]:
     records = []
     for result in results:
+        verdict = judge(result.timings)
         for variant in VARIANTS:
             case, timing = result.case, result.timings.get(variant)
             records.append(
@@ -90,6 +92,11 @@ def _records(results: Sequence[Result]) -> list[dict[str, Any]]:
                     "samples": timing and len(timing.samples),
                     "failure": result.failures.get(variant),
                     "winner": result.winner,
+                    "verdict": verdict.kind,
+                    "low_seconds": timing and timing.interval[0],
+                    "high_seconds": timing and timing.interval[1],
+                    "lead_low": verdict.lead and verdict.lead.low,
+                    "lead_high": verdict.lead and verdict.lead.high,
                 }
             )
     return records
@@ -122,62 +129,3 @@ def write(path: pathlib.Path, text: str) -> None:
     draft = path.with_name(f".{path.name}.draft")
     draft.write_text(text, encoding="utf-8")
     draft.replace(path)
-
-
-def figure(results: Sequence[Result]) -> Any:
-    """For each operation, the gain from placing it at each shape. The crossover is at 1."""
-    from matplotlib import ticker
-
-    panels: dict[str, list[Result]] = defaultdict(list)
-    for result in results:
-        panels[result.case.operation].append(result)
-    series = list(dict.fromkeys((r.case.mode, r.case.dtype) for r in results))
-    columns = min(len(panels), 5)
-    rows = math.ceil(len(panels) / columns)
-    picture = display.new_figure(max(2.3 * columns, 7), 1.2 + 2.5 * rows)
-    grid = picture.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-    extent, lines = 4.0, {}
-    for axes, (operation, found) in zip(grid, panels.items(), strict=False):
-        shapes = sorted({r.case.shape for r in found}, key=lambda shape: shape[::-1])
-        for colour, key in zip(COLOURS, series, strict=False):
-            points = sorted(
-                (
-                    shapes.index(r.case.shape),
-                    r.timings["accelerator"].median / r.timings["placed"].median,
-                )
-                for r in found
-                if (r.case.mode, r.case.dtype) == key
-                and {"accelerator", "placed"} <= r.timings.keys()
-            )
-            if points:
-                (lines[", ".join(key)],) = axes.plot(*zip(*points, strict=True), "o-", color=colour)
-                extent = max(extent, *(1.5 * max(gain, 1 / gain) for _, gain in points))
-        if not axes.lines:
-            placed = any(Trait.PLACED in r.timings for r in found)
-            axes.text(
-                0.5,
-                0.75,
-                "runs only\nwhen placed" if placed else "does not run",
-                ha="center",
-                va="center",
-                transform=axes.transAxes,
-            )
-        axes.set_xticks(
-            range(len(shapes)), map(shape_text, shapes), rotation=30, ha="right", size=8
-        )
-        axes.set(title=operation, xlim=(-0.5, len(shapes) - 0.5))
-    for axes in grid:
-        axes.set_yscale("log", base=2)
-        axes.set(ylim=(1 / extent, extent), visible=bool(axes.get_title()))
-        axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}x"))
-        axes.axhspan(1, extent, color=COLOURS[2], alpha=0.1, linewidth=0)
-        axes.axhline(1, color="black", linewidth=0.8)
-    picture.supylabel("speed-up from placing")
-    picture.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
-    about = (
-        "STAND-IN accelerator: overhead only, nothing about a GPU"
-        if display.is_stand_in()
-        else machine.facts()["accelerator"]
-    )
-    picture.suptitle(f"In the green, the CPU wins, transfers included\n{about}")
-    return picture

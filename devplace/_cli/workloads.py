@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,18 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
+from devplace._compat.types import AnyArray, Array
+
 Shape = tuple[int, ...]
+
+Operation = Callable[..., object]
+"""Takes one array, of JAX or of NumPy, and gives a pytree of them."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    in_jax: Callable[[Any], Any]
-    in_numpy: Callable[[Any], Any]
+    in_jax: Operation
+    in_numpy: Operation
     operand: str = "square"
     """One of "rectangular", "square", "symmetric" (positive definite too), or "sequence"."""
     unordered: bool = False
@@ -39,10 +44,12 @@ class Workload:
         v = v if self.operand == "rectangular" else u
         return ((u * np.linspace(1, 2, rank)) @ v.swapaxes(-1, -2)).astype(dtype)
 
-    def program(self, operation: Callable[[Any], Any], xp: Any = jnp) -> Callable[[Any], list[Any]]:
+    def program(
+        self, operation: Operation, xp: ModuleType = jnp
+    ) -> Callable[[AnyArray], list[Array]]:
         """The operation between two cheap steps at home. Squares hide a decomposition's signs."""
 
-        def run(x: Any) -> list[Any]:
+        def run(x: AnyArray) -> list[Array]:
             x = (x + x.swapaxes(-1, -2)) / 2 if self.operand == "symmetric" else x * 1.0
             squares = [(y * y.conj()).real for y in jax.tree.leaves(operation(x))]
             return [xp.sort(y, axis=-1) for y in squares] if self.unordered else squares
@@ -50,7 +57,7 @@ class Workload:
         return run
 
 
-def loss(outputs: list[Any], xp: Any = jnp) -> Any:
+def loss(outputs: list[Array], xp: ModuleType = jnp) -> float:
     """Uneven weights, since the squares of an orthogonal matrix have a constant sum."""
     return sum(
         (y * (1 + xp.arange(y.size, dtype=y.dtype).reshape(y.shape) % 7)).sum() for y in outputs
@@ -66,7 +73,7 @@ def _recurrence_in_python(xs: np.ndarray) -> np.ndarray:
     return np.array(list(steps)[1:], xs.dtype)
 
 
-def _solve(xp: Any) -> Callable[[Any], Any]:
+def _solve(xp: ModuleType) -> Operation:
     return lambda a: xp.linalg.solve(a, xp.ones((*a.shape[:-1], 1), a.dtype))
 
 

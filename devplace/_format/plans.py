@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from devplace._core.text import printable
 from devplace._format.words import WIDTH, plural, short_bytes, short_lines
 
 Data = dict[str, Any]
@@ -28,7 +29,7 @@ def _headline(plan: Data) -> str:
     transfers = plural(sum(len(row["types"]) for row in hops), "transfer")
     segments = plural(sum(row["kind"] == "segment" for row in rows), "segment")
     moved = f" ({short_bytes(sum(row['nbytes'] for row in hops))})" if hops else ""
-    return f"{plan['name']}: {segments}, {transfers}{moved}, home {plan['home']}"
+    return printable(f"{plan['name']}: {segments}, {transfers}{moved}, home {plan['home']}")
 
 
 def outline(rows: Sequence[Data], depth: int = 0) -> Iterator[tuple[int, str, str, Data]]:
@@ -48,13 +49,19 @@ def outline(rows: Sequence[Data], depth: int = 0) -> Iterator[tuple[int, str, st
         for i, body in enumerate(row.get("bodies", ())):
             trips = row.get("trips")
             loop = "while true:" if trips is None else f"{trips:,} times:"
-            yield depth, loop if kind == "loop" else f"in case {i}:", "", row
+            yield depth, loop if kind == "loop" else _arm(i, len(row["bodies"])), "", row
             yield from outline(body, depth + 1)
+
+
+def _arm(index: int, count: int) -> str:
+    """JAX makes a `cond` a switch of two cases, in which the false one comes first."""
+    return ("if false:", "if true:")[index] if count == 2 else f"in case {index}:"
 
 
 def _sections(plan: Data) -> list[tuple[int, str, str, Data]]:
     once = [(0, "once:", "", {}), *outline(plan["setup"], 1)] if plan["setup"] else []
-    return [*outline(plan["steps"]), *once]
+    lines = [*outline(plan["steps"]), *once]
+    return [(depth, printable(label), printable(text), row) for depth, label, text, row in lines]
 
 
 def _where(row: Data) -> str:
@@ -65,7 +72,10 @@ def _reasons(row: Data) -> list[str]:
     names = defaultdict(list)
     for op in row.get("operations", ()):
         names[short_lines([op["line"]]), op["reason"]].append(op["name"])
-    return [f"{line} {', '.join(dict.fromkeys(ops))}: {why}" for (line, why), ops in names.items()]
+    return [
+        printable(f"{line} {', '.join(dict.fromkeys(ops))}: {why}")
+        for (line, why), ops in names.items()
+    ]
 
 
 def as_text(plan: Data, reasons: bool = False) -> str:

@@ -4,6 +4,8 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable
 
+from devplace._core.text import printable
+
 WIDTH = 80
 
 
@@ -12,7 +14,7 @@ def short_lines(lines: Iterable[str], most: int = 4) -> str:
     files = defaultdict(list)
     for line in lines:
         file, _, number = line.rpartition(":")
-        files[os.path.basename(file)].append(number)
+        files[printable(os.path.basename(file))].append(number)
     return " ".join(
         f"{file}:{','.join(numbers) if len(numbers) <= most else f'{numbers[0]}-{numbers[-1]}'}"
         for file, numbers in files.items()
@@ -25,6 +27,10 @@ def short_bytes(count: float) -> str:
             break
         count /= 1000
     return f"{count:.3g} {unit}"
+
+
+def shortened(text: str, room: int) -> str:
+    return text if len(text) <= room else f"{text[: room - 3]}..."
 
 
 def plural(count: int, noun: str) -> str:

@@ -5,14 +5,19 @@ import html
 import io
 import os
 import textwrap
+import warnings
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
 from devplace._compat import standin
 from devplace._core.errors import error
-from devplace._format.words import WIDTH
+from devplace._core.text import printable
+from devplace._format.words import WIDTH, shortened
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 STAND_IN = (
     "The accelerator is a stand-in, a second CPU: these times show overhead only, and say nothing"
@@ -25,7 +30,7 @@ def is_stand_in() -> bool:
 
 
 def paragraph(text: str) -> str:
-    return textwrap.fill(text, WIDTH, break_on_hyphens=False, break_long_words=False)
+    return textwrap.fill(printable(text), WIDTH, break_on_hyphens=False, break_long_words=False)
 
 
 def table(
@@ -43,14 +48,15 @@ def table(
     from rich.table import Table
     from rich.text import Text
 
+    rows = [[*map(printable, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     excess = sum(widths) + len(widths) - 1 - WIDTH
     if cut is not None and excess > 0:
         room = max(widths[cut] - excess, 10)
-        rows = [[_shortened(x, room) if i == cut else x for i, x in enumerate(r)] for r in rows]
+        rows = [[shortened(x, room) if i == cut else x for i, x in enumerate(r)] for r in rows]
     gap = int(sum(widths) + 2 * (len(widths) - 1) <= WIDTH)
     grid = Table(
-        box=box.SIMPLE_HEAD,
+        box=box.Box(str(box.SIMPLE_HEAD).replace("\u2500", "-")),  # Any terminal can encode it.
         show_edge=False,
         pad_edge=False,
         padding=(0, gap, 0, 0),
@@ -59,7 +65,10 @@ def table(
     right = set(numeric)
     for i, title in enumerate(header):
         grid.add_column(
-            title, justify="right" if i in right else "left", overflow="fold", no_wrap=i in right
+            Text(title),
+            justify="right" if i in right else "left",
+            overflow="fold",
+            no_wrap=i in right,
         )
     for row in rows:
         grid.add_row(*map(Text, row))
@@ -68,15 +77,11 @@ def table(
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
 
 
-def _shortened(text: str, room: int) -> str:
-    return text if len(text) <= room else f"{text[: room - 3]}..."
-
-
 def preformatted(text: str) -> str:
     return f"<pre>{html.escape(text)}</pre>"
 
 
-def new_figure(width: float, height: float) -> Any:
+def new_figure(width: float, height: float) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -91,8 +96,16 @@ def check_image_path(path: str | os.PathLike[str], other: str = "") -> None:
         )
 
 
-def inline_image(figure: Any, description: str) -> str:
+def save_figure(figure: "Figure", file: str | os.PathLike[str] | io.BytesIO) -> None:
+    kind = "png" if isinstance(file, io.BytesIO) else os.fspath(file)[-3:].lower()
+    with warnings.catch_warnings():
+        # A name in a script that the font lacks is drawn as boxes, and the table has it whole.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure.savefig(file, format=kind)
+
+
+def inline_image(figure: "Figure", description: str) -> str:
     out = io.BytesIO()
-    figure.savefig(out, format="png")
+    save_figure(figure, out)
     data = base64.b64encode(out.getvalue()).decode()
     return f'<img alt="{html.escape(description)}" src="data:image/png;base64,{data}">'

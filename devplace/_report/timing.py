@@ -1,16 +1,21 @@
 """Timing that waits for results, leaves warm-up out, and gives rivals the same conditions."""
 
 import dataclasses
+import math
 import statistics
 import time
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 
 K = TypeVar("K", bound=Hashable)
 
+FEWEST_TO_COMPARE = 6
+"""The range of fewer samples than this holds their true median less than 95% of the time."""
+
 _SHORTEST_SAMPLE = 1e-3
+_BUSY_SPREAD = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +35,49 @@ class Timing:
         low, _, high = statistics.quantiles(self.samples, method="inclusive")
         return (high - low) / 2 / self.median
 
+    @property
+    def interval(self) -> tuple[float, float]:
+        """Bounds on the true median, whatever the shape of the noise.
 
-def seconds(fun: Callable[[], Any], calls: int = 1) -> float:
+        Each sample is as likely to be above that median as below it, so the bounds are the samples
+        at the ranks where a fair coin's count ends: at 99% confidence, or 95% for a few samples.
+        """
+        ordered, count = sorted(self.samples), len(self.samples)
+        if count < FEWEST_TO_COMPARE:
+            return 0.0, math.inf
+        rank = max(0, math.floor((count - 2.576 * math.sqrt(count) - 1) / 2))
+        # On a busy machine most samples may be delayed, but none is ever too fast.
+        return ordered[0 if self.spread > _BUSY_SPREAD else rank], ordered[-1 - rank]
+
+
+class Ratio(NamedTuple):
+    """How many times as long one call takes as another, with bounds."""
+
+    low: float
+    median: float
+    high: float
+
+    @property
+    def is_slower(self) -> bool:
+        return self.low > 1 and self.median > 1.05
+
+    @property
+    def is_faster(self) -> bool:
+        return self.high < 1 and self.median < 1 / 1.05
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether one call is the faster beyond doubt, or the two are surely within 15%."""
+        return self.is_slower or self.is_faster or (self.low > 1 / 1.15 and self.high < 1.15)
+
+
+def ratio(one: Timing, other: Timing) -> Ratio:
+    (low, high), (other_low, other_high) = one.interval, other.interval
+    most = high / other_low if other_low else math.inf
+    return Ratio(low / other_high, one.median / other.median, most)
+
+
+def seconds(fun: Callable[[], object], calls: int = 1) -> float:
     start = time.perf_counter()
     for _ in range(calls):
         for leaf in jax.tree_util.tree_leaves(fun()):
@@ -41,9 +87,15 @@ def seconds(fun: Callable[[], Any], calls: int = 1) -> float:
 
 
 def interleaved(
-    funs: Mapping[K, Callable[[], Any]], budget: float = 0.3, fewest: int = 3
+    funs: Mapping[K, Callable[[], object]],
+    budget: float = 0.3,
+    fewest: int = 3,
+    is_settled: Callable[[dict[K, Timing]], bool] = lambda _: False,
 ) -> dict[K, Timing]:
-    """Time functions in turns, for about `budget` seconds in all and at least `fewest` rounds."""
+    """Time functions in turns, for at least `fewest` rounds.
+
+    This goes on for about `budget` seconds in all, or until the timings so far are settled.
+    """
     first = {name: seconds(fun) for name, fun in funs.items()}
     # A call is timed in batches if it is too short for the clock and the caches.
     calls = {
@@ -51,13 +103,23 @@ def interleaved(
         for name, fun in funs.items()
     }
     samples: dict[K, list[float]] = {name: [] for name in funs}
+
+    def timings() -> dict[K, Timing]:
+        return {name: Timing(first[name], tuple(samples[name])) for name in funs}
+
     names, rounds, deadline = list(funs), 0, time.perf_counter() + budget
+    # Each look at the samples is a chance to be fooled, so they come ever further apart.
+    next_look = 2 * FEWEST_TO_COMPARE
     while names and (rounds < max(fewest, 2) or time.perf_counter() < deadline):
         turn = rounds % len(names)
         for name in names[turn:] + names[:turn]:
             samples[name].append(seconds(funs[name], calls[name]))
         rounds += 1
-    return {name: Timing(first[name], tuple(samples[name])) for name in funs}
+        if rounds >= max(next_look, fewest):
+            if is_settled(timings()):
+                break
+            next_look = 2 * rounds
+    return timings()
 
 
 def short_time(seconds: float) -> str:
