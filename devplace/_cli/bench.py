@@ -93,8 +93,8 @@ def parse_shapes(words: Sequence[str]) -> list[Shape]:
         if shapes:
             return shapes
     raise UsageError(
-        f"cannot read the shape {shortened(typed, 60)!r}. Write positive sizes as BATCHxROWSxCOLUMNS, such as"
-        " 4096x7x64."
+        f"cannot read the shape {shortened(typed, 60)!r}. Write positive sizes as"
+        " BATCHxROWSxCOLUMNS, such as 4096x7x64."
     )
 
 
