@@ -94,7 +94,7 @@ def local_sites() -> list[Site]:
 
 
 def _explain_missing(target: str, backend: str) -> str:
-    known = [*(site.name for site in local_sites()), "home"]
+    known = [site.name for site in local_sites()]
     message = f"there is no device {target!r}. The targets here are {', '.join(known)} and default."
     if _devices_of(backend):
         return message
