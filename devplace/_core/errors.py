@@ -12,6 +12,7 @@ from types import TracebackType
 
 from devplace._compat import sources
 from devplace._compat.types import SourceInfo
+from devplace._core.text import printable
 
 Line = tuple[str, int]
 
@@ -98,7 +99,8 @@ class Source:
 
 
 def error(message: str, source: Source | None = None) -> PlacementError:
-    failure = PlacementError(f"{source or Source.here()}: {message}")
+    message = "\n".join(map(printable, message.split("\n")))  # It may hold users' names.
+    failure = PlacementError(f"{printable(str(source or Source.here()))}: {message}")
     vars(failure)["reason"] = message
     return failure
 
