@@ -1,9 +1,10 @@
 """For tests of programs that use devplace, on machines without a GPU."""
 
+import numbers
 from typing import Literal
 
 from devplace._compat import standin
-from devplace._core import targets
+from devplace._core import sites, targets
 from devplace._core.errors import error
 from devplace._core.sites import HOME, Site
 from devplace._core.targets import Target
@@ -11,7 +12,7 @@ from devplace._format import words
 from devplace._split.plan import Plan
 from devplace._split.steps import Call, walk
 
-__all__ = ["assert_runs_on", "assert_transfers", "simulate_accelerator"]
+__all__ = ["assert_memory", "assert_runs_on", "assert_transfers", "simulate_accelerator"]
 
 
 def simulate_accelerator(devices: int = 2, like: Literal["cuda", "metal"] | None = None) -> None:
@@ -100,6 +101,29 @@ def assert_transfers(
 def _site(plan: Plan, target: Target) -> Site:
     site = targets.resolve(target)
     return _checked(plan).home.site if site == HOME else site
+
+
+def assert_memory(plan: Plan, target: Target, *, max_bytes: int) -> None:
+    """Fail, with the plan and what is alive at the peak, if a call holds more on a target.
+
+    ```python
+    assert_memory(loss.plan(w, x), "default", max_bytes=2**30)
+    ```
+
+    The plan's segments are compiled for this, and nothing is run. On a mesh the budget is that of
+    each device.
+    """
+    __tracebackhide__ = True
+    if not isinstance(max_bytes, numbers.Real) or not max_bytes >= 0:
+        raise error(f"max_bytes must be a number of bytes, but got {max_bytes!r}.")
+    site = targets.resolve(target)
+    for device in (_checked(plan).home.site if site is sites.HOME else site).devices:
+        peak = _checked(plan).peak_on(device)
+        if peak.nbytes > max_bytes:
+            raise AssertionError(
+                f"the plan holds {words.plural(peak.nbytes, 'byte')} on {sites.at(device).name},"
+                f" over the budget of {max_bytes:,}. At the peak these are alive:\n{peak}\n{plan}"
+            )
 
 
 def _checked(plan: Plan) -> Plan:

@@ -27,8 +27,13 @@ def run(text, namespace=None):
             exec(compile(code, "example.py", "exec"), namespace)
         if output:
             want = output.replace("sim:0", sites.at(jax.devices()[0]).name)
-            assert printed.getvalue().split() == want.split(), printed.getvalue()
+            assert _words(printed.getvalue()) == _words(want), printed.getvalue()
     return namespace
+
+
+def _words(text):
+    """The figures in a plan's peak depend on XLA's version and on the device."""
+    return re.sub(r"(?m)^peak memory: .*", "peak memory:", text).split()
 
 
 def page(name):

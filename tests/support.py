@@ -18,7 +18,7 @@ from jax._src import compiler
 
 import devplace
 from devplace._compat import sources
-from devplace._run import bridge, launch
+from devplace._run import bridge, launch, slices
 from devplace._split.split import split
 from devplace._split.verify import verify
 
@@ -51,7 +51,7 @@ def verify_every_plan():
         verify(plan, tuple(donated))
         return plan
 
-    launch.split = bridge.split = checked
+    launch.split = bridge.split = slices.split = checked
 
 
 class Compilations:

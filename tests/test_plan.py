@@ -129,6 +129,7 @@ def test_views():
         f"2. cpu:0 log1p test_plan.py:{line}",
         f"cpu:0 -> {name} f32[500,500] 1 MB",
         f"3. {name} tanh test_plan.py:{line}",
+        f"peak memory: {name} 3 MB, cpu:0 2 MB",
     ]
     assert 'log1p: on("cpu:0")' in plan.explain() and "tanh: home" in plan.explain()
     assert json.loads(json.dumps(plan.to_dict()))["version"] == 1

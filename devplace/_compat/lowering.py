@@ -16,6 +16,9 @@ from devplace._compat.types import Array, Aval, Device, Effect, LoweringContext
 _offloading = private.Module("jax._src.compute_on")
 _CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi"}
 
+THREADS_BATCHES = jax.__version_info__ < (0, 11, 1)
+"""Whether JAX itself shares a batch of LAPACK calls out to XLA's threads."""
+
 
 def lower_with_devices(primitive: Any, rule: Callable[..., Any]) -> None:
     """Register a lowering rule that may ask `devices_of` its context."""

@@ -41,10 +41,10 @@ class Shared:
     """Objects by key, for as long as something else holds them."""
 
     def __init__(self) -> None:
-        self._entries: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+        self._entries: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
         traces.clear_with_jax(self)
 
-    def get(self, key: Hashable, build: Callable[[], T]) -> T:
+    def get(self, key: object, build: Callable[[], T]) -> T:
         found = self._entries.get(key)
         return self._entries.setdefault(key, build()) if found is None else found
 

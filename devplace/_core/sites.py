@@ -211,6 +211,12 @@ def default() -> Site:
     return at(chosen if isinstance(chosen, jax.Device) else jax.local_devices(backend=chosen)[0])
 
 
+def beside_host() -> Site:
+    """The device for work on NumPy's data: the first CPU, or ours if JAX was told to have none."""
+    client = arrays.backends().get("cpu")
+    return at(client.local_devices()[0]) if client else private_cpu()
+
+
 def private_cpu() -> Site:
     """A CPU that a callback can use. Using a JAX client from its own callback can deadlock."""
     return at(arrays.private_cpu())

@@ -37,6 +37,8 @@ class Contents:
     unportable: tuple[Eqn, ...] = ()
     """The equations that some platform may be unable to lower."""
     cost: float = 0.0
+    slices: int = 1
+    """The most slices that any batch here is worth cutting into, on a CPU."""
 
     def may_match(self, tag: Tag) -> bool:
         """Whether anything here can be what a tag's `only` names."""
@@ -54,6 +56,7 @@ def combine(parts: Iterable[Contents]) -> Contents:
         frozenset().union(*(p.traits for p in parts)),
         tuple({id(eqn): eqn for p in parts for eqn in p.unportable}.values()),
         sum(p.cost for p in parts),
+        max((p.slices for p in parts), default=1),
     )
 
 
@@ -104,7 +107,8 @@ def survey_eqn(eqn: Eqn) -> Contents:
         _shared_set(*targets),
         _shared_set(*traits),
         (eqn,) if not nested and jaxprs.has_platform_rule(primitive) else (),
-        0.0 if nested else costs.of_operation(eqn),
+        cost := 0.0 if nested else costs.of_operation(eqn),
+        costs.slices_of(eqn, cost),
     )
     if not nested:
         return own

@@ -37,7 +37,8 @@ def outline(rows: Sequence[Data], depth: int = 0) -> Iterator[tuple[int, str, st
     for row in rows:
         kind = row["kind"]
         if kind == "segment":
-            yield depth, f"{row['number']}. {row['device']}", ", ".join(row["main"]), row
+            threads = f" ({row['threads']} threads)" if row.get("threads", 1) > 1 else ""
+            yield depth, f"{row['number']}. {row['device']}", ", ".join(row["main"]) + threads, row
         elif kind == "transfer":
             what = (
                 row["types"][0] if len(row["types"]) == 1 else f"{len(row['types'])} small arrays"
@@ -81,7 +82,7 @@ def _reasons(row: Data) -> list[str]:
 def as_text(plan: Data, reasons: bool = False) -> str:
     table = [("  " * (depth + 1) + label, text, row) for depth, label, text, row in _sections(plan)]
     left = max((len(label) for label, _, _ in table), default=0) + 2
-    middle = min(max((len(text) for _, text, _ in table), default=0), 36) + 2
+    middle = min(max((len(text) for _, text, _ in table), default=0), 44) + 2
     lines = [_headline(plan)]
     for label, text, row in table:
         line = f"{label:{left}}{text + ' ':{middle}}{_where(row)}"

@@ -15,7 +15,6 @@ import jax
 
 from devplace._compat import jaxprs
 from devplace._core import sites, survey
-from devplace._core.cache import Shared
 from devplace._core.errors import Source, error
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
@@ -27,8 +26,9 @@ from devplace._mark.jit import rewrap, trace
 from devplace._report import display, timeline
 from devplace._report.timing import interleaved, short_time
 from devplace._run import launch
-from devplace._run.executables import Executable, Options, executable
-from devplace._run.orchestrator import Action, Env, Loader
+from devplace._run.executables import Executable, Options
+from devplace._run.lanes import Action, Env
+from devplace._run.orchestrator import Loader
 from devplace._split import describe
 from devplace._split.plan import Plan
 from devplace._split.steps import Call, Move, Run, Step
@@ -59,7 +59,7 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
 
     operands = [jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in operands]
     start = time.perf_counter()
-    loader = launch.loader_for(plan, operands, _Stopwatch, Options())
+    loader = launch.loader_for(plan, operands, _Stopwatch, Options(apart=object()))
     launcher = launch.Launcher(loader, operands)
     loading = time.perf_counter() - start
     timing = interleaved({0: lambda: launcher(operands)}, 0 if program.jaxpr.effects else 0.3)[0]
@@ -177,12 +177,11 @@ class _Stopwatch(Loader):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._own = Shared()
         self._laps: list[_Lap] | None = None
         self._read_once.clear()  # So that an upload counts as a transfer, not as its segment.
 
-    def compile(self, step: Run) -> Executable:
-        return executable(step, self.options, self._own)
+    def main(self) -> list[Action]:
+        return self.actions(self.plan.main.steps)
 
     def action(self, step: Step) -> Action:
         if not isinstance(step, Move):
@@ -248,10 +247,14 @@ def _measurements(loader: _Stopwatch, runs: list[list[_Lap]]) -> Callable[[Any],
 
 def _memory(segment: Executable | None) -> int | None:
     """The bytes that a segment allocates: its temporaries and its results."""
-    usage = segment and segment.compiled and segment.compiled.memory_analysis()
-    if not usage:
+    if segment is None or not (segment.segment.site.is_local and segment.is_ready):
         return None
-    return usage.temp_size_in_bytes + usage.output_size_in_bytes - usage.alias_size_in_bytes
+    kept = sum(v.nbytes for v in segment.segment.outputs)
+    return (
+        segment.scratch_bytes()
+        + kept
+        - sum(segment.segment.inputs[i].nbytes for i in segment.step.donated)
+    )
 
 
 def _dead_lines(program: Program) -> list[str]:

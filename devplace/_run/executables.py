@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,9 +18,8 @@ from devplace._compat import arrays, jits, lowering, traces
 from devplace._compat.types import Array, Aval
 from devplace._core import avals
 from devplace._core.cache import Shared
-from devplace._core.sites import Local, Remote, Sharded, Site
-from devplace._core.survey import Trait
-from devplace._run import remote
+from devplace._core.sites import Host, Local, Remote, Sharded, Site
+from devplace._run import remote, views
 from devplace._run.emit import emit, explaining_failure
 from devplace._split import describe
 from devplace._split.identity import key_of
@@ -35,6 +35,10 @@ class Options:
     """Whether CPU segments must run on the calling thread, whose heap can keep its pages."""
     compiler: tuple[tuple[str, Hashable], ...] = ()
     """The `compiler_options` of `jax.jit`."""
+    apart: object = None
+    """Any object, to compile afresh and share executables only with those who pass the same."""
+    is_inner: bool = False
+    """Whether the plan is that of one segment's slices, which are not divided again."""
 
 
 class Executable:
@@ -45,11 +49,15 @@ class Executable:
 
     def __init__(self, step: Run, options: Options) -> None:
         self.step, self.segment, self.options = step, step.segment, options
-        self.x64 = (
-            jax.config.jax_enable_x64
-            or Trait.WIDE in self.segment.contents.traits
-            or any(avals.is_wide(v.aval) for v in self.segment.inputs)
-        )
+        self.x64 = self.segment.needs_x64
+
+    @property
+    def is_ready(self) -> bool:
+        return hasattr(self, "call")
+
+    def parts(self) -> list["Executable"]:
+        """The pieces that can be compiled side by side before this is."""
+        return [self]
 
     def lower(self) -> list[Lowered]:
         """The XLA programs that the segment consists of."""
@@ -58,13 +66,18 @@ class Executable:
     def compile(self) -> None:
         """Set `call`."""
 
+    def scratch_bytes(self) -> int:
+        """The memory that a launch needs besides its inputs and outputs, once compiled."""
+        usage = self.compiled and self.compiled.memory_analysis()
+        return usage.temp_size_in_bytes if usage else 0
+
     def _jit(self, function: Launch) -> jax.stages.Wrapped:
         function.__name__ = function.__qualname__ = label(self.segment)
         options = dict(self.options.compiler) or None
         return jax.jit(function, donate_argnums=self.step.donated, compiler_options=options)
 
 
-class _OnDevice(Executable):
+class OnDevice(Executable):
     _lowered: Lowered | None = None
 
     def lower(self) -> list[Lowered]:
@@ -99,11 +112,12 @@ class _OnDevice(Executable):
         )
 
     def compile(self) -> None:
-        if self.compiled is None:
-            compiled, count = self.lower()[0].compile(), len(self.segment.outputs)
-            call = jits.direct_call(compiled)
-            self.call = (lambda *args: call(*args)[:count]) if self._on_caller else call
-            self.compiled = compiled
+        self.compiled, count = self.lower()[0].compile(), len(self.segment.outputs)
+        call = jits.direct_call(self.compiled)
+        self.call = self._guarded((lambda *args: call(*args)[:count]) if self._on_caller else call)
+
+    def _guarded(self, launch: Launch) -> Launch:
+        return launch
 
 
 class _OnMesh(Executable):
@@ -127,8 +141,14 @@ class _InAnotherProcess(Executable):
         return [remote.handle(v.aval, self.segment.site) for v in self.segment.outputs]
 
 
+class _OnHost(Executable):
+    def call(self, *args: Array) -> Sequence[Any]:
+        return views.take_views(self.segment, *args)
+
+
 _TABLE: dict[type[Site], type[Executable]] = {
-    Local: _OnDevice,
+    Local: OnDevice,
+    Host: _OnHost,
     Sharded: _OnMesh,
     Remote: _InAnotherProcess,
 }
@@ -136,9 +156,11 @@ _TABLE: dict[type[Site], type[Executable]] = {
 _executables = Shared()
 
 
-def executable(step: Run, options: Options, among: Shared = _executables) -> Executable:
-    key = key_of(step.segment), step.donated, options, traces.configuration()
-    return among.get(key, lambda: _TABLE[type(step.site)](step, options))
+def executable(step: Run, options: Options, kind: type[Executable] | None = None) -> Executable:
+    """The executable for a step: of the kind that the table has, unless one is given."""
+    kind = kind or _TABLE[type(step.site)]
+    key = kind, key_of(step.segment), step.donated, options, traces.configuration()
+    return _executables.get(key, lambda: kind(step, options))
 
 
 def label(segment: Segment) -> str:

@@ -1,5 +1,6 @@
 """A call that devplace owns: choose the home, load the plan once, and run it."""
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from devplace._core.program import Program
 from devplace._core.sites import Location, locate
 from devplace._run import homes, propagate, remote
 from devplace._run.executables import Options
-from devplace._run.orchestrator import Loader, reader, span
+from devplace._run.orchestrator import Loader, compiled_segments, reader, span
 from devplace._run.routes import commit
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
@@ -33,7 +34,8 @@ def plan_for(
     def build() -> Plan:
         home = homes.of_call(program, locations)
         shared = remote.as_all_see(locations, home, homes.targets_of(program))
-        return split(program, Policy(home), shared, donated)
+        plan = split(program, Policy(home), shared, donated)
+        return dataclasses.replace(plan, compiler=compiled_segments)
 
     return program.memo(("plan", tuple(locations), donated), build)
 
@@ -45,7 +47,7 @@ class Launcher:
         self, loader: Loader, args: Sequence[Array], donated: tuple[int, ...] = ()
     ) -> None:
         self.loader, plan = loader, loader.plan
-        self._actions = loader.actions(plan.main.steps)
+        self._actions = loader.main()
         self._constants = loader.constants()
         self._params = span(plan.main.params)
         self._results, self._donated = reader(plan.main.results), donated

@@ -1,6 +1,6 @@
 """Running a plan from the host. Loading turns each step into a closure; a call only runs those."""
 
-import itertools
+import dataclasses
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,15 +8,20 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.stages import Lowered
 
 from devplace._compat import arrays, traces
-from devplace._run import placed_tables, remote, routes
+from devplace._compat.types import Array
+from devplace._core import sites
+from devplace._run import compiling, exhaustion, placed_tables, remote, routes, slices
 from devplace._run.executables import Executable, Options, executable
+from devplace._run.lanes import Action, Env, Job, Lanes, value_of
+from devplace._split import overlap
 from devplace._split.plan import Plan
-from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch
+from devplace._split.policy import LARGE_BYTES
+from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch, walk
 
-Env = list[Any]
-Action = Callable[[Env], None]
+Builder = Callable[[Sequence[Step]], list[Action]]
 
 
 class Loader:
@@ -30,10 +35,81 @@ class Loader:
         self._tables: list[placed_tables.PlacedTable] = []
         self._read_once = set(_read_once(plan.main))
 
+    def executable(self, step: Run) -> Executable:
+        if step not in self.executables:
+            is_divided = step.segment.has_heavy_batch and not self.options.is_inner
+            kind = _Divided if is_divided else slices.kind_for(step.segment)
+            self.executables[step] = executable(step, self.options, kind)
+        return self.executables[step]
+
+    def parts(self) -> list[Executable]:
+        """All that the plan compiles."""
+        runs = (
+            s for s in walk([*self.plan.setup.steps, *self.plan.main.steps]) if isinstance(s, Run)
+        )
+        return list(dict.fromkeys(part for step in runs for part in self.executable(step).parts()))
+
+    def observe(self, step: Step, action: Action) -> Action:
+        """A subclass can wrap each segment, move and call here. It may run on any thread."""
+        return action
+
+    def main(self) -> list[Action]:
+        """Compile the plan, and give the actions of a call."""
+        compiling.compile_all(self.parts(), self.plan.name)
+        main, count = self.plan.main, len(self.plan.slots)
+        if self.options.on_caller or not _can_reorder(self.plan) or not overlap.overlaps(main):
+            return self.actions(main.steps)
+        # An upload that is left to its segment's launch could not overlap with anything.
+        self._read_once = {
+            s for s in self._read_once if self.plan.slots[s].value.nbytes < LARGE_BYTES
+        }
+        actions, has_effects = self._on_lanes(main.steps), any(map(_has_effects, main.steps))
+
+        def side_by_side(env: Env) -> None:
+            if has_effects:
+                jax.effects_barrier()
+            with Lanes(count) as lanes:
+                env.append(lanes)
+                for action in actions:
+                    action(env)
+            env[:] = map(value_of, env)
+
+        return [side_by_side]
+
+    def _on_lanes(self, steps: Sequence[Step]) -> list[Action]:
+        """Actions that hand steps to the lanes, which are in the last slot."""
+
+        def hand_over(step: Step) -> Action:
+            if isinstance(step, Free):
+                return self._free(step)
+            if isinstance(step, Repeat | Switch) and overlap.overlaps_inside(step):
+                return _BUILDERS[type(step)](self, step, self._on_lanes)
+            job = self._job(step)
+            return lambda env: env[-1].submit(job, env)
+
+        return [hand_over(step) for step in steps if not self._frees_little(step)]
+
+    def _job(self, step: Step) -> Job:
+        written = sum(self.plan.slots[slot].value.nbytes for slot in step.outputs)
+        donated = [step.inputs[i] for i in step.donated] if isinstance(step, Run) else []
+        return Job(
+            action=self.action(step),
+            reads=tuple(step.reads),
+            outputs=step.outputs,
+            lane=overlap.lane_of(step),
+            is_slow=overlap.is_slow(step),
+            is_large=written >= LARGE_BYTES and overlap.duration(step) > 0,
+            overwrites=tuple(step.reads if step.bodies else donated),
+            has_effects=_has_effects(step),
+            needs_caller=any(isinstance(inner, Call) for inner in walk([step])),
+        )
+
     def constants(self) -> Env:
         """Run the plan's setup. Each call starts from a copy of the slots that this fills."""
         plan = self.plan
         env: Env = [None] * len(plan.slots)
+        for slot in plan.setup.params:
+            env[slot] = plan.slots[slot].value.table
         with traces.top_level(), arrays.explicit_transfers():
             for step in plan.setup.steps:
                 if not isinstance(step, Move):
@@ -65,10 +141,10 @@ class Loader:
     def action(self, step: Step) -> Action:
         if isinstance(step, Call) and step.site.is_remote:
             return self._skip(step)
-        return _BUILDERS[type(step)](self, step)
-
-    def compile(self, step: Run) -> Executable:
-        return executable(step, self.options)
+        if isinstance(step, Repeat | Switch):
+            return _BUILDERS[type(step)](self, step, self.actions)
+        action = _BUILDERS[type(step)](self, step)
+        return action if isinstance(step, Free) else self.observe(step, action)
 
     def _skip(self, step: Call) -> Action:
         types = [self.plan.slots[slot].value.aval for slot in step.outputs]
@@ -79,12 +155,17 @@ class Loader:
         return skip
 
     def _run(self, step: Run) -> Action:
-        ready = self.executables[step] = self.compile(step)
-        ready.compile()
+        ready, plan = self.executable(step), self.plan
+        if not ready.is_ready:
+            ready.compile()
         call, read, outputs = ready.call, reader(step.inputs), span(step.outputs)
 
         def run(env: Env) -> None:
-            env[outputs] = call(*read(env))
+            try:
+                env[outputs] = call(*read(env))
+            except jax.errors.JaxRuntimeError as failure:
+                exhaustion.explain(failure, plan, step)
+                raise
 
         return run
 
@@ -94,15 +175,25 @@ class Loader:
             if new in self._read_once:
                 route = routes.into_executable(t.aval, t.start, t.end)
             else:
-                route = routes.route(t.aval, t.start, t.end, t.copy, self.specs.get(new))
+                route = routes.route(
+                    t.aval,
+                    t.start,
+                    t.end,
+                    t.copy,
+                    self.specs.get(new) if t.spec is None else t.spec,
+                )
             # A move that is under way waits in its destination's slot.
             starts += [(old, new, route.start)] if route.start else []
             finishes.append((new if route.start else old, new, route.finish))
-        hops = starts + finishes
+        hops, plan = starts + finishes, self.plan
 
         def move(env: Env) -> None:
-            for old, new, hop in hops:
-                env[new] = hop(env[old])
+            try:
+                for old, new, hop in hops:
+                    env[new] = hop(env[old])
+            except jax.errors.JaxRuntimeError as failure:
+                exhaustion.explain(failure, plan, step)
+                raise
 
         return move
 
@@ -127,13 +218,12 @@ class Loader:
 
         return call
 
-    def _switch(self, step: Switch) -> Action:
-        arms = [(self.actions(arm.steps), arm.results, _locals(arm)) for arm in step.arms]
+    def _switch(self, step: Switch, build: Builder) -> Action:
+        arms = [(build(arm.steps), arm.results, _locals(arm)) for arm in step.arms]
         (index,), outputs = step.inputs, span(step.outputs)
-        table = self.plan.slots[index].value.table
 
         def switch(env: Env) -> None:
-            chosen = int(np.asarray(env[index] if table is None else table))
+            chosen = int(np.asarray(env[index]))
             actions, results, leftovers = arms[min(max(chosen, 0), len(arms) - 1)]
             for action in actions:
                 action(env)
@@ -143,43 +233,23 @@ class Loader:
 
         return switch
 
-    def _repeat(self, step: Repeat) -> Action:
+    def _repeat(self, step: Repeat, build: Builder) -> Action:
         body, count = step.body, len(step.inputs)
         carries, outputs, leftovers = span(body.params[:count]), span(step.outputs), _locals(body)
-        results = reader(body.results)
-        early = 0 if step.length is None else _steps_ahead(body, count)
-        ahead, rest = self.actions(body.steps[:early]), self.actions(body.steps[early:])
-        handed = [slot for s in body.steps[:early] for slot in s.outputs] + [*body.params[count:]]
+        actions, results, params = build(body.steps), reader(body.results), body.params
 
-        indices = range(step.length or 0)[:: -1 if step.reverse else 1]
-
-        def trip(env: Env) -> None:
-            for action in rest:
-                action(env)
-            env[carries] = results(env)
-
-        def start(env: Env, index: int) -> list[Any]:
-            env[body.params[-1]] = index
-            for action in ahead:
-                action(env)
-            return [env[slot] for slot in handed]
+        def trips(env: Env) -> Iterator[None]:
+            while step.length is None and np.asarray(env[params[0]]):
+                yield
+            for env[params[-1]] in range(step.length or 0)[:: -1 if step.reverse else 1]:
+                yield
 
         def repeat(env: Env) -> None:
             env[carries] = [env[slot] for slot in step.inputs]
-            if step.length is None:
-                while np.asarray(env[body.params[0]]):
-                    trip(env)
-            elif not ahead:
-                for index in indices:
-                    env[body.params[-1]] = index
-                    trip(env)
-            else:
-                started = itertools.chain((start(env, i) for i in indices), [[]])
-                # `pairwise` starts each trip before it finishes the one before.
-                for values, _ in itertools.pairwise(started):
-                    for slot, value in zip(handed, values, strict=True):
-                        env[slot] = value
-                    trip(env)
+            for _ in trips(env):
+                for action in actions:
+                    action(env)
+                env[carries] = results(env)
             env[outputs] = env[carries]
             for slot in leftovers:
                 env[slot] = None
@@ -187,7 +257,7 @@ class Loader:
         return repeat
 
 
-_BUILDERS: dict[type, Callable[[Loader, Any], Action]] = {
+_BUILDERS: dict[type, Callable[..., Action]] = {
     Run: Loader._run,
     Move: Loader._move,
     Free: Loader._free,
@@ -195,6 +265,63 @@ _BUILDERS: dict[type, Callable[[Loader, Any], Action]] = {
     Switch: Loader._switch,
     Repeat: Loader._repeat,
 }
+
+
+class _Divided(Executable):
+    """A CPU segment with a heavy batch, run as a plan of its own in which some parts are sliced."""
+
+    def __init__(self, step: Run, options: Options) -> None:
+        super().__init__(step, options)
+        self._loader = Loader(slices.divide(step), dataclasses.replace(options, is_inner=True))
+
+    def parts(self) -> list[Executable]:
+        return self._loader.parts()
+
+    def lower(self) -> list[Lowered]:
+        return [lowered for part in self.parts() for lowered in part.lower()]
+
+    def scratch_bytes(self) -> int:
+        plan, device = self._loader.plan, self.segment.site.devices[0]
+        inner = plan.replay.peak(device, lambda step: self._loader.executable(step).scratch_bytes())
+        return max(
+            0, inner.nbytes - sum(v.nbytes for v in (*self.segment.inputs, *self.segment.outputs))
+        )
+
+    def compile(self) -> None:
+        main, actions = self._loader.plan.main, self._loader.main()
+        constants, params, results = (
+            self._loader.constants(),
+            span(main.params),
+            reader(main.results),
+        )
+
+        def call(*args: Array) -> Sequence[Array]:
+            env = constants.copy()
+            env[params] = args
+            for action in actions:
+                action(env)
+            return results(env)
+
+        self.call = call
+
+
+def compiled_segments(plan: Plan) -> Mapping[Run, Executable]:
+    """Compile a plan without running anything, for `plan.peak_bytes`."""
+    loader = Loader(plan, Options())
+    compiling.compile_all(loader.parts(), plan.name)
+    return loader.executables
+
+
+def _has_effects(step: Step) -> bool:
+    return any(isinstance(inner, Run) and inner.segment.effects for inner in walk([step]))
+
+
+def _can_reorder(plan: Plan) -> bool:
+    """Devices that wait for each other, in a mesh or between processes, must agree on an order."""
+    used = {slot.site for slot in plan.slots}
+    shared = [device for site in used if site.is_mesh for device in site.devices]
+    is_local = all(sites.at(device).is_local for site in used for device in site.devices)
+    return is_local and len(shared) == len(set(shared))
 
 
 def span(slots: Sequence[int]) -> slice:
@@ -211,7 +338,7 @@ def _read_once(body: Body) -> Iterator[int]:
     readers = Counter([*body.results, *(slot for step in body.steps for slot in step.reads)])
     local = {slot for step in body.steps for slot in step.outputs}
     for step in body.steps:
-        if isinstance(step, Run):
+        if isinstance(step, Run) and not step.site.makes_views:
             yield from (slot for slot in step.inputs if readers[slot] == 1 and slot in local)
         for inner in step.bodies:
             yield from _read_once(inner)
@@ -220,23 +347,3 @@ def _read_once(body: Body) -> Iterator[int]:
 def _locals(body: Body) -> list[int]:
     """The slots of a body that its own `Free` steps may leave filled."""
     return [*body.params, *(slot for slot in body.results if slot not in body.free)]
-
-
-def _steps_ahead(body: Body, carried: int) -> int:
-    """How many of a loop's first steps can run a trip early, to keep their device busy meanwhile.
-
-    They end with the first heavy segment, and neither read a carry nor have an effect.
-    """
-    carries = set(body.params[:carried])
-    for i, step in enumerate(body.steps):
-        if not isinstance(step, Run | Move | Free) or carries & {
-            *step.inputs,
-            *getattr(step, "slots", ()),
-        }:
-            return 0
-        if isinstance(step, Run):
-            if any(node.effects for node in step.segment.nodes):
-                return 0
-            if step.segment.is_heavy:
-                return i + 1
-    return 0

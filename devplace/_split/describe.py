@@ -78,6 +78,7 @@ def _segment(segment: Segment, number: int) -> Data:
         "number": number,
         "device": segment.site.name,
         "main": main_operations(segment),
+        "threads": segment.threads,
         "primitives": sorted(segment.primitives),
         "lines": lines_of(segment),
         "operations": [

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from devplace._compat import arrays, jaxprs, sources
 from devplace._compat.types import AnyArray, Array, Atom, Aval, Eqn, Jaxpr
@@ -19,19 +20,11 @@ from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
-from devplace._split.graph import (
-    Branch,
-    Graph,
-    Loop,
-    Node,
-    Op,
-    Python,
-    Role,
-    Send,
-    Value,
-    without_dead_nodes,
-)
+from devplace._split.graph import Branch, Graph, Loop, Node, Op, Python, Role, Send, Value
 from devplace._split.policy import Policy
+from devplace._split.prune import prune
+
+_INDEXING = set("add convert_element_type dynamic_slice jit lt select_n squeeze".split())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,9 +57,7 @@ def flatten(program: Program, jaxpr: Jaxpr, policy: Policy, source: Source) -> G
     flattener = _Flattener(policy, Trait.TRANSFERS in survey.survey(jaxpr).traits)
     params = tuple(map(Value, jaxpr.in_avals))
     context = _Context(source).inside(program)
-    return without_dead_nodes(
-        flattener.graph(params, lambda: flattener.inline(jaxpr, params, context))
-    )
+    return prune(flattener.graph(params, lambda: flattener.inline(jaxpr, params, context)))
 
 
 class _Flattener:
@@ -145,7 +136,10 @@ class _Flattener:
         if any(puts_of(eqn)):
             return [self._put(*pair, context) for pair in zip(inputs, puts_of(eqn), strict=True)]
         contents = survey.survey_eqn(eqn)
-        must_open = survey.bodies(eqn) and self._must_open(contents, inputs, context)
+        must_open = survey.bodies(eqn) and (
+            self._must_open(contents, inputs, context)
+            or self._policy.opens(primitive.name, contents)
+        )
         opened = self._open(eqn, inputs, context) if must_open else None
         if opened is None:
             return self._add(Op, context, types, inputs=tuple(inputs), eqn=eqn, summary=contents)
@@ -165,6 +159,8 @@ class _Flattener:
             not contents.traits.isdisjoint({Trait.PLACED, Trait.TABLES})
             or not self._from_tables.isdisjoint(inputs)
             or any(contents.may_match(tag) for tag in context.tags if not tag.is_total)
+            # A slice that is transferred is taken where its array is, so it must be in view.
+            or (self._has_transfers and {"dynamic_slice"} <= contents.primitives <= _INDEXING)
             # Work that leaves a mesh has its sharded types removed, equation by equation.
             or (Trait.MESHED in contents.traits and (self._has_transfers or bool(context.tags)))
         )
@@ -216,12 +212,13 @@ class _Flattener:
         inner = dataclasses.replace(context, after=())
 
         def body() -> list[Value]:
+            state = [
+                self._counted(eqn, i, init[i], index, inner) or carries[i] for i in range(num_carry)
+            ]
             slices = [
                 self._glue(_take, [x, index], inner, role=Role.REBUILT, stacks=True) for x in xs
             ]
-            outputs = self.inline(
-                eqn.params["jaxpr"], [*consts, *carries[:num_carry], *slices], inner
-            )
+            outputs = self.inline(eqn.params["jaxpr"], [*consts, *state, *slices], inner)
             return outputs[:num_carry] + [
                 self._glue(
                     _put, [ys, y, index], inner, role=Role.BOOKKEEPING, leaders=(y,), stacks=True
@@ -245,6 +242,35 @@ class _Flattener:
             else v
             for i, (v, aval) in enumerate(zip(outputs, wanted, strict=True))
         ]
+
+    def _counted(
+        self, scan: Eqn, i: int, first: Value, index: Value, context: _Context
+    ) -> Value | None:
+        """A carry that counts the trips, as in `fori_loop`, worked out from the loop's index.
+
+        The next trip's slices can then be fetched without waiting for this trip's results.
+        """
+        body, params = scan.params["jaxpr"], scan.params
+        if first.literal is None or first.aval.shape or first.aval.dtype.kind != "i":
+            return None
+        counter, result = body.invars[jaxprs.scan_counts(scan)[0] + i], body.outvars[i]
+        maker = next((eqn for eqn in body.eqns if any(v is result for v in eqn.outvars)), None)
+        if (
+            not maker
+            or maker.primitive.name != "add"
+            or Trait.TRANSFERS not in survey.survey(body).traits
+        ):
+            return None
+        if maker.invars[0] is not counter or not isinstance(
+            step := maker.invars[1], jaxprs.Literal
+        ):
+            return None
+
+        def count(first: Array, index: Array) -> Array:
+            trips = np.int32(params["length"] - 1) - index if params["reverse"] else index
+            return arrays.with_type(first + trips.astype(first.dtype) * step.val, counter.aval)
+
+        return self._glue(count, [first, index], context, role=Role.REBUILT)
 
     def _while(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
         """The test is evaluated before the loop and at the end of the body, and carried."""
@@ -300,11 +326,20 @@ class _Flattener:
 
 
 def _take(xs: jax.Array, i: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(xs, i, keepdims=False, allow_negative_indices=False)
+    sizes = (1, *xs.shape[1:])
+    return lax.squeeze(
+        lax.dynamic_slice(xs, _corner(xs, i), sizes, allow_negative_indices=False), [0]
+    )
 
 
 def _put(ys: jax.Array, y: jax.Array, i: jax.Array) -> jax.Array:
-    return lax.dynamic_update_index_in_dim(ys, y, i, 0, allow_negative_indices=False)
+    return lax.dynamic_update_slice(
+        ys, lax.expand_dims(y, [0]), _corner(ys, i), allow_negative_indices=False
+    )
+
+
+def _corner(stack: jax.Array, i: jax.Array) -> list[ArrayLike]:
+    return [i, *[np.int32(0)] * (stack.ndim - 1)]
 
 
 def _where(active: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

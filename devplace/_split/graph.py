@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol, TypeVar, dataclass_transform
+from typing import Any, NamedTuple, Protocol, TypeVar, dataclass_transform
 
 import jax
 
@@ -64,6 +64,18 @@ class Reason(enum.Enum):
     BODY = "all of its body runs there"
 
 
+class Batch(NamedTuple):
+    """Says that a node runs in slices of a batch."""
+
+    size: int
+    axes: tuple[int | None, ...]
+    """The axis that is sliced in each input and then each output, or None for none."""
+
+    def axes_of(self, node: "Node") -> dict[Value, int]:
+        pairs = zip((*node.inputs, *node.outputs), self.axes, strict=True)
+        return {value: axis for value, axis in pairs if axis is not None}
+
+
 @record
 class Node:
     inputs: tuple[Value, ...]
@@ -80,6 +92,7 @@ class Node:
     reason: Reason = Reason.HOME
     obeyed: Tag | None = None
     """The tag that chose the site, if one did."""
+    batch: Batch | None = None
 
     @property
     def why(self) -> str:
@@ -303,15 +316,6 @@ def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
     """The node, reading other values in place of some."""
     fields = ("inputs", "after", "leaders") if isinstance(node, Op) else ("inputs", "after")
     return node.replace(**{f: tuple(names.get(v, v) for v in getattr(node, f)) for f in fields})
-
-
-def without_dead_nodes(graph: Graph) -> Graph:
-    live, kept = set(graph.results), []
-    for node in reversed(graph.nodes):
-        if node.effects or not live.isdisjoint(node.outputs):
-            kept.append(inside(node, without_dead_nodes))
-            live.update(kept[-1].reads)
-    return graph.having(reversed(kept))
 
 
 def unique(values: Iterable[Value]) -> tuple[Value, ...]:

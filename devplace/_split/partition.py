@@ -7,12 +7,13 @@ ones that share a wave are launched together.
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from devplace._compat import jaxprs
 from devplace._core import liveness
 from devplace._core.costs import HEAVY
-from devplace._split.graph import Node, Role, Value, recipe
+from devplace._split.graph import Node, Role, Send, Value, recipe
+from devplace._split.policy import LARGE_BYTES
 
 SLACK_BYTES = 32 * 2**20
 """How much memory running ahead of program order may hold, even in a program that needs little."""
@@ -29,7 +30,28 @@ class _Task:
 
 def partition(nodes: Sequence[Node], rebuilt: Mapping[Value, Node]) -> list[list[Node]]:
     """Groups in launch order. Rebuilt nodes are left out; a driven node is a group by itself."""
-    tasks = _tasks([n for n in nodes if n.role is not Role.REBUILT], rebuilt)
+    stretches = _stretches(n for n in nodes if n.role is not Role.REBUILT)
+    return [group for stretch in stretches for group in _groups(_tasks(stretch, rebuilt))]
+
+
+def _stretches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
+    """Keep large transfers where they were written, each with the work that comes after it.
+
+    Otherwise the weights of all layers would be fetched at once, since none waits for anything.
+    """
+    stretch, sent, has_worked = list[Node](), 0, False
+    for node in nodes:
+        if isinstance(node, Send) and has_worked and sent >= LARGE_BYTES:
+            yield stretch
+            stretch, sent = [], 0
+        if isinstance(node, Send):
+            sent, has_worked = sent + node.inputs[0].nbytes, False
+        has_worked |= not (isinstance(node, Send) or node.site.makes_views)
+        stretch.append(node)
+    yield stretch
+
+
+def _groups(tasks: list[_Task]) -> list[list[Node]]:
     waves = _waves(tasks)
     aside = _side_work(tasks, waves)
     groups: dict[int, dict[tuple[Hashable, bool], list[int]]] = defaultdict(
@@ -53,7 +75,8 @@ def _tasks(nodes: list[Node], rebuilt: Mapping[Value, Node]) -> list[_Task]:
         needs = {makers[v] for v in (*reads, *recipe(node.after, rebuilt)[1]) if v in makers}
         if any(map(jaxprs.is_ordered, node.effects)):
             needs, last_ordered = needs | last_ordered, {i}
-        tasks.append(_Task(node, node if node.is_driven else node.site, tuple(reads), tuple(needs)))
+        key = node if node.is_driven else (node.site, node.batch and node.batch.size)
+        tasks.append(_Task(node, key, tuple(reads), tuple(needs)))
     return tasks
 
 
@@ -80,14 +103,21 @@ def _waves(tasks: list[_Task]) -> list[int]:
 
 
 def _side_work(tasks: list[_Task], waves: list[int]) -> set[int]:
-    """Heavy work that would hold up another site's next wave, though that does not need it."""
+    """Heavy work that would hold up another site's heavy next wave, which does not need it."""
     urgent: set[int] = set()
     for i in reversed(range(len(tasks))):
         for j in tasks[i].needs:
             crosses = tasks[j].key != tasks[i].key
             if waves[i] == waves[j] + crosses and (crosses or i in urgent):
                 urgent.add(j)
+    groups = defaultdict(list)
+    for i, task in enumerate(tasks):
+        groups[waves[i], task.key].append(i)
+    busy: dict[int, set[Hashable]] = defaultdict(set)
+    for (wave, key), group in groups.items():
+        busy[wave].update([key] if isinstance(key, Node) or _is_heavy(tasks, group) else ())
     awaited = {(waves[i], tasks[i].key) for i in urgent}
+    awaited = {(w, key) for w, key in awaited if busy[w + 1] - {key}}
     rest = defaultdict(list)
     for i, task in enumerate(tasks):
         if i not in urgent and (waves[i], task.key) in awaited:

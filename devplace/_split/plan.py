@@ -1,13 +1,28 @@
 """The splitter's result."""
 
 import dataclasses
+import functools
+import html
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import Protocol
 
+import jax
+
+from devplace._compat.types import Device
+from devplace._core import sites
+from devplace._core.errors import PlacementError
 from devplace._core.sites import Location
-from devplace._format import plans
+from devplace._format import plans, words
 from devplace._split import describe
 from devplace._split.assign import Destination
 from devplace._split.graph import record
+from devplace._split.peak import Moment, Replay
 from devplace._split.steps import Body, Move, Run, Segment, Slot, Transfer, walk
+
+
+class Measured(Protocol):
+    def scratch_bytes(self) -> int: ...
 
 
 @record
@@ -27,6 +42,8 @@ class Plan:
     destinations: tuple[Destination, ...]
     written_refs: tuple[int, ...]
     """The arguments that are `Ref`s and take the last results as their new values."""
+    compiler: Callable[["Plan"], Mapping[Run, Measured]] | None = None
+    """Compiles the segments, which only the layer above the splitter can do."""
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -47,6 +64,37 @@ class Plan:
             dataclasses.replace(t, aval=a, parts=()) for t in hops for a in t.parts or [t.aval]
         )
 
+    @functools.cached_property
+    def peak_bytes(self) -> Mapping[Device, int]:
+        """For each device, the most that a call holds there at once.
+
+        That counts arguments, constants, values between segments, and XLA's temporaries. To learn
+        the last, the segments are compiled. Nothing is run.
+        """
+        return {device: self.peak_on(device).nbytes for device in self.replay.devices()}
+
+    @functools.cached_property
+    def replay(self) -> Replay:
+        return Replay(self.main, self.slots)
+
+    @functools.cached_property
+    def _compiled(self) -> Mapping[Run, Measured]:
+        return self.compiler(self) if self.compiler else {}
+
+    def peak_on(self, device: Device) -> Moment:
+        compiled = self._compiled
+        return self.replay.peak(
+            device, lambda step: compiled[step].scratch_bytes() if compiled else 0
+        )
+
+    def _peak_line(self) -> str:
+        try:
+            peaks = self.peak_bytes.items()
+        except (PlacementError, jax.errors.JaxRuntimeError):
+            return "peak memory: unknown, since a segment cannot be compiled"
+        sizes = ", ".join(f"{sites.at(d).name} {words.short_bytes(size)}" for d, size in peaks)
+        return textwrap.fill(f"peak memory: {sizes or 'none'}", words.WIDTH, subsequent_indent="  ")
+
     def to_dict(self) -> plans.Data:
         """The plan as data that `json.dumps` takes."""
         return describe.as_data(self.name, self.home.site, self.setup, self.main)
@@ -56,7 +104,7 @@ class Plan:
         return plans.as_text(self.to_dict(), reasons=True)
 
     def __repr__(self) -> str:
-        return plans.as_text(self.to_dict())
+        return f"{plans.as_text(self.to_dict())}\n{self._peak_line()}"
 
     def _repr_html_(self) -> str:
-        return plans.as_html(self.to_dict())
+        return f"{plans.as_html(self.to_dict())}<p>{html.escape(self._peak_line())}</p>"

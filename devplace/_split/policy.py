@@ -3,7 +3,11 @@
 import dataclasses
 
 from devplace._core.sites import HOME, Location, Site
-from devplace._split.graph import Node
+from devplace._core.survey import Contents
+from devplace._split.graph import Graph, Node
+
+LARGE_BYTES = 64 * 1024
+"""From this size on, when an array moves and how long it is held is worth some trouble."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,3 +30,11 @@ class Policy:
     def keeps_constants(self, site: Site) -> bool:
         """Whether what a site computes from tables alone can be kept from call to call."""
         return True
+
+    def opens(self, name: str, contents: Contents) -> bool:
+        """Whether to look inside a call or a loop even though it holds no annotation or table."""
+        return False
+
+    def refine(self, graph: Graph) -> Graph:
+        """A last pass, when every node has its site."""
+        return graph

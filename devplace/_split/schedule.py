@@ -20,6 +20,7 @@ from devplace._split.graph import (
 )
 from devplace._split.partition import partition
 from devplace._split.policy import Policy
+from devplace._split.segments import segments
 from devplace._split.steps import (
     Body,
     Call,
@@ -33,6 +34,7 @@ from devplace._split.steps import (
     Switch,
     Transfer,
 )
+from devplace._split.updates import start_updates_early
 
 
 @dataclasses.dataclass(eq=False)
@@ -54,9 +56,7 @@ def schedule(
     policy: Policy,
 ) -> tuple[Body, Body, list[Slot]]:
     """The steps that run once, whose parameters are the tables; those of a call; and the slots."""
-    scheduler = _Scheduler(
-        [*early, *graph.nodes], policy.holds_values and not policy.home.site.is_mesh
-    )
+    scheduler = _Scheduler([*early, *graph.nodes], policy)
     setup = scheduler.scope
     scheduler.add(early, graph.free)
     main = scheduler.body(graph, arguments, destinations, source, repeats=True)
@@ -66,8 +66,9 @@ def schedule(
 
 
 class _Scheduler:
-    def __init__(self, nodes: Sequence[Node], bundles: bool) -> None:
-        self._bundles = bundles
+    def __init__(self, nodes: Sequence[Node], policy: Policy) -> None:
+        self._holds_values = policy.holds_values
+        self._bundles = policy.holds_values and not policy.home.site.is_mesh
         self._rebuilt = rebuilt_values(nodes)
         self._origins: dict[Value, tuple[_Scope, int]] = {}
         self.scope = self._setup = _Scope(None, repeats=False)
@@ -92,7 +93,8 @@ class _Scheduler:
         return Body(params=params, steps=tuple(scope.steps), results=results)
 
     def add(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
-        items = self._items(partition(nodes, self._rebuilt), results)
+        nodes = start_updates_early(nodes, self._rebuilt) if self._holds_values else nodes
+        items = segments(partition(nodes, self._rebuilt), self._rebuilt, results)
         if self._bundles:
             others = [v for item in items if isinstance(item, Node) for v in item.reads]
             items = bundle(items, recipe([*results, *others], self._rebuilt)[1])
@@ -102,32 +104,6 @@ class _Scheduler:
             else:
                 step = self._run(item) if isinstance(item, Segment) else self._driven(item)
                 self.scope.steps.append(step)
-
-    def _items(self, groups: list[list[Node]], results: Sequence[Value]) -> list[Segment | Node]:
-        """Each group as a driven node, or as the transfers that reach its site and a segment."""
-        parts: list[list[Node]] = []
-        for group in groups:
-            parts += [[node] for node in group if isinstance(node, Send)]
-            parts += filter(None, [[node for node in group if not isinstance(node, Send)]])
-        needs = [self._needs(part) for part in parts]
-        exported = {*recipe(results, self._rebuilt)[1], *(v for _, reads in needs for v in reads)}
-        items: list[Segment | Node] = []
-        for (first, *rest), (members, reads) in zip(parts, needs, strict=True):
-            made = tuple(v for node in (first, *rest) for v in node.outputs if v in exported)
-            segment = Segment(site=first.site, nodes=members, inputs=reads, outputs=made)
-            items.append(first if first.is_driven or isinstance(first, Send) else segment)
-        return items
-
-    def _needs(self, group: list[Node]) -> tuple[tuple[Node, ...], tuple[Value, ...]]:
-        """A group with the rebuilt nodes that it reads, and the values it takes from others."""
-        members: dict[Node, None] = {}
-        reads: dict[Value, None] = {}
-        for node in group:
-            rebuilt, roots = recipe(node.reads, self._rebuilt)
-            members.update(dict.fromkeys([*rebuilt, node]))
-            reads.update(dict.fromkeys(roots))
-        made = {v for node in group for v in node.outputs}
-        return tuple(members), tuple(v for v in reads if v not in made)
 
     def _run(self, segment: Segment) -> Step:
         inputs = self._fetch(segment.inputs, [segment.site] * len(segment.inputs), segment.source)
@@ -165,9 +141,11 @@ class _Scheduler:
         """Move a value here and now. Other readers at that site may use the same copy."""
         (value,), (sent,), scope = node.inputs, node.outputs, self.scope
         there = Slot(value, node.site.keeping(value.aval))
-        slot = scope.slots.get(there)
-        if slot is None or slot in self._sent:
-            slot = self._move(self._origin(value)[1], there, scope, node.source, is_asked=True)
+        slot = shared = scope.slots.get(there)
+        if slot is None or slot in self._sent or node.spec is not None:
+            slot = self._move(self._origin(value)[1], there, scope, node.source, node)
+        if shared is not None and node.spec is not None:
+            scope.slots[there] = shared  # Other readers want it as it was split before.
         self._sent.add(slot)
         self._origins[sent] = scope, slot
         scope.slots[Slot(sent, there.site)] = slot
@@ -206,7 +184,7 @@ class _Scheduler:
         return scope.slots[wanted]
 
     def _move(
-        self, origin: int, wanted: Slot, scope: _Scope, source: Source, is_asked: bool = False
+        self, origin: int, wanted: Slot, scope: _Scope, source: Source, asked: Send | None = None
     ) -> int:
         slot = self._allocate(wanted, scope)
         transfer = Transfer(
@@ -214,7 +192,8 @@ class _Scheduler:
             end=wanted.site,
             aval=wanted.value.aval,
             needed_at=source,
-            is_asked=is_asked,
+            is_asked=asked is not None,
+            spec=asked.spec if asked else None,
             parts=tuple(v.aval for v in wanted.value.parts),
         )
         scope.steps.append(Move(inputs=(origin,), outputs=(slot,), transfers=(transfer,)))

@@ -15,7 +15,8 @@ from devplace._split.assign import Destination, assign
 from devplace._split.flatten import flatten
 from devplace._split.graph import Graph
 from devplace._split.hoist import hoist
-from devplace._split.lifetimes import with_fresh_results, with_lifetimes
+from devplace._split.lifetimes import with_lifetimes
+from devplace._split.ownership import with_fresh_results, with_owned_carries
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
 from devplace._split.schedule import schedule
@@ -53,14 +54,15 @@ def split(
     early, graph = hoist(graph, policy)
     starts, ends = [at.site for at in arguments], [d.site for d in destinations]
     setup, main, slots = schedule(early, graph, starts, ends, source, policy)
+    owned: Collection[int] = ()
     if policy.holds_values:
+        main, owned = with_owned_carries(main, [main.params[i] for i in donated], slots)
         main = with_fresh_results(main, [d.fresh for d in destinations], slots, source)
-    spare = [main.params[i] for i in donated] if policy.holds_values else None
     return Plan(
         name=program.name,
         home=policy.home,
-        setup=with_lifetimes(setup, None),
-        main=with_lifetimes(main, spare),
+        setup=with_lifetimes(setup),
+        main=with_lifetimes(main, owned),
         slots=tuple(slots),
         destinations=tuple(destinations),
         written_refs=written,

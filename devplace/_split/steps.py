@@ -4,10 +4,13 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Iterator
 
+import jax
+
 from devplace._compat.types import Aval, Device, Effect, Mesh
-from devplace._core import avals, costs, survey
+from devplace._core import avals, cores, survey
 from devplace._core.errors import Source
 from devplace._core.sites import Site
+from devplace._core.survey import Trait
 from devplace._split.graph import Node, Python, Role, Value, record
 
 Slots = tuple[int, ...]
@@ -49,8 +52,25 @@ class Segment:
         return frozenset().union(*(node.effects for node in self.nodes))
 
     @property
-    def is_heavy(self) -> bool:
-        return self.contents.cost >= costs.HEAVY
+    def threads(self) -> int:
+        """How many threads share out its batches. That is one unless it is heavy and on a CPU."""
+        return min(cores.threads(), self.contents.slices) if self.has_heavy_batch else 1
+
+    @property
+    def has_heavy_batch(self) -> bool:
+        return self.site.is_local and self.site.is_cpu and self.contents.slices > 1
+
+    @property
+    def batch_size(self) -> int | None:
+        """The rows, if this is the sliced part of such a segment."""
+        return next((n.batch.size for n in self.nodes if n.batch and n.role is Role.WORK), None)
+
+    @property
+    def needs_x64(self) -> bool:
+        is_wide = Trait.WIDE in self.contents.traits
+        return (
+            is_wide or jax.config.jax_enable_x64 or any(avals.is_wide(v.aval) for v in self.inputs)
+        )
 
     @property
     def source(self) -> Source:
@@ -69,6 +89,8 @@ class Transfer:
     copy: bool = False
     is_asked: bool = False
     """Whether the user wrote this transfer, as opposed to its being implied by a reader."""
+    spec: jax.P | None = None
+    """How the user asked to split the array over a mesh."""
     parts: tuple[Aval, ...] = ()
     """The small arrays that travel in this one, if it is a bundle."""
 

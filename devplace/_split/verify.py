@@ -2,7 +2,7 @@
 
 from devplace._core.errors import PlacementError
 from devplace._split.plan import Plan
-from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step
+from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step, Switch
 
 
 def verify(plan: Plan, donated: tuple[int, ...] = ()) -> None:
@@ -17,7 +17,7 @@ def verify(plan: Plan, donated: tuple[int, ...] = ()) -> None:
 def _follow(plan: Plan, body: Body, outer: set[int], protected: set[int]) -> set[int]:
     alive = outer | set(body.params)
     seen = {plan.slots[slot] for slot in alive}
-    for step in body.steps:
+    for at, step in enumerate(body.steps):
         if isinstance(step, Free):
             _require(
                 alive - outer >= set(step.slots), "a slot is freed twice, or by the wrong body"
@@ -26,17 +26,15 @@ def _follow(plan: Plan, body: Body, outer: set[int], protected: set[int]) -> set
             continue
         _require(step.reads <= alive, "a slot is read before it is written, or after it is freed")
         _check_sites(plan, step, seen)
+        later = body.steps[at + 1 :] if step.bodies or getattr(step, "donated", ()) else ()
+        needed = set(body.results).union(*(other.reads for other in later))
         for inner in step.bodies:
-            _follow(plan, inner, alive, protected | alive)
+            _follow(plan, inner, alive, protected | (needed if isinstance(step, Switch) else alive))
         if isinstance(step, Run):
             spent = {step.inputs[i] for i in step.donated}
             _require(spent.isdisjoint(protected), "a buffer that the plan does not own is donated")
-            later = body.steps[body.steps.index(step) + 1] if spent else None
-            _require(
-                not spent or (isinstance(later, Free) and spent <= set(later.slots)),
-                "a live buffer is donated",
-            )
-        if isinstance(step, Move):
+            _require(spent.isdisjoint(needed), "a live buffer is donated")
+        if isinstance(step, Move) and not step.transfers[0].copy:
             protected = protected | {*step.inputs, *step.outputs}
         alive |= set(step.outputs)
         seen |= {plan.slots[slot] for slot in step.outputs}

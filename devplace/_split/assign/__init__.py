@@ -7,9 +7,12 @@ from devplace._core.sites import Location, Site
 from devplace._split.assign import meshes, obey, rebuild, transfers
 from devplace._split.assign.follow import Pull, follow
 from devplace._split.assign.mirror import mirror
+from devplace._split.assign.refetch import refetch
 from devplace._split.assign.settle import settle
+from devplace._split.assign.views import slice_at_source
 from devplace._split.graph import Graph
 from devplace._split.policy import Policy
+from devplace._split.prune import prune
 
 
 class Destination(NamedTuple):
@@ -36,7 +39,9 @@ def assign(
     graph, found = follow(graph, policy, arguments)
     graph = obey.move_unsupported(graph, policy)
     graph = meshes.keep_collectives_on_their_mesh(graph, policy)
+    graph = prune(refetch(graph, found) if policy.holds_values else graph)
     graph = rebuild.choose_roles(graph)
+    graph = slice_at_source(graph, found) if policy.holds_values else graph
     graph, made_at = settle(graph, policy, arguments, found)
 
     home, destinations = policy.home, []
@@ -50,4 +55,4 @@ def assign(
         destinations.append(want._replace(site=want.site.keeping(result.aval)))
 
     graph = transfers.drop_needless(graph, policy, made_at, [d.site for d in destinations])
-    return rebuild.materialize(graph, [d.site for d in destinations]), destinations
+    return rebuild.materialize(policy.refine(graph), [d.site for d in destinations]), destinations

@@ -5,11 +5,12 @@ This goes on until the next transfer or annotation. Nodes that are left over run
 
 import enum
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from devplace._core.sites import UNPLACED, Location, Site
-from devplace._split.graph import Branch, Graph, Loop, Node, Reason, Send, Value
+from devplace._core import sites
+from devplace._core.sites import HOST, UNPLACED, Location, Site
+from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value
 from devplace._split.policy import Policy
 
 
@@ -21,18 +22,30 @@ class Pull(enum.IntEnum):
     """It does, but as a result it still goes home: the user transferred its primal, not it."""
     SENT = 2
     """It does, and as a result it stays."""
+    RETURNED = 3
+    """The same, for the cotangent of a value that was fetched from the CPU, once it is back."""
 
 
 class Whereabouts(NamedTuple):
     site: Site
+    """Where the value is kept. For a view, that is where the array behind it is."""
     pull: Pull = Pull.NONE
     holds_on: bool = False
-    """Whether a value that is sent to be beside this one pulls, though this one does not."""
+    """Whether this is an argument or a stack that lives away from home, or a view of one."""
+
+
+VIEWS = frozenset({"dynamic_slice", "gather", "reshape", "slice", "squeeze", "transpose"})
+_UNDO_VIEWS = VIEWS | {"add_any", "broadcast_in_dim", "dynamic_update_slice", "pad", "scatter-add"}
+
+
+def is_view(node: Op) -> bool:
+    """Whether a node only picks out elements, at no site that the user chose."""
+    return node.name in VIEWS and (node.reason is not Reason.TAG or node.stacks)
 
 
 def follow(
     graph: Graph, policy: Policy, arguments: Sequence[Location]
-) -> tuple[Graph, Mapping[Value, Whereabouts]]:
+) -> tuple[Graph, dict[Value, Whereabouts]]:
     """The graph with a site on every node, and what was learned of each value."""
     follower = _Follower(policy)
     for param, at in zip(graph.params, arguments, strict=True):
@@ -44,6 +57,7 @@ def follow(
 class _Follower:
     def __init__(self, policy: Policy) -> None:
         self._policy, self._nowhere = policy, Whereabouts(policy.home.site)
+        self._loops = 0
         self.found: dict[Value, Whereabouts] = defaultdict(lambda: self._nowhere)
 
     def graph(self, graph: Graph) -> Graph:
@@ -57,8 +71,25 @@ class _Follower:
             return self._loop(node)
         if isinstance(node, Branch):
             return self._branch(node)
-        self.found.update(dict.fromkeys(node.outputs, Whereabouts(node.site, pull)))
+        found = self._of_op(node, pull) if isinstance(node, Op) else Whereabouts(node.site, pull)
+        self.found.update(dict.fromkeys(node.outputs, found))
         return node
+
+    def _of_op(self, node: Op, pull: Pull) -> Whereabouts:
+        if node.stacks and node.leaders:
+            return self.found[node.leaders[0]]  # A stack is filled where its slices are.
+        if not is_view(node) or (pull and not node.stacks):
+            return Whereabouts(node.site, pull)
+        whole = self._where(node.inputs[0])
+        is_part = self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes
+        if is_part and whole.site.is_cpu and not whole.pull:
+            return whole._replace(holds_on=True)
+        return whole._replace(pull=min(whole.pull, pull) if node.backward else whole.pull)
+
+    def _where(self, value: Value) -> Whereabouts:
+        if value.table is not None:
+            self.found[value] = Whereabouts(sites.locate(value.table).site.processor)
+        return self.found[value]
 
     def _placed(self, node: Node) -> tuple[Node, Pull]:
         """The node at its site, and the pull of its outputs."""
@@ -70,31 +101,46 @@ class _Follower:
         if node.site is UNPLACED:
             largest = max(pulling, key=lambda v: v.nbytes)
             node = node.replace(site=self.found[largest].site, reason=Reason.FOLLOWS)
-        return node, Pull.COTANGENT if node.backward else max(self.found[v].pull for v in pulling)
+        pull = max((self.found[v].pull for v in pulling), default=Pull.NONE)
+        if not node.backward:
+            return node, min(pull, Pull.SENT)
+        assembles = pull is Pull.RETURNED and isinstance(node, Op) and node.name in _UNDO_VIEWS
+        return node, pull if assembles else Pull.COTANGENT
 
     def _send(self, node: Send) -> Node:
         """Work out where a transfer goes. One that goes nowhere is left `UNPLACED`."""
         value, *beside = node.inputs
+        here, like = self._where(value), self._where(beside[0]) if beside else None
         pull = Pull.COTANGENT if node.backward else Pull.SENT
-        like = self.found[beside[0]] if beside else self._nowhere
         if node.to:
-            site = self._policy.reach(node.to)
-        elif like.pull or like.holds_on:
-            site, pull = like.site, min(pull, like.pull or pull)
+            there = Whereabouts(self._policy.reach(node.to), pull)
+        elif like and (like.pull or like.holds_on):
+            site = self._policy.reach(sites.beside_host()) if like.site == HOST else like.site
+            was_fetched = node.transposed and like.holds_on and site.is_cpu and not here.site.is_cpu
+            pull = Pull.RETURNED if was_fetched else min(pull, like.pull or pull)
+            there = Whereabouts(site, pull, like.holds_on)
+        elif like and like.site.is_local and like.site.is_cpu and node.transposed:
+            there = like  # It leaves the accelerator at once, though nothing follows it.
         else:
-            site, pull = UNPLACED, Pull.NONE
-        self.found[node.outputs[0]] = Whereabouts(site if pull else self.found[value].site, pull)
-        return node.replace(inputs=(value,), site=site)
+            # An anchor, which is an empty literal, stands for the value that it is beside.
+            self.found[node.outputs[0]] = Whereabouts(
+                (like if like and not value.nbytes else here).site
+            )
+            return node.replace(inputs=(value,), site=UNPLACED)
+        self.found[node.outputs[0]] = there
+        return node.replace(inputs=(value,), site=there.site)
 
     def _loop(self, node: Loop) -> Node:
         """A carry pulls as its first value does, unless the body leaves it otherwise."""
         found = self.found
         found.update({c: found[v] for c, v in zip(node.carries, node.inputs, strict=True)})
+        self._loops += 1
         body = self.graph(node.body)
         first, last = ([found[v] for v in values] for values in (node.carries, body.results))
         if any(a != b and (a.pull or b.pull) for a, b in zip(first, last, strict=True)):
             found.update(zip(node.carries, last, strict=True))
             body = self.graph(node.body)
+        self._loops -= 1
         found.update({v: found[r] for v, r in zip(node.outputs, body.results, strict=True)})
         return node.replace(graphs=(body,))
 

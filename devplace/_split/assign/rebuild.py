@@ -13,6 +13,7 @@ from devplace._split.graph import (
     Control,
     Copy,
     Graph,
+    Loop,
     Node,
     Op,
     Reason,
@@ -26,6 +27,7 @@ from devplace._split.graph import (
 _ALWAYS = {"broadcast_in_dim", "iota", "platform_index", "empty"}
 _LAYOUT = {"reshape", "transpose", "squeeze", "stop_gradient"}
 _FROM_NOTHING = _LAYOUT | {"convert_element_type", "add", "eq"}  # As in `jnp.eye`.
+_INDEXING = {"add", "sub", "mul", "lt", "select_n", "convert_element_type"}
 
 
 def choose_roles(graph: Graph) -> Graph:
@@ -33,10 +35,13 @@ def choose_roles(graph: Graph) -> Graph:
 
     def choose(node: Node) -> Node:
         needs_nothing = all(v.literal is not None or v in from_nothing for v in node.inputs)
-        if isinstance(node, Op):
+        if isinstance(node, Loop):
+            from_nothing.update(node.body.params[len(node.inputs) :])  # Any site has the index.
+        elif isinstance(node, Op):
             name, at_home = node.name, node.reason is Reason.HOME
             is_cheap = name in _ALWAYS or (name in _LAYOUT and at_home)
-            if is_cheap or (name in _FROM_NOTHING and needs_nothing):
+            is_index = name in _INDEXING and at_home and _is_count(node.outputs[0])
+            if is_cheap or (needs_nothing and (name in _FROM_NOTHING or is_index)):
                 node = node.replace(role=Role.REBUILT)
             elif name == "add_any" and at_home:
                 node = node.replace(role=Role.BOOKKEEPING)
@@ -45,6 +50,10 @@ def choose_roles(graph: Graph) -> Graph:
         return node
 
     return each_node(graph, choose)
+
+
+def _is_count(value: Value) -> bool:
+    return value.aval.shape == () and value.aval.dtype.kind in "biu"
 
 
 def materialize(graph: Graph, result_sites: Sequence[Site]) -> Graph:
@@ -76,7 +85,7 @@ def materialize(graph: Graph, result_sites: Sequence[Site]) -> Graph:
     def visit(graph: Graph, result_sites: Sequence[Site]) -> Graph:
         nodes: list[Node] = []
         for node in graph.nodes:
-            if node.is_driven:
+            if node.is_driven or isinstance(node, Send):
                 inputs = real(node.inputs, node.input_sites, nodes)
                 node = node.replace(inputs=tuple(inputs))
                 if isinstance(node, Control):

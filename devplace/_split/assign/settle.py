@@ -6,6 +6,7 @@ driven by Python, and each of its outputs needs a site to wait at.
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from devplace._core import sites
 from devplace._core.sites import HOST, UNPLACED, Location, Site
 from devplace._split.assign.follow import Whereabouts
 from devplace._split.assign.stacks import stack_sites
@@ -22,7 +23,7 @@ from devplace._split.graph import (
     Send,
     Value,
 )
-from devplace._split.policy import Policy
+from devplace._split.policy import LARGE_BYTES, Policy
 
 
 def settle(
@@ -69,6 +70,8 @@ class _Settler:
             node = self._with_input(node)
         stays = isinstance(node, Send) and node.site is UNPLACED
         site = self.made_at.get(node.inputs[0], UNPLACED) if stays else node.site
+        if site.makes_views:
+            site = sites.at(site.handle) if site.handle else UNPLACED
         self.record(node.outputs, None if site is UNPLACED else site)
         return node
 
@@ -89,15 +92,15 @@ class _Settler:
         """Guess that each carry stays where it starts, and try again if the body moves one."""
         values = node.inputs
         for _ in range(2):
-            sites = [self.made_at.get(v) for v in values]
-            for carry, site in zip(node.carries, sites, strict=True):
+            guess = [self.made_at.get(v) for v in values]
+            for carry, site in zip(node.carries, guess, strict=True):
                 self.record([carry], site)
             body = self.graph(node.body)
             values = body.results
-            if sites == [self.made_at.get(v) for v in values]:
+            if guess == [self.made_at.get(v) for v in values]:
                 break
         used = _sites_used(body)
-        if len(used) <= 1 and HOST not in used:
+        if len(used) <= 1 and HOST not in used and self._fetches(body) < 2:
             return self._whole(node, [body], used.pop() if used else node.site)
         if self._policy.holds_values:
             return self._driven(node, [body], [*map(self._waits_at, body.results)])
@@ -113,22 +116,42 @@ class _Settler:
 
     def _branch(self, node: Branch) -> Node:
         arms = [*map(self.graph, node.bodies)]
-        if set().union(*map(_sites_used, arms)) <= {node.site}:
+        waits = [self._meeting_place(node, arms, i) for i in range(len(node.outputs))]
+        is_one_site = set().union(*map(_sites_used, arms), waits) <= {node.site}
+        if is_one_site and not any(map(self._fetches, arms)):
             return self._whole(node, arms, node.site)
-        choices = zip(*(map(self._waits_at, arm.results) for arm in arms), strict=True)
-        sites = [first if set(rest) <= {first} else node.site for first, *rest in choices]
-        return self._driven(node, arms, sites)
+        return self._driven(node, arms, waits)
+
+    def _meeting_place(self, node: Branch, arms: list[Graph], i: int) -> Site:
+        """Where the arms leave an output. State that an arm passes through stays where it is."""
+        first, *rest = (self._waits_at(arm.results[i]) for arm in arms)
+        passed = (arm.results[i] for arm in arms if arm.results[i] in arm.free)
+        states = [
+            self.made_at[v] for v in passed if v in self.made_at and self._policy.holds_values
+        ]
+        away = [site for site in states if site != node.site]
+        return first if set(rest) <= {first} else away[0] if away else node.site
+
+    def _fetches(self, body: Graph) -> int:
+        """How many large arrays a body fetches. XLA's own control flow would need all at once."""
+        sends = (n for n in body.nodes if isinstance(n, Send) and n.site is not UNPLACED)
+        return self._policy.holds_values * sum(
+            value.nbytes >= LARGE_BYTES and value.table is None and not send.site.is_cpu
+            for send in sends
+            for value in send.inputs
+            if self._found[value].site.is_cpu
+        )
 
     def _whole(self, node: Control, bodies: list[Graph], site: Site) -> Node:
         self.record(node.outputs, site)
         reason = node.reason if site == node.site else Reason.BODY
         return node.replace(graphs=tuple(bodies), site=site, reason=reason)
 
-    def _driven(self, node: Control, bodies: list[Graph], sites: list[Site]) -> Node:
-        self.made_at.update(zip(node.outputs, sites, strict=True))
-        first = sites if isinstance(node, Loop) else [node.site]
+    def _driven(self, node: Control, bodies: list[Graph], waits: list[Site]) -> Node:
+        self.made_at.update(zip(node.outputs, waits, strict=True))
+        first = waits if isinstance(node, Loop) else [node.site]
         return node.replace(
-            graphs=tuple(bodies), site=HOST, sites=tuple(sites), first_sites=tuple(first)
+            graphs=tuple(bodies), site=HOST, sites=tuple(waits), first_sites=tuple(first)
         )
 
 

@@ -6,13 +6,11 @@ carried out where it stands.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from devplace._core.sites import UNPLACED, Site
-from devplace._split.graph import Control, Graph, Role, Send, Value, rebuilt_values, renamed
-from devplace._split.policy import Policy
-
-LARGE_BYTES = 64 * 1024
+from devplace._split.graph import Control, Graph, Loop, Role, Send, Value, rebuilt_values, renamed
+from devplace._split.policy import LARGE_BYTES, Policy
 
 
 def drop_needless(
@@ -22,21 +20,33 @@ def drop_needless(
     _find_readers(graph, result_sites, readers)
     rebuilt, names = rebuilt_values(graph.nodes), dict[Value, Value]()
 
-    def is_needed(send: Send) -> bool:
+    def is_needed(send: Send, is_invariant: bool) -> bool:
         (value,), (sent,) = send.inputs, send.outputs
         is_array = value.literal is None and value.table is None and value not in rebuilt
+        if send.spec is not None:
+            return True  # Only a move of its own can split it as asked.
         if not is_array or send.site in (UNPLACED, made_at.get(value)):
             return False
-        return value.nbytes >= LARGE_BYTES or not readers[sent] <= {send.site}
+        # A CPU has room to hold what a loop would send it on every trip.
+        is_cheap = value.nbytes < LARGE_BYTES or (is_invariant and send.site.is_cpu)
+        return not (is_cheap and readers[sent] <= {send.site})
 
-    def visit(graph: Graph, can_move: bool) -> Graph:
+    def visit(graph: Graph, can_move: bool, outer: Collection[Value] = ()) -> Graph:
         nodes = []
         for node in graph.nodes:
+            is_invariant = all(v in outer for v in node.inputs)
             node = renamed(node, names) if names else node
-            if isinstance(node, Send) and not (can_move and is_needed(node)):
+            if isinstance(node, Send) and not (can_move and is_needed(node, is_invariant)):
                 names[node.outputs[0]] = node.inputs[0]
                 continue
-            bodies = tuple(visit(body, can_move and node.is_driven) for body in node.bodies)
+            bodies = tuple(
+                visit(
+                    body,
+                    can_move and node.is_driven,
+                    set(body.free if isinstance(node, Loop) else ()),
+                )
+                for body in node.bodies
+            )
             nodes.append(node.replace(graphs=bodies) if bodies else node)
         return graph.having(nodes, (names.get(v, v) for v in graph.results))
 

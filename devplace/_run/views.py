@@ -1,0 +1,60 @@
+"""Segments that run on the host: NumPy takes a slice without copying it, even of a memory map."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from devplace._compat import jaxprs, traces
+from devplace._compat.types import AnyArray, HostArray, Params
+from devplace._core import sites
+from devplace._split.graph import Op
+from devplace._split.steps import Segment
+
+
+def _dynamic_slice(params: Params, x: HostArray, *starts: HostArray) -> HostArray:
+    """As in XLA, a slice that would reach outside the array is moved back into it."""
+    sizes = zip(starts, params["slice_sizes"], x.shape, strict=True)
+    clamped = ((min(max(int(start), 0), whole - size), size) for start, size, whole in sizes)
+    return x[tuple(slice(start, start + size) for start, size in clamped)]
+
+
+def _slice(params: Params, x: HostArray) -> HostArray:
+    strides = params["strides"] or [1] * x.ndim
+    return x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+
+
+_OPERATIONS: dict[str, Callable[..., HostArray]] = {
+    "dynamic_slice": _dynamic_slice,
+    "slice": _slice,
+    "reshape": lambda params, x: x.transpose(params["dimensions"] or range(x.ndim)).reshape(
+        params["new_sizes"]
+    ),
+    "squeeze": lambda params, x: x.squeeze(params["dimensions"]),
+    "transpose": lambda params, x: x.transpose(params["permutation"]),
+    # The rest is the arithmetic that turns a loop's counter into an index.
+    "add": lambda params, a, b: a + b,
+    "sub": lambda params, a, b: a - b,
+    "mul": lambda params, a, b: a * b,
+    "lt": lambda params, a, b: a < b,
+    "select_n": lambda params, which, *cases: np.choose(which.astype(int), cases),
+    "convert_element_type": lambda params, x: x.astype(params["new_dtype"]),
+}
+
+
+def take_views(segment: Segment, *args: AnyArray) -> Sequence[HostArray]:
+    env = dict(zip(segment.inputs, args, strict=True))
+    for node in segment.nodes:
+        if isinstance(node, Op):
+            operands = [np.asarray(env.get(v, v.literal)) for v in node.inputs]
+            operation = _OPERATIONS.get(node.name)
+            env[node.outputs[0]] = (
+                operation(node.eqn.params, *operands) if operation else _by_jax(node, operands)
+            )
+    return [np.asarray(env[v]) for v in segment.outputs]
+
+
+def _by_jax(node: Op, operands: list[HostArray]) -> AnyArray:
+    """An index can also be a rebuilt constant of any other kind."""
+    with traces.top_level(), jax.default_device(sites.beside_host().handle):
+        return jaxprs.apply(node.eqn.primitive, operands, node.eqn.params)[0]

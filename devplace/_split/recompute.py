@@ -1,0 +1,70 @@
+"""What a segment computes again, so that an earlier one need not keep it.
+
+Within one program XLA fuses `1 - y` into its reader, and keeps only `y`. Across a cut it cannot,
+and both would be kept until the backward pass. So at each site the cheapest set of values is kept,
+and later segments there repeat the elementwise operations that give the rest.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+
+from devplace._core import costs, cuts
+from devplace._core.sites import Site
+from devplace._split.graph import Node, Op, Role, Send, Value, recipe
+
+_WORTHWHILE_BYTES = 16 * 1024
+_LONGEST_CHAIN = 16
+"""The most operations in a row that are repeated, so that the extra work stays in proportion."""
+
+
+def recomputed(
+    groups: Sequence[Sequence[Node]], rebuilt: Mapping[Value, Node], results: Collection[Value]
+) -> dict[Site, dict[Value, Node]]:
+    """For each site, the values that its segments make for themselves, with their makers."""
+    if any(node.batch for group in groups for node in group):
+        return {}  # A node is either in slices or whole, so it cannot serve both kinds of segment.
+    makers = {
+        v: (i, node) for i, group in enumerate(groups) for node in group for v in node.outputs
+    }
+    operands = {n: recipe(n.reads, rebuilt)[1] for group in groups for n in group}
+    crossing: dict[Site, list[Value]] = defaultdict(list)
+    depth: dict[Value, int] = {}
+    for i, group in enumerate(groups):
+        for node in group:
+            here = [v for v in operands[node] if v in makers and makers[v][1].site == node.site]
+            if not (node.is_driven or isinstance(node, Send)):
+                crossing[node.site] += [v for v in here if makers[v][0] != i]
+            chain = 1 + max((depth.get(v, 0) for v in here), default=0)
+            if _is_cheap(node) and chain <= _LONGEST_CHAIN:
+                depth.update(dict.fromkeys(node.outputs, chain))
+
+    def choose(site: Site, needed: list[Value]) -> dict[Value, Node]:
+        def inputs(value: Value) -> list[Value] | None:
+            can_repeat = value in depth and makers[value][1].site == site
+            return operands[makers[value][1]] if can_repeat else None
+
+        def price(value: Value) -> int:
+            """Results and arguments are alive anyway, and small values are not worth the work."""
+            is_free = value in results or value.nbytes < _WORTHWHILE_BYTES
+            return 0 if is_free or (value not in makers and not site.is_cpu) else value.nbytes
+
+        if not any(price(v) and inputs(v) is not None for v in needed):
+            return {}
+        kept, found = cuts.cheapest(needed, inputs, price), dict[Value, Node]()
+        while needed:
+            value = needed.pop()
+            if value not in kept and value not in found:
+                found[value] = makers[value][1]
+                needed += operands[found[value]]
+        return found
+
+    return {site: choose(site, needed) for site, needed in crossing.items()}
+
+
+def _is_cheap(node: Node) -> bool:
+    is_plain = isinstance(node, Op) and not node.effects and not node.site.makes_views
+    return (
+        is_plain
+        and node.role is not Role.REBUILT
+        and costs.is_elementwise(node.contents.primitives)
+    )

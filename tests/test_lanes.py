@@ -1,0 +1,183 @@
+"""Heavy steps run side by side, though each launch holds its thread."""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_same, normal, python, unplaced
+
+import devplace
+from devplace._run import lanes, workers
+
+on_cpu = devplace.on("cpu")
+
+
+def heavy(x):
+    """As far as a plan can tell: a loop of unknown length."""
+    return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, jnp.sin(c[1])), (0, x))[1]
+
+
+def calling(fun):
+    """Heavy work that calls Python in the middle."""
+
+    def callback(x):
+        fun()
+        return np.asarray(x)
+
+    return lambda x: jax.pure_callback(callback, x, heavy(x), vmap_method="sequential")
+
+
+@pytest.mark.parametrize("cpu_first", [False, True])
+def test_two_branches_meet(cpu_first):
+    meeting = threading.Barrier(2)
+    branch = calling(lambda: meeting.wait(60))
+
+    def f(x):
+        parts = [lambda: branch(2 * x), lambda: on_cpu(branch)(3 * x)]
+        return sum(part() for part in parts[:: -1 if cpu_first else 1])
+
+    x = normal(4)
+    assert_same(devplace.jit(f)(x), heavy(2 * x) + heavy(3 * x))
+
+
+@pytest.mark.parametrize("last", [unplaced()(lambda x: x), heavy], ids=["light", "heavy"])
+def test_a_chunk_starts_at_home_while_the_one_before_is_away(last):
+    begun, changed, waited = [], threading.Condition(), []
+
+    def begin():
+        with changed:
+            begun.append(None)
+            changed.notify_all()
+
+    def wait_for_the_next():
+        with changed:
+            waited.append(changed.wait_for(lambda: len(begun) >= min(len(waited) + 2, 6), 60))
+
+    f = devplace.chunked(
+        lambda x: last(on_cpu(calling(wait_for_the_next))(calling(begin)(x))), size=2
+    )
+    x = normal(12, 3)
+    assert_same(devplace.jit(f)(x), last(heavy(heavy(x))))
+    assert waited == [True] * 6
+
+
+def test_a_plan_with_nothing_to_overlap_stays_on_the_calling_thread(monkeypatch):
+    light = devplace.jit(lambda x: jnp.tanh(x) + on_cpu(jnp.sin)(x))
+    in_series = devplace.jit(lambda x: heavy(on_cpu(heavy)(heavy(x))))
+    want = [f(normal(4)) for f in (light, in_series)]
+    monkeypatch.setattr(workers, "start", None)
+    assert_same([f(normal(4)) for f in (light, in_series)], want)
+
+
+def test_effects_keep_their_order():
+    log = []
+
+    def note(name, x):
+        jax.debug.callback(lambda _: log.append(name), x, ordered=True)
+        return x
+
+    def trip(x, _):
+        side = on_cpu(heavy)(x)
+        return note("home", heavy(x)) + on_cpu(lambda: note("cpu", side))(), None
+
+    f = devplace.jit(lambda x: lax.scan(trip, x, length=20)[0])
+    f(normal(4))
+    jax.effects_barrier()
+    log.clear()
+    jax.jit(lambda x: note("before", x))(normal(4))
+    f(normal(4))
+    jax.jit(lambda x: note("after", x))(normal(4))
+    jax.effects_barrier()
+    assert log == ["before", *["home", "cpu"] * 20, "after"]
+
+
+def test_nojit_stays_on_the_calling_thread_and_overlaps():
+    meeting, threads = threading.Barrier(2), []
+
+    def python(x):
+        threads.append(threading.current_thread())
+        meeting.wait(60)
+        return x
+
+    branch, uncompiled = (
+        calling(lambda: meeting.wait(60)),
+        devplace.nojit(python, result=lambda x: x),
+    )
+    devplace.jit(lambda x: uncompiled(x) + on_cpu(branch)(x))(normal(4))
+    assert threads == [threading.current_thread()]
+
+
+def test_an_error_on_a_lane_reaches_the_caller():
+    fails = [True]
+
+    def fail():
+        if fails:
+            raise KeyError(fails.pop())
+
+    f, x = devplace.jit(lambda x: heavy(x) + on_cpu(calling(fail))(x)), normal(4)
+    with pytest.raises(jax.errors.JaxRuntimeError, match="KeyError"):
+        f(x)
+    assert_same(f(x), 2 * heavy(x))
+
+
+def test_ctrl_c_reaches_a_caller_that_waits_for_its_lanes():
+    assert python("""
+        import os, signal, threading, jax, jax.numpy as jnp, numpy as np, devplace
+        devplace.testing.simulate_accelerator(like="cuda")
+        heavy = lambda x: jax.lax.while_loop(lambda c: c[0] < 3, lambda c: c + 1, x)
+        heard, calls = threading.Event(), []
+
+        def interrupt(x):
+            calls.append(None)
+            if len(calls) == 2:
+                os.kill(os.getpid(), signal.SIGINT)
+                heard.wait(60)
+            return np.asarray(x)
+
+        away = devplace.on("cpu")(lambda x: jax.pure_callback(interrupt, x, heavy(x)))
+        f = devplace.jit(lambda x: heavy(x) + away(x))
+        f(jnp.zeros(1))
+        try:
+            f(jnp.zeros(1))
+        except KeyboardInterrupt:
+            heard.set()
+            print("interrupted")
+        print(f(jnp.zeros(1)))
+    """).split() == ["interrupted", "[6.]"]
+
+
+def job(action, reads, outputs, lane, overwrites=(), is_large=False):
+    return lanes.Job(action, reads, outputs, lane, True, is_large, overwrites, False, False)
+
+
+def test_a_buffer_is_overwritten_only_after_its_other_readers_end():
+    log, go, env = [], threading.Event(), [None] * 3
+    with lanes.Lanes(3) as running:
+        running.submit(job(lambda env: go.wait(60), (), (1,), "link"), env)
+        running.submit(job(lambda env: log.append("read"), (0, 1), (), "device"), env)
+        running.submit(job(lambda env: log.append("overwrite"), (0,), (), "device", (0,)), env)
+        running.submit(job(lambda env: go.set(), (), (), "device"), env)
+    assert log == ["read", "overwrite"]
+
+
+def test_a_lane_fills_one_buffer_ahead_and_no_more():
+    fetched, ahead, changed, env = [], [], threading.Condition(), [None]
+
+    def fetch(env):
+        with changed:
+            fetched.append(None)
+            changed.notify_all()
+
+    def compute(env):
+        with changed:
+            changed.wait_for(lambda: len(fetched) >= min(len(ahead) + 2, 200), 60)
+            ahead.append(len(fetched) - len(ahead) - 1)
+
+    with lanes.Lanes(1) as running:
+        for _ in range(200):
+            running.submit(job(fetch, (), (0,), "link", is_large=True), env)
+            running.submit(job(compute, (0,), (), "device"), env)
+    assert ahead == [1] * 199 + [0]
