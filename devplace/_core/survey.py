@@ -39,12 +39,17 @@ class Contents:
     cost: float = 0.0
     slices: int = 1
     """The most slices that any batch here is worth cutting into, on a CPU."""
+    dtypes: frozenset[Hashable] = frozenset()
+
+    @property
+    def names(self) -> frozenset[str]:
+        """All that `only` can call these equations by."""
+        return self.primitives.union(self.scopes, map(str, self.dtypes))
 
     def may_match(self, tag: Tag) -> bool:
         """Whether anything here can be what a tag's `only` names."""
         only = tag.only or frozenset()
-        named = not (only.isdisjoint(self.primitives) and only.isdisjoint(self.scopes))
-        return named or (UNSUPPORTED in only and bool(self.unportable))
+        return not only.isdisjoint(self.names) or (UNSUPPORTED in only and bool(self.unportable))
 
 
 def combine(parts: Iterable[Contents]) -> Contents:
@@ -57,6 +62,7 @@ def combine(parts: Iterable[Contents]) -> Contents:
         tuple({id(eqn): eqn for p in parts for eqn in p.unportable}.values()),
         sum(p.cost for p in parts),
         max((p.slices for p in parts), default=1),
+        frozenset().union(*(p.dtypes for p in parts)),
     )
 
 
@@ -87,7 +93,7 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
 
 @functools.lru_cache(1024)
 def _shared_set(*items: T) -> frozenset[T]:
-    """One object for equal sets: each equation has four, and few of them differ."""
+    """One object for equal sets: each equation has five, and few of them differ."""
     return frozenset(items)
 
 
@@ -109,6 +115,7 @@ def survey_eqn(eqn: Eqn) -> Contents:
         (eqn,) if not nested and jaxprs.has_platform_rule(primitive) else (),
         cost := 0.0 if nested else costs.of_operation(eqn),
         costs.slices_of(eqn, cost),
+        _shared_set(*{v.aval.dtype for v in (*eqn.invars, *eqn.outvars) if avals.is_array(v.aval)}),
     )
     if not nested:
         return own

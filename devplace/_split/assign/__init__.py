@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from devplace._core.sites import Location, Site
 from devplace._split.assign import meshes, obey, rebuild, transfers
+from devplace._split.assign.dtypes import Refuge
 from devplace._split.assign.follow import Pull, follow
 from devplace._split.assign.mirror import mirror
 from devplace._split.assign.refetch import refetch
@@ -40,7 +41,8 @@ def assign(
     graph = obey.move_unsupported(graph, policy)
     graph = meshes.keep_collectives_on_their_mesh(graph, policy)
     graph = prune(refetch(graph, found) if policy.holds_values else graph)
-    graph = rebuild.choose_roles(graph)
+    refuge = Refuge(graph, policy)
+    graph = refuge.sheltered(rebuild.choose_roles(graph))
     graph = slice_at_source(graph, found) if policy.holds_values else graph
     graph, made_at = settle(graph, policy, arguments, found)
 
@@ -52,6 +54,8 @@ def assign(
         elif want is None:
             site = made_at.get(result, home.site)
             want = Destination(site, home.committed and site == home.site, False)
+        if pull is Pull.NONE and (site := refuge.instead_of(want.site, result)) != want.site:
+            want = Destination(site, False, want.fresh)
         destinations.append(want._replace(site=want.site.keeping(result.aval)))
 
     graph = transfers.drop_needless(graph, policy, made_at, [d.site for d in destinations])

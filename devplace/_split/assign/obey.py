@@ -22,7 +22,7 @@ def _applies(tag: Tag, node: Node) -> bool:
     if tag.is_total or not isinstance(node, Op):
         return tag.is_total
     # A call that is still closed here cannot be opened, so it moves whole.
-    return tag.names(node.contents.primitives | node.contents.scopes, node.source)
+    return tag.names(node.contents.names, node.source)
 
 
 def move_unsupported(graph: Graph, policy: Policy) -> Graph:
