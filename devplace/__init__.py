@@ -9,6 +9,7 @@ from devplace._mark import rules as _rules  # noqa: F401  Importing it registers
 from devplace._mark.jit import jit as jit
 from devplace._mark.nojit import nojit as nojit
 from devplace._mark.on import on as on
+from devplace._mark.orchestrate import orchestrate as orchestrate
 from devplace._mark.transfer import transfer as transfer
 from devplace._report.autoplace import autoplace as autoplace
 from devplace._report.profile import profile as profile

@@ -88,3 +88,9 @@ def test_an_eager_transfer_to_a_sharding():
         devplace.transfer([X[:3]], rows)
     with refused("pass its mesh"):
         devplace.on(rows)
+
+
+def test_device_put_to_a_mesh_of_one_cpu_is_a_transfer(xla, cpu):
+    there = jax.NamedSharding(jax.sharding.Mesh(np.array([cpu]), "i"), jax.P())
+    f = devplace.jit(lambda x: jnp.log1p(jax.device_put(jnp.tanh(x), there)))
+    assert f(X).devices() == {cpu} and xla.on_cpu() and xla.at_home()

@@ -1,5 +1,6 @@
 """Making, reading and evaluating jaxprs. A `Jaxpr` here is always a closed one."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard
 
@@ -7,6 +8,7 @@ import jax
 import jax.extend.core
 from jax.extend import linear_util, source_info_util
 from jax.interpreters import ad, partial_eval
+from jax.interpreters.mlir import lower_fun
 
 from devplace._compat import private
 from devplace._compat.private import config, core, discharge, effects, mlir, pe
@@ -117,17 +119,34 @@ def call_body(eqn: Eqn) -> tuple[Jaxpr, list[Atom]] | None:
 def _library_expansion(eqn: Eqn) -> Jaxpr | None:
     """The JAX code behind another library's primitive, which may hide regions in its parameters."""
     rule: Any = getattr(mlir._lowerings.get(eqn.primitive), "rule", None)
-    if getattr(rule, "__qualname__", "") != "lower_fun.<locals>.f_lowered":
+    code, cell = _lower_fun_shape()
+    if getattr(rule, "__code__", None) is not code:
         return None
-    cells = dict(zip(rule.__code__.co_freevars, rule.__closure__, strict=True))
-    fun = cells["fun"].cell_contents
+    fun = rule.__closure__[cell].cell_contents
     module = getattr(getattr(fun, "func", fun), "__module__", None) or "jax"
     if module.partition(".")[0] in ("jax", "devplace") or has_platform_rule(eqn.primitive):
         return None
     with eqn.ctx.manager:
-        return trace(
-            lambda *args: jax.tree.leaves(fun(*args, **eqn.params)), [v.aval for v in eqn.invars]
-        )
+        types = [v.aval for v in eqn.invars]
+        body = trace(lambda *args: jax.tree.leaves(fun(*args, **eqn.params)), types)
+        return body if any(map(is_ref, types)) else without_refs(body)
+
+
+@functools.cache
+def _lower_fun_shape() -> tuple[object, int]:
+    """The code of the rules that `lower_fun` makes, and which of their cells holds the function.
+
+    Both are read off a sample, so they depend on no name inside JAX.
+    """
+    sample: Any = lower_fun(close)
+    return sample.__code__, [cell.cell_contents is close for cell in sample.__closure__].index(True)
+
+
+def has_only_impl(primitive: Any) -> bool:
+    """Whether a primitive can run eagerly but cannot be compiled."""
+    has_rule = primitive in mlir._lowerings or has_platform_rule(primitive)
+    own = vars(primitive)
+    return "impl" in own and not has_rule and "to_lojax" not in own and "is_high" not in own
 
 
 def has_platform_rule(primitive: Any) -> bool:
@@ -147,6 +166,16 @@ def without_dead_code(jaxpr: Jaxpr, used: Sequence[bool]) -> Jaxpr:
     keep = [False] * len(jaxpr.consts) + [True] * len(jaxpr.invars)
     live, used_consts, _ = partial_eval.dce_jaxpr_consts(jaxpr.jaxpr, list(used), keep)
     return _Closed(live, [c for c, u in zip(jaxpr.consts, used_consts, strict=True) if u])
+
+
+def used_inputs(jaxpr: Jaxpr) -> list[bool]:
+    """For each input, whether a result or an effect depends on it."""
+    return partial_eval.dce_jaxpr_consts(jaxpr.jaxpr, [True] * len(jaxpr.outvars))[2]
+
+
+def named_like(jaxpr: Jaxpr, other: Jaxpr) -> Jaxpr:
+    """A jaxpr with another's names for itself, its arguments and its results."""
+    return _Closed(jaxpr.jaxpr.replace(debug_info=other.jaxpr.debug_info), jaxpr.consts)
 
 
 def constant_part(jaxpr: Jaxpr, output: int) -> Jaxpr | None:
@@ -203,3 +232,13 @@ def is_ordered(effect: Effect) -> bool:
 
 def names_an_axis(eqn: Eqn) -> bool:
     return any(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
+
+
+def as_one_equation(body: Any, primitive: Any, params: Params) -> Any:
+    """A jaxpr like `body` whose one equation does all of its work. Nothing is traced."""
+    first, outputs = body.eqns[0], [jax.extend.core.Var(v.aval) for v in body.outvars]
+    info = first.source_info.replace(name_stack=source_info_util.NameStack())
+    eqn = jax.extend.core.new_jaxpr_eqn(
+        body.invars, outputs, primitive, params, positional_effects(close(body)), info, first.ctx
+    )
+    return body.replace(eqns=[eqn], outvars=outputs)

@@ -1,11 +1,15 @@
 """The insides of `jax.jit`: its arguments, its traces and its executables."""
 
+import inspect
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import jax
+from jax.extend.core.primitives import jit_p as jit_p
+
 from devplace._compat import private
-from devplace._compat.types import Array, Jaxpr, Tree
+from devplace._compat.types import Array, Params, Tree
 
 _jax_jit = private.Module("jax._src.lib.jax_jit")
 _trees = private.Module("jax._src.tree_util")
@@ -13,25 +17,53 @@ _trees = private.Module("jax._src.tree_util")
 array_signature: Callable[[Array], Hashable] = operator.attrgetter("aval", "sharding", "_committed")
 """All that `jax.jit` dispatches on in a concrete array."""
 
+local_signature: Callable[[Array], Hashable] = operator.attrgetter(
+    "aval", "_sharding._device", "_sharding._memory_kind", "_committed"
+)
+"""The same for an array on one device, and an `AttributeError` for anything else.
+
+A sharding is hashed and compared in Python, which would be a large part of a small call.
+"""
+
+OneDeviceSharding = private.Module("jax._src.sharding_impls").SingleDeviceSharding
+
+UNSPECIFIED = inspect.signature(jax.jit).parameters["in_shardings"].default
+
+
+def jit(fun: Callable[..., object], options: Mapping[str, Any]) -> Any:
+    return jax.jit(fun, **options)
+
+
+def flatten(tree: object) -> tuple[list[Array], Tree]:
+    """The leaves and structure of arguments, as `jax.jit` sees them."""
+    return _trees.tracing_registry.flatten(tree)
+
+
+def in_tree(traced: Any) -> Tree:
+    """As `traced.in_tree`, which would build pytrees around things that are no arrays."""
+    return traced._in_tree
+
 
 def direct_call(compiled: Any) -> Callable[..., Sequence[Array]]:
     """The C++ function that calling a compiled program would reach."""
     return compiled._executable.create_cpp_call(compiled._params) or compiled
 
 
-def traced_parts(traced: Any) -> tuple[Jaxpr, list[Array], Tree]:
-    """The jaxpr of `jax.jit(f).trace(...)`, the tracers that it takes first, and its out tree."""
-    return traced.jaxpr, list(traced._consts), traced.out_tree
+def traced_parts(traced: Any) -> tuple[Params, list[Array]]:
+    """The parameters of `jit_p` for `jax.jit(f).trace(...)`, and the tracers that come first."""
+    return traced._params, list(traced._consts)
 
 
-def jit_parts(fun: Any) -> tuple[Any, dict[str, Any]]:
-    """The function inside a `jax.jit` and its static arguments; any other function as it is."""
+def jit_parts(fun: Any) -> tuple[Callable[..., object], dict[str, object]] | None:
+    """The function inside a `jax.jit`, with its static arguments and shardings."""
     if not isinstance(fun, private.xla_client._xla.PjitFunction):
-        return fun, {}
+        return None
     info = fun._jit_info
     return fun._fun, {
         "static_argnums": info.static_argnums,
         "static_argnames": info.static_argnames,
+        "in_shardings": info.in_shardings_treedef.unflatten(info.in_shardings_leaves),
+        "out_shardings": info.out_shardings_treedef.unflatten(info.out_shardings_leaves),
     }
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.extend.backend
@@ -12,11 +12,20 @@ from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from devplace._compat import private
 from devplace._compat.private import config, core, pe
-from devplace._compat.types import Mesh
+from devplace._compat.types import Device, Mesh, Params
 
 mesh = private.Module("jax._src.mesh")
 
-Trace: Any = jax.core.Trace
+if TYPE_CHECKING:
+
+    class Trace:
+        """One level of tracing. JAX's class differs by version, so it is not type-checked."""
+
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    Trace = jax.core.Trace
+
 Tracer = jax.core.Tracer
 eval_trace = core.eval_trace
 set_current = jax.extend.core.set_current_trace
@@ -32,7 +41,7 @@ _debugging = config.disable_jit, config.debug_nans, config.debug_infs
 _intercepting = config.config_ext.Config("devplace_scope", False, include_in_jit_key=True)
 
 
-def current() -> Any:
+def current() -> Trace:
     return _state.trace
 
 
@@ -55,22 +64,64 @@ def enclosing(trace: Any) -> Iterator[Any]:
         trace = getattr(trace, "parent_trace", None)
 
 
+def is_stager(trace: Trace) -> bool:
+    return isinstance(trace, pe.DynamicJaxprTrace)
+
+
 def is_staging() -> bool:
     """Whether operations go into a jaxpr, as opposed to running under eager `grad` or `vmap`."""
-    return any(isinstance(trace, pe.DynamicJaxprTrace) for trace in enclosing(current()))
+    return any(map(is_stager, enclosing(current())))
 
 
-class intercepting:
-    """While on, every call of a jitted function reaches the current trace."""
+def settings() -> Hashable:
+    """All of JAX's configuration that a plan depends on."""
+    return configuration(), _concrete_mesh.value
 
-    def __init__(self, on: bool) -> None:
-        self._on = on
 
-    def __enter__(self) -> None:
-        self._before = _intercepting.swap_local(self._on)
+def eager_settings() -> Hashable | None:
+    """The `settings`, or None if a jitted function would now be traced or not compiled at all."""
+    if _state.trace is not eval_trace or _debugging[0].value:
+        return None
+    return configuration(), _concrete_mesh.value
 
-    def __exit__(self, *_: object) -> None:
-        _intercepting.set_local(self._before)
+
+def switch(trace: Trace, intercepts: bool | Device) -> tuple[Trace, bool | Device]:
+    """Make a trace current. If it `intercepts`, every call of a jitted function reaches it.
+
+    A device there excepts the calls that `hooks.dispatch_directly` has cached for that device.
+    Returns the arguments that undo this.
+    """
+    before = _state.trace
+    _state.set_trace(trace)
+    return before, _intercepting.swap_local(intercepts)
+
+
+def direct_device() -> Device | None:
+    """The device that was last given to `switch`, if one was."""
+    value = _intercepting.value
+    return value if isinstance(value, jax.Device) else None
+
+
+@contextlib.contextmanager
+def using(trace: Trace, intercepts: bool) -> Iterator[None]:
+    before = switch(trace, intercepts)
+    try:
+        yield
+    finally:
+        switch(*before)
+
+
+def bind_on(trace: Trace, primitive: Any, args: Sequence[Any], params: Params) -> Any:
+    return primitive.bind_with_trace(trace, args, tuple(map(jax.typeof, args)), params)
+
+
+def refuse_leaked(values: Sequence[object]) -> None:
+    """Raise JAX's own error for a tracer whose transformation has ended."""
+    refuse_tracers([x for x in values if not is_live(x)])
+
+
+def refuse_tracers(values: Sequence[object]) -> None:
+    core.check_eval_args(values)
 
 
 @contextlib.contextmanager
@@ -99,8 +150,7 @@ def top_level() -> Iterator[None]:
     _state.set_axis_env(core.top_axis_env)
     try:
         with (
-            set_current(eval_trace),
-            intercepting(False),
+            using(eval_trace, False),
             ambient_mesh(None),
             not_debugging(),
             config.eager_constant_folding(False),

@@ -1,5 +1,6 @@
 """JAX's transformations of a jaxpr, in one shape for all versions, and their rule tables."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,9 +31,18 @@ partial_evals = public_pe.custom_partial_eval_rules
 simple_transposes = jax.interpreters.ad.primitive_transposes
 transposes = ad.fancy_transposes
 
-_STRUCTURED_RESIDUALS = (
-    "structured_residuals" in ad.LinearizeTrace.process_primitive.__code__.co_names
-)
+
+@functools.cache
+def _has_structured_residuals() -> bool:
+    """Whether a linearization rule returns five things and not four. JAX's rule for `sin` tells."""
+    found = []
+
+    def ask(x: Array) -> list[Array]:
+        found.extend(linearizations[jax.lax.sin_p](True, (True,), x, accuracy=None))
+        return []
+
+    trace(ask, [jax.core.ShapedArray((), jax.numpy.dtype("float32"))])
+    return len(found) == 5
 
 
 def lower_high_types(jaxpr: Jaxpr) -> Jaxpr:
@@ -74,7 +84,7 @@ def linearization(
     outputs: list[Any], nonzero: Sequence[bool], residuals: list[Any], linear: Callable[..., Any]
 ) -> tuple[Any, ...]:
     """What a linearization rule returns. `linear` takes the residuals, then the tangents."""
-    if _STRUCTURED_RESIDUALS:
+    if _has_structured_residuals():
         return outputs, nonzero, residuals, None, lambda res, _, *tangents: linear(res, *tangents)
     return outputs, nonzero, residuals, linear
 

@@ -56,6 +56,11 @@ def unsharded(aval: Aval) -> Aval:
     )
 
 
+def typed(aval: Aval, sharding: jax.sharding.Sharding | None) -> jax.ShapeDtypeStruct:
+    """What stands for an array of this type in `lower`."""
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+
+
 def describe(aval: Aval) -> str:
     """Such as `f32[8,3]`."""
     return unsharded(aval).str_short(short_dtypes=True).lstrip("~")

@@ -23,9 +23,11 @@ class Cache:
         """The entry for a key and these very owners, which it must not refer to."""
         key, entries = (key, *map(id, owners)), self._entries
         # Other threads and the collector may remove any entry at any time.
-        with suppress(KeyError):
+        try:
             entries.move_to_end(key)
             return entries[key][0]
+        except KeyError:
+            pass
         value = build()
         entries[key] = value, [weakref.ref(o, lambda _: entries.pop(key, None)) for o in owners]
         if len(entries) > self._limit:

@@ -34,4 +34,8 @@ def _site(target: object) -> Site | None:
     if isinstance(target, jax.Device):
         return sites.at(target)
     site = sites.of_sharding(target) if isinstance(target, jax.sharding.Sharding) else None
+    # A mesh of one device is that device. On the default backend it only says how to shard.
+    if site and site.is_mesh and len(site.devices) == 1:
+        is_away = site.devices[0].client is not jax.devices()[0].client
+        site = sites.at(site.devices[0]) if is_away else None
     return site if site and len(site.devices) == 1 and not (site.is_mesh or site.memory) else None

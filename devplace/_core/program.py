@@ -10,6 +10,7 @@ import jax
 from devplace._compat import jaxprs, traces
 from devplace._compat.types import Array, Jaxpr, Params
 from devplace._core import avals, sites
+from devplace._core.boundary import Boundary
 from devplace._core.cache import Cache
 from devplace._core.errors import Source, error, explaining_recursion
 from devplace._core.primitives import placed_p
@@ -17,6 +18,8 @@ from devplace._core.sites import Location
 from devplace._core.tags import Tag
 
 T = TypeVar("T")
+
+_NO_BOUNDARY = Boundary()
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -38,6 +41,8 @@ class Program:
     linear: bool = False
     """Whether this is such a missing forward derivative, which can be transposed but not run."""
     x64: bool = dataclasses.field(default_factory=lambda: jax.config.jax_enable_x64)
+    boundary: Boundary = _NO_BOUNDARY
+    compiler_options: tuple[tuple[str, Hashable], ...] = ()
 
     @functools.cached_property
     def _memo(self) -> Cache:
@@ -53,7 +58,13 @@ class Program:
         return self._memo.get((key, traces.configuration()), build_as_traced)
 
     def derive(self, jaxpr: Jaxpr, left_in_place: Sequence[bool], **changes: Any) -> "Program":
-        return dataclasses.replace(self, jaxpr=jaxpr, left_in_place=tuple(left_in_place), **changes)
+        """The program for a transformed jaxpr, whose arguments and results are other ones."""
+        changes.update(jaxpr=jaxpr, left_in_place=tuple(left_in_place), boundary=_NO_BOUNDARY)
+        return dataclasses.replace(self, **changes)
+
+    def at(self, home: Location) -> "Program":
+        """The same program, with its home settled."""
+        return self.memo(("at", home), lambda: dataclasses.replace(self, home=home))
 
     def __call__(self, *args: Array) -> list[Array]:
         return placed_p.bind(*args, **self.params)

@@ -1,36 +1,29 @@
 """`on`: the decorator and the block."""
 
-import contextlib
 import difflib
 import functools
 import inspect
-import threading
+import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-import jax
-
-from devplace._compat import traces
-from devplace._core import overrides, sites, targets
-from devplace._core.errors import PlacementError, Source, error
-from devplace._core.sites import Location, Site
+from devplace._core import overrides, targets
+from devplace._core.errors import Source, error
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._core.targets import Target
-from devplace._mark.returns import return_p
-from devplace._mark.scope import scope, site_of
-from devplace._run import bridge, homes
+from devplace._mark.blocks import OpenBlocks
+from devplace._mark.returns import home_of, send_home
+from devplace._mark.scope import Scope, site_of
+from devplace._run import bridge
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 
-class _OpenBlocks(threading.local):
-    def __init__(self) -> None:
-        self.stack: list[contextlib.AbstractContextManager[None]] = []
+_LAZY = types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType
 
-
-_open_blocks = _OpenBlocks()
+_open_blocks = OpenBlocks[Scope]()
 
 
 class on:
@@ -85,38 +78,41 @@ class on:
 
         @functools.wraps(fun, updated=() if _is_object(fun) else functools.WRAPPER_UPDATES)
         def placed(*args: P.args, **kwargs: P.kwargs) -> R:
-            with self._block(origin, (args, kwargs)) as tag:
+            given = (*args, *kwargs.values())
+            with self._scope(origin, given) as scope:
                 results = fun(*args, **kwargs)
-            return _send_home(results, (args, kwargs), tag)
+            if scope.seen is not None:
+                _warn_unmatched(scope, origin)
+            if isinstance(results, _LAZY):
+                raise error(
+                    "this function returned a generator or coroutine, whose body would run outside"
+                    " devplace.on. Return a list, or annotate the functions that it calls."
+                )
+            return send_home(results, given, scope.tag.site)
 
         return placed
 
     def __enter__(self) -> None:
         if self._backward is not None:
             raise error("backward= needs a function. Use devplace.on(...) as a decorator here.")
-        block: Any = self._block(None)
-        block.__enter__()
-        _open_blocks.stack.append(block)
+        _open_blocks.open(self, self._scope(None, None))
 
-    def __exit__(self, *exception: Any) -> None:
-        _open_blocks.stack.pop().__exit__(*exception)
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        scope = _open_blocks.close(self, failure is not None)
+        if scope.seen is not None and failure is None:
+            _warn_unmatched(scope, Source.here())
 
-    @contextlib.contextmanager
-    def _block(self, source: Source | None, args: object = None) -> Iterator[Tag]:
-        device = bridge.reachable(site_of(self._target, source))
+    def _scope(self, source: Source | None, args: Sequence[object] | None) -> Scope:
+        site = bridge.reachable(site_of(self._target, source))
         backward = None if self._backward is None else site_of(self._backward, source)
         residuals = None if self._residuals is None else site_of(self._residuals, source)
         written = overrides.as_written(self._target)
-        tag = Tag(device, self._only, backward, written=written, residuals=residuals)
-        seen: set[str] | None = None if self._only is None else set()
-        home = None if args is None else functools.partial(_home_of, args, device)
-        with scope(tag, seen, home):
-            yield tag
-        if self._only is not None and seen is not None:
-            _warn_unmatched(self._only - seen - {UNSUPPORTED}, seen, source or Source.here())
+        tag = Tag(site, self._only, backward, written=written, residuals=residuals)
+        home = None if args is None else functools.partial(home_of, args, site)
+        return Scope(tag, None if self._only is None else set(), home)
 
 
-def _is_object(fun: Any) -> bool:
+def _is_object(fun: object) -> bool:
     """Whether a callable's attributes are its own state, which a wrapper should not copy."""
     return not inspect.isfunction(fun)
 
@@ -130,7 +126,7 @@ def _names(only: str | Iterable[str] | None) -> frozenset[str] | None:
     return frozenset(names)
 
 
-def refuse_lazy(fun: Any, api: str) -> None:
+def refuse_lazy(fun: object, api: str) -> None:
     """Refuse what is not a function, and a function whose body would run after it has returned."""
     if not callable(fun):
         raise error(f"devplace.{api} takes a function, but got {fun!r}.")
@@ -142,8 +138,9 @@ def refuse_lazy(fun: Any, api: str) -> None:
         )
 
 
-def _warn_unmatched(names: frozenset[str], seen: set[str], source: Source) -> None:
-    for name in sorted(names):
+def _warn_unmatched(scope: Scope, source: Source) -> None:
+    seen = scope.seen or set()
+    for name in sorted(set(scope.tag.only or ()) - seen - {UNSUPPORTED}):
         near = difflib.get_close_matches(name.strip().lower(), [*seen, UNSUPPORTED], cutoff=0.4)
         hint = f" The nearest names are {', '.join(map(repr, near))}." if near else ""
         message = (
@@ -154,36 +151,3 @@ def _warn_unmatched(names: frozenset[str], seen: set[str], source: Source) -> No
 
 
 _warned: dict[Any, Any] = {}
-
-
-def _home_of(args: object, target: Site) -> Location | None:
-    locations = [sites.locate(traces.concrete(x)) for x in jax.tree.leaves(args)]
-    try:
-        return homes.choose(locations, (target,))
-    except PlacementError:
-        return None
-
-
-def _send_home(results: Any, args: Any, tag: Tag) -> Any:
-    if inspect.isgenerator(results) or inspect.iscoroutine(results):
-        raise error(
-            "this function returned a generator or coroutine, whose body would run outside"
-            " devplace.on. Return a list, or annotate the functions that it calls."
-        )
-    # An object that the caller passed in goes back as itself, not rebuilt.
-    given = {id(x) for x in (*args[0], *args[1].values())}
-    leaves, tree = jax.tree.flatten(
-        results, is_leaf=lambda x: id(x) in given and not isinstance(x, tuple)
-    )
-    arrays = {i: traces.concrete(x) for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
-    if all(x is None for x in arrays.values()):
-        return results
-    home = _home_of(args, tag.site)
-    if home is None:
-        return results  # Without one home, uncommitted results mix with all of the arguments.
-    moved = list(leaves)
-    for i, x in arrays.items():
-        if x is not None and (leaves[i] is not x or sites.locate(x) != home):
-            moved[i] = return_p.bind(leaves[i], home=home)
-    changed = any(new is not old for new, old in zip(moved, leaves, strict=True))
-    return jax.tree.unflatten(tree, moved) if changed else results

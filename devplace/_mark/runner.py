@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterator
 
 from devplace._compat import traces
+from devplace._mark import layers
 
 
 class _Thread(threading.local):
@@ -21,7 +22,7 @@ _thread = _Thread()
 
 def is_orchestrated() -> bool:
     """Whether the jaxprs that are being made now are for devplace to run."""
-    return _thread.orchestrated
+    return _thread.orchestrated or layers.is_orchestrating()
 
 
 @contextlib.contextmanager

@@ -1,48 +1,231 @@
-"""The trace behind `on`. It sends each operation through `placed`, and has no tracers."""
+"""The layer behind `on`. It turns each operation into a program that carries the tag."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 
-from devplace._compat import jaxprs, sources, traces
-from devplace._core import overrides, survey, targets
+from devplace._compat import arrays, hooks, jaxprs, jits, sources, traces
+from devplace._compat.types import Array, Aval, Device, Jaxpr, Params, Primitive
+from devplace._core import boundary, costs, overrides, sites, survey, targets
 from devplace._core.cache import Cache
 from devplace._core.errors import Source, explaining_recursion
-from devplace._core.primitives import anchor_p, placed_p, transfer_p
+from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import HOME, Location, Site
-from devplace._core.surgery import lift_variables
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 from devplace._core.targets import Target
-from devplace._mark import merge
-from devplace._mark.returns import return_p
-from devplace._run import homes
-
-_operations = Cache(4096)
-_ABOUT_PLACEMENT = {
-    "device_put",
-    "sharding_constraint",
-    "reshard",
-    "pvary",
-    transfer_p.name,
-    anchor_p.name,
-}
-
+from devplace._mark import merge, operations
+from devplace._mark.layers import Function, Layer, Results, Shortcut
+from devplace._mark.operations import Operation
+from devplace._mark.returns import Copies, fetch_p, operands_to_fetch, return_p
+from devplace._run import homes, launch
 
 Home = Callable[[], Location | None]
 """Finds the home of an eager call of a decorated function, if its arguments agree on one."""
 
+_MOVES = {transfer_p, anchor_p, return_p, fetch_p}
+_COMPUTE_NOTHING = {
+    "after_all",
+    "create_token",
+    "device_put",
+    "pvary",
+    "reshard",
+    "sharding_constraint",
+}
 
-@contextlib.contextmanager
-def scope(tag: Tag, seen: set[str] | None = None, home: Home | None = None) -> Iterator[None]:
-    """Place the operations of a block. `seen` collects the names that `only` could have used."""
-    with traces.set_current(_Scope(traces.current(), tag, seen, home)), traces.intercepting(True):
-        yield
+_shortcuts = Cache(64)
+
+
+class Scope(Layer):
+    """Places the operations that run while it is open.
+
+    `seen` collects the names that `only` could have used.
+    """
+
+    tag: Tag
+
+    def __init__(
+        self,
+        tag: Tag,
+        seen: set[str] | None = None,
+        home: Home | None = None,
+        copies: Copies | None = None,
+    ) -> None:
+        super().__init__()
+        self.tag, self.seen, self.home = tag, seen, home
+        self.copies = Copies() if copies is None else copies
+
+    def __enter__(self) -> "Scope":
+        hooks.before_lowering(_inside_open_scopes)
+        super().__enter__()
+        # The innermost annotation wins, so those around this one need not see the operation.
+        is_watched = any(isinstance(s, Scope) and s.seen is not None for s in self.outer)
+        if self.is_eager and self.tag.only is None and not is_watched:
+            self.shortcuts = _shortcuts.get(self.tag, lambda: Cache(4096))
+            site = self.tag.site
+            if (
+                self.frame is None
+                and site.is_local
+                and site.is_cpu
+                and not arrays.is_private(site.devices[0])
+            ):
+                hooks.dispatch_directly(_is_native)
+                self.intercepts = site.devices[0]
+                traces.switch(self, self.intercepts)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        self.copies, self.home = Copies(), None
+
+    def place(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Results:
+        if primitive is return_p and params["home"] and self.tag.only is None:
+            return args[0]
+        types = tuple(map(jax.typeof, args))
+        with explaining_recursion:
+            results = self._place(primitive, args, types, params)
+        if self.tag.only is None and any(map(jaxprs.is_ref, types)):
+            # JAX commits what is read from a Ref, which would draw later work to the target.
+            return jax.tree.map(_uncommitted, results)
+        return results
+
+    def _place(
+        self, primitive: Primitive, args: Sequence[Array], types: tuple[Aval, ...], params: Params
+    ) -> Results:
+        if _is_uncompiled(primitive, types, params):
+            return self._run_uncompiled(primitive, args, params)
+        found = self._operation(primitive, types, params)
+        if found is None:
+            is_ours = primitive in _MOVES or primitive is placed_p
+            with contextlib.nullcontext() if is_ours else self._creating():
+                return self.pass_on(primitive, args, params)
+        program, args = found.program, [*found.closed_over, *args]
+        if not self.is_staged:
+            program, far = operands_to_fetch(program, args)
+            args = self.copies.of(args, far, self.tag.site)
+        results = program(*args)
+        return results if primitive.multiple_results else results[0]
+
+    def shortcut(
+        self, primitive: Primitive, args: Sequence[Array], params: Params
+    ) -> Shortcut | None:
+        types, site, is_list = (
+            tuple(map(jax.typeof, args)),
+            self.tag.site,
+            primitive.multiple_results,
+        )
+        if _is_uncompiled(primitive, types, params):
+            return None
+        with explaining_recursion:
+            found = self._operation(primitive, types, params)
+        if found is None or found.closed_over or found.program.jaxpr.effects:
+            return None
+        if any(map(jaxprs.is_ref, types)) or found.program.jaxpr.is_high:
+            return None
+        program, far = operands_to_fetch(found.program, args)
+        with traces.using(traces.eval_trace, False):
+            launcher = launch.load(program, self.copies.of(args, far, site))
+
+        def run(scope: Scope, args: Sequence[Array]) -> Results:
+            results = launcher(scope.copies.of(args, far, site) if far else args)
+            return results if is_list else results[0]
+
+        return run
+
+    def _operation(
+        self, primitive: Primitive, types: tuple[Aval, ...], params: Params
+    ) -> Operation | None:
+        """One operation under the tag, or None if the tag has nothing to say about it."""
+        if not _computes(primitive, types):
+            return None
+        tag = self._tag_here()
+        if tag.is_total and primitive is placed_p and _is_total(params["program"].tag):
+            self._note(params["program"].jaxpr)
+            return None  # The innermost annotation wins.
+        found = operations.operation(primitive, types, params, tag, self.is_staged)
+        self._note(found.program.jaxpr)
+        if not tag.is_total:
+            contents = survey.survey(found.program.jaxpr)
+            if not (contents.may_match(tag) or Trait.PLACED in contents.traits):
+                return None
+        if primitive is jits.jit_p and not self.is_staged:
+            operations.refuse_layouts(params)
+        return found
+
+    def _note(self, jaxpr: Jaxpr) -> None:
+        if self.seen is not None:
+            contents = survey.survey(jaxpr)
+            self.seen.update(contents.primitives, contents.scopes)
+
+    def _tag_here(self) -> Tag:
+        """The tag, which is total inside a named scope that it names."""
+        if self.tag.only is None:
+            return self.tag
+        names = sources.scope_names(sources.current_name_stack())
+        if self.seen is not None:
+            self.seen.update(names)
+        is_named = not self.tag.only.isdisjoint(names)
+        return dataclasses.replace(self.tag, matched=True) if is_named else self.tag
+
+    def _run_uncompiled(
+        self, primitive: Primitive, args: Sequence[Array], params: Params
+    ) -> Results:
+        """A primitive that has only an `impl` is plain Python, whose own operations are placed."""
+        tag = self._tag_here()
+        if self.seen is not None:
+            self.seen.add(primitive.name)
+        if primitive.name in (tag.only or ()):
+            tag = dataclasses.replace(tag, matched=True)
+        if self.is_eager:
+            with Scope(tag, self.seen):
+                return primitive.impl(*args, **params)
+        if self.is_staged or not (tag.is_total and tag.site.is_local):
+            return self.pass_on(primitive, args, params)
+        with jax.default_device(tag.site.handle):
+            arrays = [i for i, x in enumerate(args) if isinstance(x, jax.Array)]
+            return self.pass_on(primitive, self.copies.of(args, arrays, tag.site), params)
+
+    def _creating(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which arrays made from host data land on the target."""
+        lands = self.tag.only is None and self.is_eager and self.tag.site.is_local
+        return jax.default_device(self.tag.site.handle) if lands else contextlib.nullcontext()
+
+    def stage_value(self, value: Array) -> Array:
+        if not (self.applies and self.is_eager and self.tag.only is None):
+            return super().stage_value(value)
+        with traces.using(traces.eval_trace, False), self._creating():
+            return traces.eval_trace.stage_value(value)
+
+    def within(self, funs: Sequence[Function]) -> Sequence[Function]:
+        tag = self._tag_here()
+        # The third function of a `custom_vjp` is the backward pass.
+        tags = (tag, tag, tag.transposed())
+        if tag.backward is not None and len(funs) == 3:
+            tags = (tag, dataclasses.replace(tag, backward=None), tag.transposed())
+        merge.watch(self.parent_trace)
+        return [
+            traces.within(fun, functools.partial(self._again, tag))
+            for fun, tag in zip(funs, tags, strict=False)
+        ]
+
+    def _hand_over(
+        self, primitive: Primitive, funs: Sequence[Function], args: Sequence[Array], params: Params
+    ) -> Results:
+        results = super()._hand_over(primitive, funs, args, params)
+        if len(funs) > 1 and self.applies and self._tag_here().is_total:
+            results = list(results)
+            merge.note_custom_call(results)
+        return results
+
+    def _again(self, tag: Tag) -> "Scope":
+        return Scope(tag, self.seen, copies=self.copies if self.is_open else None)
+
+
+scope = Scope
 
 
 def site_of(target: Target, source: Source | None = None) -> Site:
@@ -54,133 +237,53 @@ def site_of(target: Target, source: Source | None = None) -> Site:
     site = targets.resolve(overrides.renamed(target), source)
     if site is not HOME or traces.is_staging():
         return site
-    scopes = [trace for trace in traces.enclosing(traces.current()) if isinstance(trace, _Scope)]
-    if all(outer._tag.site is HOME for outer in scopes):
+    around = traces.enclosing(traces.current())
+    scopes = [trace for trace in around if isinstance(trace, Scope) and trace.applies]
+    if all(outer.tag.site is HOME for outer in scopes):
         return HOME
     found = (outer.home() for outer in reversed(scopes) if outer.home)
     return (next(found, None) or homes.choose([])).site
 
 
-class _Scope(traces.Trace):
-    def __init__(self, parent: Any, tag: Tag, seen: set[str] | None, home: Home | None) -> None:
-        super().__init__()
-        self.parent_trace, self._tag, self._seen, self.home = parent, tag, seen, home
-        traces.pose_as(self, parent)
-
-    @contextlib.contextmanager
-    def _outside(self) -> Iterator[None]:
-        with (
-            traces.set_current(self.parent_trace),
-            traces.intercepting(isinstance(self.parent_trace, _Scope)),
-        ):
-            yield
-
-    def process_primitive(
-        self, primitive: Any, args: Sequence[Any], params: dict[str, Any], /
-    ) -> Any:
-        with self._outside():
-            if primitive is return_p and params["home"] and self._tag.only is None:
-                return args[0]
-            types = tuple(map(jax.typeof, args))
-            with explaining_recursion:
-                results = self._bind(primitive, args, types, params)
-            if self._tag.only is None and any(map(jaxprs.is_ref, types)):
-                # JAX commits what is read from a Ref, which would draw later work to the target.
-                return [*map(_loose, results)] if primitive.multiple_results else _loose(results)
-            return results
-
-    def _bind(
-        self, primitive: Any, args: Sequence[Any], types: tuple[Any, ...], params: dict[str, Any]
-    ) -> Any:
-        if _is_operation(primitive, types, params):
-            program, variables = self._program(primitive, types, params)
-            if program is not None:
-                results = program(*variables, *args)
-                return results if primitive.multiple_results else results[0]
-        with self._creating():
-            return primitive.bind_with_trace(self.parent_trace, args, types, params)
-
-    def _creating(self) -> Any:
-        """A context in which arrays made from host data land on the target."""
-        lands = self._tag.only is None and self.parent_trace is traces.eval_trace
-        lands = lands and self._tag.site.is_local
-        return jax.default_device(self._tag.site.handle) if lands else contextlib.nullcontext()
-
-    def _tag_here(self) -> Tag:
-        """The tag, which is total inside a named scope that it names."""
-        tag, names = self._tag, sources.scope_names(sources.current_name_stack())
-        if self._seen is not None:
-            self._seen.update(names)
-        is_named = tag.only is not None and not tag.only.isdisjoint(names)
-        return dataclasses.replace(tag, matched=True) if is_named else tag
-
-    def _program(
-        self, primitive: Any, types: tuple[Any, ...], params: dict[str, Any]
-    ) -> tuple[Program | None, list[Any]]:
-        """One operation under the tag, or None if the tag has nothing to say about it."""
-        tag = self._tag_here()
-        program, variables = _operation(primitive, types, params, tag)
-        if self._seen is not None:
-            contents = survey.survey(program.jaxpr)
-            self._seen.update(contents.primitives, contents.scopes)
-        if not tag.is_total:
-            contents = survey.survey(program.jaxpr)
-            if not (contents.may_match(tag) or Trait.PLACED in contents.traits):
-                return None, []
-        elif primitive is placed_p and _is_total(params["program"].tag):
-            return None, []  # The innermost annotation wins.
-        return program, variables
-
-    def stage_value(self, value: Any) -> Any:
-        with self._outside(), self._creating():
-            return self.parent_trace.stage_value(value)
-
-    def cur_qdd(self, x: Any) -> Any:
-        return self.parent_trace.cur_qdd(x)
-
-    def _hand_over(
-        self, primitive: Any, funs: Sequence[Any], args: Sequence[Any], params: dict[str, Any]
-    ) -> Any:
-        """Give the parent a call whose functions it may run now or later, each in this scope."""
-        tag, seen = self._tag_here(), self._seen
-        # The third function of a `custom_vjp` is the backward pass.
-        tags = (tag, tag, tag.transposed())
-        if tag.backward is not None and len(funs) == 3:
-            tags = (tag, dataclasses.replace(tag, backward=None), tag.transposed())
-        placed = tuple(
-            traces.within(f, functools.partial(scope, r, seen))
-            for f, r in zip(funs, tags, strict=False)
-        )
-        merge.watch(self.parent_trace)
-        with self._outside():
-            types = tuple(map(jax.typeof, args))
-            results = primitive.bind_with_trace(
-                self.parent_trace, args, types, dict(params, subfuns=placed)
-            )
-        if len(funs) > 1 and tag.is_total:
-            results = list(results)
-            merge.note_custom_call(results)
-        return results
-
-    def process_custom_jvp_call(
-        self, primitive: Any, fun: Any, jvp: Any, args: Any, /, **params: Any
-    ) -> Any:
-        return self._hand_over(primitive, (fun, jvp), args, params)
-
-    def process_custom_vjp_call(
-        self, primitive: Any, fun: Any, fwd: Any, bwd: Any, args: Any, /, **params: Any
-    ) -> Any:
-        return self._hand_over(primitive, (fun, fwd, bwd), args, params)
-
-    def process_shard_map(self, primitive: Any, fun: Any, args: Any, /, **params: Any) -> Any:
-        return self._hand_over(primitive, (fun,), args, params)
-
-    def process_call(self, primitive: Any, fun: Any, args: Any, params: Any, /) -> Any:
-        with traces.set_current(self):
-            return fun.call_wrapped(*args)
+def tags_for(jaxpr: Jaxpr) -> list[Tag]:
+    """The open annotations that would place some of a jaxpr if it ran now, the innermost first."""
+    trace, scopes = traces.current(), []
+    while isinstance(trace, Layer):
+        scopes += [trace] if isinstance(trace, Scope) and trace.applies else []
+        trace = trace.parent_trace
+    for scope in scopes:
+        scope._note(jaxpr)
+    tags = [scope._tag_here() for scope in scopes]
+    return [tag for tag in tags if tag.is_total or survey.survey(jaxpr).may_match(tag)]
 
 
-def _loose(x: Any) -> Any:
+def _inside_open_scopes(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr that a `jax.jit` should lower, if it is asked to inside a block."""
+    tags = tags_for(jaxpr)
+    if not tags:
+        return jaxpr
+    program = operations.under(tags, Program(jaxpr, "jit", (False,) * len(jaxpr.outvars)))
+    return jaxprs.named_like(jaxprs.trace(program, jaxpr.in_avals), jaxpr)
+
+
+def _is_native(device: Device, params: Params, args: Sequence[Array]) -> bool:
+    """Whether a call of a `jax.jit` in a block is light, and has all that it needs there."""
+    scope, site = traces.current(), sites.at(device)
+    if not (isinstance(scope, Scope) and scope.intercepts is device and scope.is_open):
+        return False
+    for x in args:
+        is_there = type(x) is arrays.Concrete and sites.of_sharding(x.sharding) == site
+        if not (is_there or isinstance(x, int | float | complex)):
+            return False
+    jaxpr = params["jaxpr"]
+    if jaxpr.consts or jaxpr.effects or traces.current_mesh() or boundary.Boundary.of_jit(params):
+        return False
+    contents = survey.survey(jaxpr)
+    is_plain = contents.traits <= {Trait.WIDE} and not boundary.demanded(jaxpr)
+    return is_plain and contents.cost < costs.HEAVY
+
+
+def _uncommitted(x: Array) -> Array:
     return return_p.bind(x, home=None) if isinstance(x, jax.Array) else x
 
 
@@ -188,57 +291,15 @@ def _is_total(tag: Tag | None) -> bool:
     return tag is not None and tag.is_total
 
 
-def _is_operation(primitive: Any, types: Sequence[Any], params: dict[str, Any]) -> bool:
+def _computes(primitive: Primitive, types: Sequence[Aval]) -> bool:
     """Whether a primitive computes something, as opposed to saying where a value is."""
-    if primitive.name in _ABOUT_PLACEMENT or primitive is return_p or primitive.ref_primitive:
+    if primitive in _MOVES or primitive.name in _COMPUTE_NOTHING or primitive.ref_primitive:
         return False
     return not any(aval.is_high for aval in types)
 
 
-def _operation(
-    primitive: Any, types: tuple[Any, ...], params: dict[str, Any], tag: Tag
-) -> tuple[Program, list[Any]]:
-    """The program of one operation, and the `Ref`s that it closes over."""
-    owners: list[Any] = []
-
-    def disowned(param: Any) -> Any:
-        if jaxprs.is_jaxpr(param) or isinstance(param, Program):
-            owners.append(param)
-            return None
-        return tuple(map(disowned, param)) if isinstance(param, tuple) else param
-
-    def build() -> tuple[Program, list[Any]]:
-        # The cache must not keep a user's jaxpr, and so its tables, alive.
-        own = {name: _duplicate(param) for name, param in params.items()}
-        jaxpr, variables = lift_variables(jaxprs.trace_operation(primitive, types, own))
-        reverse_only = "on(..., backward=...)" if tag.backward else None
-        return Program(
-            jaxpr, primitive.name, (True,) * len(jaxpr.outvars), tag, reverse_only=reverse_only
-        ), variables
-
-    key = (
-        primitive,
-        types,
-        tuple((name, disowned(p)) for name, p in params.items()),
-        tag,
-        traces.configuration(),
-    )
-    try:
-        hash(key)
-    except TypeError:
-        return build()
-    return _operations.get(key, build, owners)
-
-
-def _duplicate(param: Any) -> Any:
-    if jaxprs.is_jaxpr(param):
-        return jaxprs.duplicate(param)
-    if isinstance(param, Program):
-        return dataclasses.replace(param)
-    if isinstance(param, tuple) and any(map(jaxprs.is_jaxpr, param)):
-        return (
-            tuple(map(_duplicate, param))
-            if type(param) is tuple
-            else type(param)(*map(_duplicate, param))
-        )
-    return param
+def _is_uncompiled(primitive: Primitive, types: Sequence[Aval], params: Params) -> bool:
+    if primitive is python_p or not jaxprs.has_only_impl(primitive):
+        return False
+    is_call = any(True for _ in jaxprs.in_params(params))
+    return _computes(primitive, types) and not (is_call or any(map(jaxprs.is_ref, types)))

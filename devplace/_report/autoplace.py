@@ -19,8 +19,8 @@ from devplace._core.program import Program
 from devplace._core.sites import Site
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._format.words import short_lines
-from devplace._mark.jit import rewrap, trace
 from devplace._mark.scope import scope
+from devplace._mark.subjects import rewrap, trace
 from devplace._report import candidates, display
 from devplace._report.candidates import NO_LINE, Occurrence, as_program
 from devplace._report.choose import Flow, Operation, choose
@@ -119,7 +119,7 @@ def autoplace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Advice:
     timed whole, and kept only if it is faster than none. Existing annotations stay as they are.
     The function runs many times, so one with effects or `Ref`s is refused; nothing is donated.
     """
-    plain = rewrap(fun)
+    plain = rewrap(fun, arguments=(args, kwargs))
     program, operands, _, _ = trace(plain, args, kwargs)
     if any(map(jaxprs.is_observable, program.jaxpr.effects)) or any(
         isinstance(x, jax.Ref) for x in operands
@@ -150,7 +150,10 @@ def autoplace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Advice:
     ]
 
     def attempt() -> tuple[Any, float, float]:
-        placed, programs = rewrap(fun, functools.partial(_under, tags)), {"before": program}
+        placed, programs = (
+            rewrap(fun, functools.partial(_under, tags), (args, kwargs)),
+            {"before": program},
+        )
         if tags:
             programs["after"] = trace(placed, args, kwargs).program
         times = _time(programs, dict.fromkeys(programs, operands), budget=1.0)

@@ -22,7 +22,7 @@ from devplace._core.survey import Trait
 from devplace._format import plans
 from devplace._format.plans import Data
 from devplace._format.words import short_bytes, short_lines
-from devplace._mark.jit import rewrap, trace
+from devplace._mark.subjects import rewrap, trace
 from devplace._report import display, timeline
 from devplace._report.timing import interleaved, short_time
 from devplace._run import launch
@@ -50,7 +50,7 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
     can add up to more than a warm call, in which they overlap.
     """
     start = time.perf_counter()
-    program, operands, _, _ = trace(rewrap(fun), args, kwargs)
+    program, operands, _, _ = trace(rewrap(fun, arguments=(args, kwargs)), args, kwargs)
     traced = time.perf_counter()
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in operands):
         raise error("profile runs the function, so it needs real arrays. For shapes use .plan().")

@@ -63,6 +63,10 @@ class Executable:
         """The XLA programs that the segment consists of."""
         return []
 
+    def lower_for(self, shardings: Sequence[jax.sharding.Sharding | None]) -> list[Lowered]:
+        """The same, given the shardings of the inputs, which matter only on a mesh."""
+        return [lowered for part in self.parts() for lowered in part.lower()]
+
     def compile(self) -> None:
         """Set `call`."""
 
@@ -126,6 +130,20 @@ class _OnMesh(Executable):
     @functools.cached_property
     def _jitted(self) -> jax.stages.Wrapped:
         return self._jit(lambda *args: emit(self.segment, args, keep_mesh=True))
+
+    def lower_for(self, shardings: Sequence[jax.sharding.Sharding | None]) -> list[Lowered]:
+        """Once this is compiled, `jax.jit` finds it for arguments with these shardings."""
+        types = [
+            avals.typed(v.aval, sharding) if sharding else v.aval
+            for v, sharding in zip(self.segment.inputs, shardings, strict=True)
+        ]
+        with (
+            traces.top_level(),
+            traces.ambient_mesh(self.segment.site.mesh),
+            jax.enable_x64(self.x64),
+            explaining_failure([self.segment]),
+        ):
+            return [self._jitted.trace(*types).lower()]
 
     def call(self, *args: Array) -> Sequence[Array]:
         with (

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from devplace._compat import traces
-from devplace._core import sites, survey
+from devplace._core import boundary, sites, survey
 from devplace._core.errors import error
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, Site
@@ -13,12 +13,16 @@ def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Loc
     """The home that `jax.jit` would pick, not counting arguments that are on a target."""
     mesh = traces.current_mesh()
     committed = list(dict.fromkeys(at.site.processor for at in arguments if at.committed))
-    sharded = [sites.at(mesh)] if mesh else [site for site in committed if site.is_mesh]
-    if sharded:
-        return Location(sharded[0], True)
+    if mesh:
+        return Location(sites.at(mesh), True)
     candidates = committed
     if len({at.site.processor for at in arguments} - {HOST}) > 1:
         candidates = [site for site in committed if site not in targets]
+    # With nothing else to go by, a mesh around the default device is home though it is a target.
+    around = (site for site in committed if site.is_mesh and sites.default().handle in site.devices)
+    sharded = next((site for site in candidates or around if site.is_mesh), None)
+    if sharded:
+        return Location(sharded, True)
     if len(candidates) > 1:
         raise error(
             f"the arguments are committed to {' and '.join(site.name for site in candidates)}, so"
@@ -30,7 +34,13 @@ def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Loc
 
 
 def of_call(program: Program, arguments: Sequence[Location]) -> Location:
-    return program.home or choose(arguments, targets_of(program))
+    """As for `jax.jit`, a sharding that the program asks for counts as a committed argument."""
+    if program.home:
+        return program.home
+    targets = targets_of(program)
+    demanded = () if program.tag and program.tag.is_total else boundary.demanded(program.jaxpr)
+    asked = [Location(site, True) for site in demanded if site not in targets]
+    return choose([*arguments, *asked], targets)
 
 
 def targets_of(program: Program) -> frozenset[Site]:

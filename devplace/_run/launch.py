@@ -1,21 +1,25 @@
 """A call that devplace owns: choose the home, load the plan once, and run it."""
 
 import dataclasses
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from devplace._compat import arrays, jits, traces
-from devplace._compat.types import Array
-from devplace._core.errors import Source
+from devplace._compat.types import Array, Aval
+from devplace._core import avals
+from devplace._core.boundary import Shardings
+from devplace._core.errors import Source, error
 from devplace._core.program import Program
-from devplace._core.sites import Location, locate
-from devplace._run import homes, propagate, remote
+from devplace._core.sites import HOST, Location, locate, of_sharding
+from devplace._run import arguments, homes, propagate, remote
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader, compiled_segments, reader, span
-from devplace._run.routes import commit
+from devplace._run.routes import commit, route
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
 from devplace._split.split import split
@@ -23,9 +27,23 @@ from devplace._split.split import split
 L = TypeVar("L", bound=Loader)
 
 
-def signature(x: Array) -> Hashable:
-    """All that a plan depends on in one argument."""
-    return jits.array_signature(x) if type(x) is arrays.Concrete else (jax.typeof(x), locate(x))
+def signatures(args: Sequence[Array]) -> list[Hashable]:
+    """All that a plan depends on in each argument."""
+    try:
+        return [*map(jits.local_signature, args)]
+    except AttributeError:
+        return [*map(_signature, args)]
+
+
+def _signature(x: Array) -> Hashable:
+    if type(x) is arrays.Concrete:
+        is_local = type(x.sharding) is jits.OneDeviceSharding
+        return (jits.local_signature if is_local else jits.array_signature)(x)
+    is_nowhere = isinstance(x, _NOT_ON_A_DEVICE)
+    return (jax.typeof(x), isinstance(x, traces.Tracer) if is_nowhere else locate(x))
+
+
+_NOT_ON_A_DEVICE = (float, int, np.ndarray, np.generic, complex, traces.Tracer)
 
 
 def plan_for(
@@ -37,14 +55,33 @@ def plan_for(
         plan = split(program, Policy(home), shared, donated)
         return dataclasses.replace(plan, compiler=compiled_segments)
 
-    return program.memo(("plan", tuple(locations), donated), build)
+    return program.memo(("plan", tuple(locations), donated, traces.current_mesh()), build)
+
+
+def plan_of(program: Program, args: Sequence[Array]) -> Plan:
+    """The plan of a call, with the shardings and donation that its `jit` asks for."""
+    locations = [locate(x) for x in arguments.as_sharded(program, args)]
+    return plan_for(program, locations, donated_by(program))
+
+
+def donated_by(program: Program) -> tuple[int, ...]:
+    return _donations(program)[0]
+
+
+def _donations(program: Program) -> tuple[tuple[int, ...], list[Aval]]:
+    return program.memo("donations", lambda: program.boundary.donations(program.jaxpr))
 
 
 class Launcher:
     """A loaded plan. It traces, resolves and compiles nothing when called."""
 
     def __init__(
-        self, loader: Loader, args: Sequence[Array], donated: tuple[int, ...] = ()
+        self,
+        loader: Loader,
+        args: Sequence[Array],
+        donated: tuple[int, ...] = (),
+        out_shardings: Shardings = (),
+        arrange: arguments.Arrangement | None = None,
     ) -> None:
         self.loader, plan = loader, loader.plan
         self._actions = loader.main()
@@ -52,7 +89,9 @@ class Launcher:
         self._params = span(plan.main.params)
         self._results, self._donated = reader(plan.main.results), donated
         self._written = plan.written_refs[::-1]
-        self._refs = [i for i, x in enumerate(args) if isinstance(x, jax.Ref)]
+        self._refs = [
+            i for i, x in enumerate(args) if isinstance(x, jax.Ref) or getattr(x, "is_ref", False)
+        ]
         is_shared = remote.is_shared(plan)
         # An executable leaves its results uncommitted, unless it uses another kind of memory.
         is_unsure = any(slot.site.memory for slot in plan.slots)
@@ -61,26 +100,47 @@ class Launcher:
             for i, d in enumerate(plan.destinations)
             if d.committed or is_shared or is_unsure
         ]
-        self._shardings = [
-            (i, jax.NamedSharding(mesh, loader.specs[slot]))
+        chosen = {
+            i: jax.NamedSharding(mesh, loader.specs[slot])
             for i, slot in enumerate(plan.main.results)
             if slot in loader.specs and (mesh := plan.slots[slot].site.mesh)
-        ]
+        }
+        self._shardings = list((chosen | dict(filter(_is_settled, out_shardings))).items())
+        self._arrange = arrange
+        self._has_more = bool(self._shardings or self._commits or self._refs or donated)
 
     def __call__(self, args: Sequence[Array]) -> list[Array]:
         if traces.is_debugging():
             return self._debug(args)
         env = self._constants.copy()
-        env[self._params] = args
-        for i in self._refs:
-            env[self._params.start + i] = arrays.ref_value(args[i])
+        env[self._params] = self._values(args) if self._refs or self._arrange else args
         with arrays.explicit_transfers():
             for action in self._actions:
                 action(env)
         results = list(self._results(env))
+        return self._finish(args, results) if self._has_more else results
+
+    def _values(self, args: Sequence[Array]) -> list[Array]:
+        """The arrays that the plan starts from."""
+        values = list(self._arrange(args) if self._arrange else args)
+        for i in self._refs:
+            values[i] = arrays.ref_value(args[i])
+        if len({id(values[i]) for i in self._refs}) < len(self._refs):
+            raise error(
+                f"{self.loader.plan.name} got the same Ref twice, or both closes over it and got it"
+                " as an argument. As with jax.jit, give it each Ref in one way only."
+            )
+        return values
+
+    def _finish(self, args: Sequence[Array], results: list[Array]) -> list[Array]:
+        if self._refs:
+            # A write changes a Ref's buffer in place, so what was only read from it is copied.
+            buffers = {id(arrays.ref_value(args[i])) for i in self._refs}
+            results = [copied(x) if id(x) in buffers else x for x in results]
         for i, sharding in self._shardings:
-            if not results[i].sharding.is_equivalent_to(sharding, results[i].ndim):
-                results[i] = jax.device_put(results[i], sharding)
+            x = results[i]
+            if isinstance(x, jax.Array) and not x.sharding.is_equivalent_to(sharding, x.ndim):
+                results[i] = jax.device_put(x, sharding)
         for i, committed in self._commits:
             results[i] = commit(results[i], committed)
         for i in self._written:
@@ -108,20 +168,50 @@ class Launcher:
         return results
 
 
+def copied(x: Array) -> Array:
+    site, committed = locate(x)
+    return commit(route(x.aval, site, site, copy=True)(x), committed)
+
+
+def _is_settled(entry: tuple[int, jax.sharding.Sharding]) -> bool:
+    """Whether a result's sharding names its devices, and leaves no dimension to XLA."""
+    spec = getattr(entry[1], "spec", ())
+    return of_sharding(entry[1]) != HOST and jax.P.UNCONSTRAINED not in spec
+
+
 def loader_for(plan: Plan, args: Sequence[Array], kind: type[L], options: Options) -> L:
     remote.agree(plan)
     values = [arrays.ref_value(x) if isinstance(x, jax.Ref) else x for x in args]
     return kind(plan, options, propagate.plan_specs(plan, values))
 
 
-def load(
+def launcher_for(
     program: Program,
+    plan: Plan,
     args: Sequence[Array],
-    donated: tuple[int, ...] = (),
-    options: Options | None = None,
+    options: Options,
+    arrange: arguments.Arrangement | None = None,
 ) -> Launcher:
-    def build() -> Launcher:
-        plan = plan_for(program, [locate(x) for x in args], donated)
-        return Launcher(loader_for(plan, args, Loader, options or Options()), args, donated)
+    donated, unusable = _donations(program)
+    if unusable:
+        types = ", ".join(map(avals.describe, unusable))
+        message = f"Some donated buffers were not usable: {types}. No result has their size."
+        warnings.warn_explicit(message, UserWarning, *Source.here().line)
+    loader = loader_for(plan, args, Loader, options)
+    return Launcher(loader, args, donated, program.boundary.out_shardings, arrange)
 
-    return program.memo(("launcher", *map(signature, args), donated, options), build)
+
+def load(program: Program, args: Sequence[Array], options: Options | None = None) -> Launcher:
+    """The launcher for arguments like these, which is made once."""
+
+    def build() -> Launcher:
+        wanted = arguments.wanted(program)
+        return launcher_for(
+            program,
+            plan_of(program, args),
+            arguments.as_sharded(program, args),
+            dataclasses.replace(options or Options(), compiler=program.compiler_options),
+            arguments.arrangement(args, wanted) if wanted else None,
+        )
+
+    return program.memo(("launcher", *signatures(args), traces.current_mesh(), options), build)

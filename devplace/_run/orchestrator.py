@@ -172,7 +172,7 @@ class Loader:
     def _move(self, step: Move) -> Action:
         starts, finishes = [], []
         for old, new, t in zip(step.inputs, step.outputs, step.transfers, strict=True):
-            if new in self._read_once:
+            if new in self._read_once and new not in self.specs:
                 route = routes.into_executable(t.aval, t.start, t.end)
             else:
                 route = routes.route(

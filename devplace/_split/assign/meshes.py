@@ -1,9 +1,25 @@
 """Operations that make sense only on a mesh, inside a region that is not on it."""
 
 from devplace._compat import jaxprs
+from devplace._core import survey
 from devplace._core.errors import error
+from devplace._core.primitives import placed_p
+from devplace._core.program import Program
 from devplace._split.graph import Graph, Node, Op, Reason, each_node
 from devplace._split.policy import Policy
+
+
+def tag_each_shard(node: Node) -> Node:
+    """Move the `only=` tags around a `shard_map` into its body, where they apply to each shard."""
+    if not isinstance(node, Op) or node.name != "shard_map" or any(t.is_total for t in node.tags):
+        return node
+    body = node.eqn.params["jaxpr"]
+    for tag in reversed(node.tags):
+        if survey.survey(body).may_match(tag):
+            program = Program(jaxprs.close(body), node.name, (False,) * len(body.outvars), tag)
+            body = jaxprs.as_one_equation(body, placed_p, program.params)
+    eqn = node.eqn.replace(params=node.eqn.params | {"jaxpr": body})
+    return node.replace(eqn=eqn, summary=survey.survey_eqn(eqn), tags=())
 
 
 def keep_collectives_on_their_mesh(graph: Graph, policy: Policy) -> Graph:

@@ -6,12 +6,14 @@ from devplace._compat.types import Eqn
 from devplace._core import support
 from devplace._core.sites import Site
 from devplace._core.tags import UNSUPPORTED, Tag
+from devplace._split.assign import meshes
 from devplace._split.graph import Graph, Node, Op, Reason, Send, each_node, walk
 from devplace._split.policy import Policy
 
 
 def obey_tags(graph: Graph, policy: Policy) -> Graph:
     def obey(node: Node) -> Node:
+        node = meshes.tag_each_shard(node)
         tag = next((tag for tag in reversed(node.tags) if _applies(tag, node)), None)
         return _placed(node, tag, policy) if tag and not isinstance(node, Send) else node
 

@@ -1,0 +1,137 @@
+"""One `bind` of a primitive, as a program that can be placed."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from devplace._compat import jaxprs, jits, traces
+from devplace._compat.types import Array, Aval, Params, Primitive
+from devplace._core import survey
+from devplace._core.boundary import Boundary
+from devplace._core.cache import Cache
+from devplace._core.errors import error
+from devplace._core.primitives import placed_p
+from devplace._core.program import Program
+from devplace._core.sites import Location
+from devplace._core.surgery import lift_variables
+from devplace._core.tags import Tag
+
+_operations = Cache(4096)
+
+
+class Operation(NamedTuple):
+    program: Program
+    closed_over: list[Array]
+    """The `Ref`s and tracers that the program takes before the operation's own operands."""
+
+
+def identify(primitive: Primitive, params: Params) -> tuple[Hashable, Sequence[object]]:
+    """A cache key for an operation, and the jaxprs and programs that are left out of it.
+
+    A cache must not keep those alive, since they hold the user's tables.
+    """
+    if primitive is jits.jit_p:  # Most of `jax.numpy`, so it is worth a shorter way.
+        rest = params.copy()
+        owners: list[object] = [rest.pop("jaxpr")]
+        return tuple(rest.values()), owners
+    owners = []
+
+    def disowned(param: object) -> object:
+        if jaxprs.is_jaxpr(param) or isinstance(param, Program):
+            owners.append(param)
+            return None
+        return tuple(map(disowned, param)) if isinstance(param, tuple) else param
+
+    return (primitive, *((name, disowned(p)) for name, p in params.items())), owners
+
+
+def operation(
+    primitive: Primitive, types: tuple[Aval, ...], params: Params, tag: Tag | None, is_staged: bool
+) -> Operation:
+    """The program of one operation. Under a tag its results stay where they are computed."""
+
+    def build() -> Operation:
+        is_jit = primitive is jits.jit_p and not is_staged
+        if is_jit and (tag is None or Boundary.of_jit(params) or params["compiler_options_kvs"]):
+            program, variables = of_jit(params, tag, None)
+        else:
+            own = {name: _duplicate(param) for name, param in params.items()}
+            jaxpr, variables = lift_variables(jaxprs.trace_operation(primitive, types, own))
+            program = Program(jaxpr, primitive.name, (False,) * len(jaxpr.outvars), tag)
+            if primitive is placed_p:
+                program = _standing_for(params["program"], program, len(variables))
+        if tag is None:
+            return Operation(program, variables)
+        reverse_only = "on(..., backward=...)" if tag.backward else None
+        in_place = (True,) * len(program.left_in_place)
+        program = dataclasses.replace(program, left_in_place=in_place, reverse_only=reverse_only)
+        return Operation(program, variables)
+
+    identity, owners = identify(primitive, params)
+    key = identity, types, tag, is_staged, traces.configuration()
+    return _operations.get(key, build, owners) if is_hashable(key) else build()
+
+
+def is_hashable(key: object) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
+def of_jit(params: Params, tag: Tag | None, home: Location | None) -> Operation:
+    """The program of a `jit` call, given the parameters of JAX's primitive for it."""
+    jaxpr, variables = lift_variables(jaxprs.duplicate(params["jaxpr"]))
+    boundary = Boundary.of_jit(params).after(len(variables))
+    if boundary.in_shardings or boundary.out_shardings:
+        site = home.site if home else boundary.home(survey.survey(jaxpr).targets)
+        jaxpr = boundary.written_into(jaxpr, site)
+        home = Location(site, True) if site else None
+    program = Program(
+        jaxpr,
+        params["name"],
+        (False,) * len(jaxpr.outvars),
+        tag,
+        home,
+        boundary=boundary,
+        compiler_options=params["compiler_options_kvs"],
+    )
+    return Operation(program, variables)
+
+
+def refuse_layouts(params: Params) -> None:
+    if any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"])):
+        raise error(
+            f"{params['name']} asks for array layouts, which a program that is cut into segments"
+            " cannot keep. Pass plain shardings, and set the layout afterwards with jax.device_put."
+        )
+
+
+def under(tags: Sequence[Tag], program: Program) -> Program:
+    """A program as it is inside some annotations, the innermost first."""
+    for tag in tags:
+        jaxpr = jaxprs.trace(program, program.jaxpr.in_avals)
+        outer = Program(jaxpr, program.name, program.left_in_place, tag)
+        program = _standing_for(program, outer, 0)
+    return program
+
+
+def _standing_for(inner: Program, outer: Program, added: int) -> Program:
+    """A program that only calls another takes over what that one's `jit` asked for."""
+    return dataclasses.replace(
+        outer,
+        home=inner.home,
+        boundary=inner.boundary.after(added),
+        compiler_options=inner.compiler_options,
+    )
+
+
+def _duplicate(param: object) -> object:
+    if jaxprs.is_jaxpr(param):
+        return jaxprs.duplicate(param)
+    if isinstance(param, Program):
+        return dataclasses.replace(param)
+    if isinstance(param, tuple) and any(map(jaxprs.is_jaxpr, param)):
+        return getattr(type(param), "_make", tuple)(map(_duplicate, param))
+    return param
