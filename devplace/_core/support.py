@@ -78,7 +78,9 @@ def can_hold(site: Site, aval: Aval) -> bool:
 
 def keeps_away(tag: Tag, site: Site, aval: Aval) -> bool:
     """Whether a site lacks the dtype of a value, and a tag's `only` covers that dtype."""
-    is_covered = not {UNSUPPORTED, str(getattr(aval, "dtype", ""))}.isdisjoint(tag.only or ())
+    is_covered = tag.only is not None and bool(
+        tag.only & {UNSUPPORTED, str(getattr(aval, "dtype", ""))}
+    )
     return is_covered and not can_hold(site, aval)
 
 

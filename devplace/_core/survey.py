@@ -49,7 +49,7 @@ class Contents:
     def may_match(self, tag: Tag) -> bool:
         """Whether anything here can be what a tag's `only` names."""
         only = tag.only or frozenset()
-        return not only.isdisjoint(self.names) or (UNSUPPORTED in only and bool(self.unportable))
+        return UNSUPPORTED in only or not only.isdisjoint(self.names)
 
 
 def combine(parts: Iterable[Contents]) -> Contents:

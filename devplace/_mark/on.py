@@ -49,8 +49,8 @@ class on:
         a `jax.Device` or a `Mesh`. Of alternatives such as `"gpu:1|gpu|cpu"`, the first that exists
         is taken.
     - `only`: a name or several, to place just those and leave the rest where it was. A name is a
-        primitive (`"svd"`), a `jax.named_scope`, or `"unsupported"` for whatever the enclosing
-        device cannot compile.
+        primitive (`"svd"`), a `jax.named_scope`, a dtype (`"float64"`) for the operations that read
+        or make it, or `"unsupported"` for whatever the enclosing device cannot compile.
     - `backward`: another target, for the backward pass. Residuals are sent to it, not recomputed.
         For the decorator only, and for reverse mode only.
     - `residuals`: a target on which the values that the region saves for its backward pass wait.
@@ -88,7 +88,7 @@ class on:
                     "this function returned a generator or coroutine, whose body would run outside"
                     " devplace.on. Return a list, or annotate the functions that it calls."
                 )
-            return send_home(results, given, scope.tag.site)
+            return send_home(results, given, scope.tag)
 
         return placed
 

@@ -55,7 +55,11 @@ def _travels(program: Program) -> bool:
     With `backward=` they are always sent: another device may give a decomposition other signs.
     """
     tag = program.tag
-    if tag is None or not tag.is_total or tag.backward or runner.is_orchestrated():
+    if tag is None or tag.backward or runner.is_orchestrated():
+        return False
+    if not tag.is_total and not (tag.only or set()) & {
+        *map(str, survey.survey(program.jaxpr).dtypes)
+    }:
         return False
     return tag.site is not HOME and not tag.site.is_mesh and tag.site != sites.default()
 

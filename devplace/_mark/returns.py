@@ -11,12 +11,13 @@ import jax
 
 from devplace._compat import arrays, jaxprs, traces, transforms
 from devplace._compat.types import Array, Aval, Primitive
-from devplace._core import avals, sites, survey
+from devplace._core import avals, sites, support, survey
 from devplace._core.cache import Cache
 from devplace._core.errors import PlacementError
 from devplace._core.program import Program
 from devplace._core.sites import Location, Site
 from devplace._core.survey import Trait
+from devplace._core.tags import Tag
 from devplace._run import homes, launch, routes
 
 Tree = TypeVar("Tree")
@@ -163,16 +164,16 @@ def _choose(values: Sequence[object], target: Site) -> Location | None:
         return None
 
 
-def send_home(results: Tree, args: Sequence[object], target: Site) -> Tree:
+def send_home(results: Tree, args: Sequence[object], tag: Tag) -> Tree:
     """A decorated function's results, with their arrays at home.
 
     Only the containers of arrays that move are copied, and they keep their order. An object that
-    the caller passed in goes back as itself.
+    the caller passed in goes back as itself. An array whose dtype home lacks stays where it is.
     """
-    if type(results) is arrays.Concrete and traces.is_eager():
-        home = home_of(args, target)
+    if type(results) is arrays.Concrete and traces.is_eager() and tag.only is None:
+        home = home_of(args, tag.site)
         return results if home is None else _return(results, home=home)  # type: ignore[return-value, arg-type]
-    find_home = functools.cache(lambda: home_of(args, target))
+    find_home = functools.cache(lambda: home_of(args, tag.site))
     done = {id(x): (x, x) for x in args if not isinstance(x, tuple | jax.Array)}
 
     def sent(x: Any) -> Any:
@@ -185,6 +186,8 @@ def send_home(results: Tree, args: Sequence[object], target: Site) -> Tree:
         value = traces.concrete(x)
         # Without one home, uncommitted results mix with all of the arguments.
         if value is None or (home := find_home()) is None:
+            return x
+        if support.keeps_away(tag, home.site, jax.typeof(x)):
             return x
         return x if x is value and sites.locate(x) == home else return_p.bind(x, home=home)
 

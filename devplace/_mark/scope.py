@@ -3,20 +3,20 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
 from devplace._compat import arrays, hooks, jaxprs, jits, sources, traces
 from devplace._compat.types import Array, Aval, Device, Jaxpr, Params, Primitive
-from devplace._core import boundary, costs, overrides, sites, survey, targets
+from devplace._core import avals, boundary, costs, overrides, sites, support, survey, targets
 from devplace._core.cache import Cache
 from devplace._core.errors import Source, explaining_recursion
 from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import HOME, Location, Site
 from devplace._core.survey import Trait
-from devplace._core.tags import Tag
+from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._core.targets import Target
 from devplace._mark import merge, operations
 from devplace._mark.layers import Function, Layer, Results, Shortcut
@@ -83,9 +83,10 @@ class Scope(Layer):
         self.copies, self.home = Copies(), None
 
     def place(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Results:
-        if primitive is return_p and params["home"] and self.tag.only is None:
-            return args[0]
         types = tuple(map(jax.typeof, args))
+        home = params["home"] if primitive is return_p else None
+        if home and (self.tag.only is None or support.keeps_away(self.tag, home.site, types[0])):
+            return args[0]
         with explaining_recursion:
             results = self._place(primitive, args, types, params)
         if self.tag.only is None and any(map(jaxprs.is_ref, types)):
@@ -101,7 +102,7 @@ class Scope(Layer):
         found = self._operation(primitive, types, params)
         if found is None:
             is_ours = primitive in _MOVES or primitive is placed_p
-            with contextlib.nullcontext() if is_ours else self._creating():
+            with contextlib.nullcontext() if is_ours else self._creating(types):
                 return self.pass_on(primitive, args, params)
         program, args = found.program, [*found.closed_over, *args]
         if not self.is_staged:
@@ -148,18 +149,26 @@ class Scope(Layer):
             return None  # The innermost annotation wins.
         found = operations.operation(primitive, types, params, tag, self.is_staged)
         self._note(found.program.jaxpr)
-        if not tag.is_total:
-            contents = survey.survey(found.program.jaxpr)
-            if not (contents.may_match(tag) or Trait.PLACED in contents.traits):
-                return None
+        if not (tag.is_total or self._may_place(found.program, tag)):
+            return None
         if primitive is jits.jit_p and not self.is_staged:
             operations.refuse_layouts(params)
         return found
 
+    def _may_place(self, program: Program, tag: Tag) -> bool:
+        """Whether a tag with `only` may have something to say about an operation."""
+        contents, only = survey.survey(program.jaxpr), tag.only or frozenset()
+        if Trait.PLACED in contents.traits or not only.isdisjoint(contents.names):
+            return True
+        if UNSUPPORTED not in only:
+            return False
+        # Under a transformation more operations may come of this one, so the splitter will ask.
+        ask = functools.partial(support.runs_everywhere, program.jaxpr)
+        return not (self.is_eager and program.memo("runs everywhere", ask))
+
     def _note(self, jaxpr: Jaxpr) -> None:
         if self.seen is not None:
-            contents = survey.survey(jaxpr)
-            self.seen.update(contents.primitives, contents.scopes)
+            self.seen.update(survey.survey(jaxpr).names)
 
     def _tag_here(self) -> Tag:
         """The tag, which is total inside a named scope that it names."""
@@ -189,16 +198,30 @@ class Scope(Layer):
             arrays = [i for i, x in enumerate(args) if isinstance(x, jax.Array)]
             return self.pass_on(primitive, self.copies.of(args, arrays, tag.site), params)
 
-    def _creating(self) -> contextlib.AbstractContextManager[object]:
-        """A context in which arrays made from host data land on the target."""
-        lands = self.tag.only is None and self.is_eager and self.tag.site.is_local
+    def _lands(self, types: Iterable[Aval]) -> bool:
+        """Whether arrays of these types that are made from host data belong on the target."""
+        tag = self.tag
+        if tag.only is None:
+            return self.is_eager and tag.site.is_local
+        if self.is_staged or not tag.site.is_local:
+            return False
+        return any(
+            str(aval.dtype) in tag.only or support.keeps_away(tag, sites.default(), aval)
+            for aval in filter(avals.is_array, types)
+        )
+
+    def _creating(self, types: Iterable[Aval]) -> contextlib.AbstractContextManager[object]:
+        lands = self._lands(types)
         return jax.default_device(self.tag.site.handle) if lands else contextlib.nullcontext()
 
     def stage_value(self, value: Array) -> Array:
-        if not (self.applies and self.is_eager and self.tag.only is None):
+        if not self.applies or self.is_staged:
             return super().stage_value(value)
-        with traces.using(traces.eval_trace, False), self._creating():
-            return traces.eval_trace.stage_value(value)
+        with self._creating([jax.typeof(value)]):
+            if not (self.is_eager and self.tag.only is None):
+                return super().stage_value(value)
+            with traces.using(traces.eval_trace, False):
+                return traces.eval_trace.stage_value(value)
 
     def within(self, funs: Sequence[Function]) -> Sequence[Function]:
         tag = self._tag_here()
