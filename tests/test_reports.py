@@ -1,10 +1,13 @@
 import itertools
 import json
 import math
+import threading
+from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
@@ -12,9 +15,13 @@ from support import X, assert_same, away, normal, refused
 
 import devplace
 from devplace._core import sites
-from devplace._mark.jit import trace
-from devplace._report import autoplace, candidates
+from devplace._mark.subjects import trace
+from devplace._report import autoplace, candidates, prices, timeline
+from devplace._report.advice import Row
 from devplace._report.choose import Flow, Operation, choose, cost
+from devplace._run import orchestrator
+from devplace._run.orchestrator import Loader
+from devplace._split.steps import Run
 
 
 def looping(x):
@@ -61,6 +68,65 @@ def test_profile_leaves_refs_alone_and_segments_have_names(xla):
     assert xla.on_cpu("module @jit_devplace_cpu_0_log1p")
 
 
+def test_the_timeline_shows_steps_that_overlap(monkeypatch):
+    """Each device's segment waits for the other's to start, which no serial run would survive."""
+    meeting, run = threading.Barrier(2, timeout=20), Loader._run
+
+    def meet_first(self, step):
+        action, is_heavy = run(self, step), "dot_general" in step.segment.primitives
+        return (lambda env: (meeting.wait(), action(env))) if is_heavy else action
+
+    def f(x, y):
+        return devplace.on("cpu")(lambda y: jnp.log1p(y @ y @ y))(y), jnp.tanh(x @ x @ x)
+
+    monkeypatch.setitem(orchestrator._BUILDERS, Run, meet_first)
+    report = devplace.profile(f, jnp.ones((384, 384)), np.ones((384, 384), np.float32))
+    one, other = [e for e in report.events if "dot_general" in e.name]
+    assert one.lane != other.lane and max(one.start, other.start) < min(one.end, other.end)
+    assert report.peak_bytes == report.plan.peak_bytes and "peak memory" in str(report)
+    for device, peak in report.peak_bytes.items():
+        held = [size for _, size in report.memory[sites.at(device).name]]
+        assert min(held) >= 0 and peak / 2 <= max(held) <= 2 * peak
+
+
+def test_the_timeline_has_each_slice_inside_its_segment():
+    report = devplace.profile(devplace.on("cpu")(jnp.linalg.eigvalsh), normal(512, 32, 32))
+    slices = [e for e in report.events if e.is_slice]
+    (whole,) = [e for e in report.events if e.lane == "cpu:0" and not e.is_slice]
+    assert len({e.name for e in slices}) == len(slices) > 1
+    assert all(whole.start <= e.start and e.end <= whole.end for e in slices)
+
+
+def test_a_device_keeps_its_colour_and_its_place(home):
+    def rows(*lanes):
+        events = [timeline.Event(lane, "1. a", "", i, 1.0, "1") for i, lane in enumerate(lanes)]
+        axes = timeline.figure("f", events, {}).axes[0]
+        pairs = zip(axes.get_yticklabels(), axes.collections, strict=True)
+        return [(label.get_text(), *bars.get_facecolor()[0]) for label, bars in pairs]
+
+    name = sites.at(home).name
+    assert rows("cpu:0", name) == rows(name, "cpu:0") == rows(name) + rows("cpu:0")
+
+
+def test_names_stay_text_and_arms_are_true_and_false(tmp_path):
+    def inner(x):
+        return x
+
+    def f(x):
+        return lax.cond(x[0] > 0, devplace.nojit(inner), away, x)
+
+    f.__name__ = inner.__name__ = "cost_$_{$ [red]<b>\x1b[2J\n\u6f22"
+    report = devplace.profile(f, X)
+    for text in (str(report), str(report.plan), report.plan.explain()):
+        assert "\x1b" not in text and "cost_$_{$ [red]<b>\\x1b[2J\\n" in text
+        assert text.index("if false:") < text.index("log1p") < text.index("if true:")
+    assert "[red]<b>" not in report.plan._repr_html_() + report._repr_html_()
+    report.save(tmp_path / "a.svg")
+    assert ElementTree.parse(tmp_path / "a.svg").getroot().tag.endswith("svg")
+    with refused(r"\\x1b\[2J"):
+        devplace.jit(devplace.nojit(inner, result=(X, X)))(X)
+
+
 @st.composite
 def graphs(draw):
     count, time = draw(st.integers(1, 5)), st.integers(0, 9).map(float)
@@ -68,6 +134,7 @@ def graphs(draw):
         Operation(
             (draw(time | st.just(math.inf)), draw(time), draw(time)),
             draw(st.sampled_from([None, *range(i)])),
+            draw(st.none() | st.frozensets(st.sampled_from(range(i)))) if i else None,
         )
         for i in range(count)
     ]
@@ -97,6 +164,69 @@ def test_a_shared_input_is_paid_for_once_and_a_loop_takes_its_body_along():
     assert choose(nest, []) == (0, 1)
 
 
+def test_independent_operations_are_spread_over_equal_devices():
+    def three(*waits):
+        return [Operation((4, 4, 4), after=frozenset(after)) for after in waits]
+
+    moves = [Flow(None, (i,), (0, 1, 1)) for i in range(3)]
+    assert sorted(choose(three([], [], []), moves)) == [0, 1, 2]
+    assert choose(three([], [0], [1]), moves) == (0, 0, 0)
+    many = [Operation((4.0,) * 9, after=frozenset())] * 16
+    assert cost(many, [], choose(many, [])) == 8
+
+
+def test_every_device_is_a_candidate_and_branches_are_independent(monkeypatch):
+    def f(x):
+        a = jnp.linalg.cholesky(x)
+        b = jnp.linalg.cholesky(2 * x)
+        return jnp.linalg.cholesky(a + b + 9 * x)
+
+    seen = []
+    monkeypatch.setattr(prices, "time_programs", lambda ps, *a, **k: dict.fromkeys(ps, 1.0))
+    monkeypatch.setattr(autoplace, "choose", lambda *graph: seen.append(graph) or choose(*graph))
+    advice = devplace.autoplace(f, jnp.eye(2))
+    assert [operation.after for operation in seen[0][0]] == [set(), set(), {0, 1}]
+    assert len(advice.table[0].seconds) == len({*jax.local_devices(), *jax.devices("cpu")})
+    assert sum(map(bool, choose(*seen[0]))) == 1
+
+
+def deep(ws, x):
+    return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, ws)[0].sum()
+
+
+def train(ws, x):
+    return ws - 0.1 * jax.grad(deep)(ws, x)
+
+
+@pytest.mark.parametrize(
+    "fun, width, rows, arguments, parks",
+    [
+        (deep, 128, 4, ["ws"], False),
+        pytest.param(train, 128, 4, ["ws"], False, marks=pytest.mark.slow),
+        pytest.param(train, 16, 2048, [], True, marks=pytest.mark.slow),
+    ],
+)
+def test_autoplace_fits_a_budget(fun, width, rows, arguments, parks, home):
+    ws, x = normal(48, width, width) / width**0.5, normal(rows, width)
+    limit = devplace.jit(fun).plan(ws, x).peak_bytes[home] // 4
+    advice = devplace.autoplace(fun, ws, x, max_bytes=limit)
+    memory = advice.memory
+    assert (memory.fits, memory.arguments, bool(memory.residuals)) == (True, arguments, parks)
+    assert ('residuals="cpu"' in str(advice)) == parks
+    kept = devplace.transfer(ws, "cpu") if arguments else ws
+    assert advice.fun.plan(kept, x).peak_bytes[home] <= limit
+    assert_same(advice.fun(kept, x), jax.jit(fun)(ws, x), 1e-3)
+
+
+def test_autoplace_says_when_nothing_fits_or_nothing_is_needed():
+    advice = devplace.autoplace(lambda x: x @ x, jnp.ones((256, 256)), max_bytes=1000)
+    assert not advice.memory.fits and not advice.lines and "f32[256,256]" in str(advice)
+    advice = devplace.autoplace(jnp.sin, X, max_bytes=1e6)
+    assert advice.memory.fits and not advice.lines and "This fits in 1 MB" in str(advice)
+    with refused("positive whole number"):
+        devplace.autoplace(jnp.sin, X, max_bytes="1 GB")
+
+
 def slow_on_the_accelerator(x):
     def slow(x):
         return x + 0 * lax.fori_loop(0, 50_000, lambda _, c: jnp.cos(c[::-1]), jnp.tile(x, 64))[:4]
@@ -110,23 +240,25 @@ def test_autoplace_moves_what_pays_and_leaves_what_does_not(cpu, home):
             return jnp.tanh(slow_on_the_accelerator(c)), None
 
         y = lax.scan(step, x, length=n)[0]
-        return jnp.linalg.cholesky(jnp.diag(y))
+        return jnp.linalg.cholesky(jnp.diag(y)).diagonal()
 
     x = jnp.asarray(X)
     advice = devplace.autoplace(devplace.jit(f, static_argnums=1, donate_argnums=0), x, 2)
     choices = {row.names: row.device for row in advice.table}
-    assert choices[("cond",)] == "cpu:0" and choices[("cholesky",)] == advice.home
+    assert choices[("cond",)] == "cpu:0" and choices[("cholesky",)] == advice.home, advice
     assert advice.after < advice.before and advice.lines and not x.is_deleted()
     assert max(map(len, str(advice).splitlines())) <= 80
     devplace.testing.assert_runs_on(advice.fun.plan(x, 2), "cholesky", home)
     assert cpu in [segment.device for segment in advice.fun.plan(x, 2).segments]
-    assert_same(advice.fun(x, 2), np.diag(np.sqrt(np.tanh(np.tanh(X)))))
+    assert_same(advice.fun(x, 2), np.sqrt(np.tanh(np.tanh(X))))
 
 
 def test_autoplace_never_returns_what_measured_slower(monkeypatch):
     monkeypatch.setattr(autoplace, "choose", lambda operations, flows: (1,) * len(operations))
     monkeypatch.setattr(
-        autoplace, "_time", lambda programs, *a, **k: {n: 1.0 + (n == "after") for n in programs}
+        prices,
+        "time_programs",
+        lambda programs, *a, **k: {n: 1.0 + (n == "after") for n in programs},
     )
     advice = devplace.autoplace(jnp.linalg.cholesky, jnp.eye(2))
     assert (advice.lines, advice.after, advice.rejected) == ([], 1.0, 2.0)
@@ -135,9 +267,9 @@ def test_autoplace_never_returns_what_measured_slower(monkeypatch):
 
 def test_what_is_inside_a_loop_never_costs_more_than_the_loop():
     def row(seconds):
-        return autoplace.Row((), ("", 0), {"home": seconds, "cpu": seconds}, {}, "home")
+        return Row((), ("", 0), {"home": seconds, "cpu": seconds}, {}, "home")
 
-    operations = autoplace._operations([row(1.0), row(6.0), row(2.0)], [None, 0, 0])
+    operations = prices.operations_of([row(1.0), row(6.0), row(2.0)], [None, 0, 0])
     assert [operation.seconds[0] for operation in operations] == [0, 0.75, 0.25]
 
 

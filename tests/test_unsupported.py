@@ -8,7 +8,6 @@ from jax import lax
 from support import X, assert_same, everywhere, normal, python, total
 
 import devplace
-from devplace._compat import standin
 from devplace._compat.private import xla_client
 
 lenient = devplace.on("cpu", only="unsupported")
@@ -85,7 +84,6 @@ results = [step(w, signal), jax.jit(step)(w, signal), devplace.jit(step)(data, s
 """
 
 
-@pytest.mark.skipif(not standin.is_installed(), reason="makes a stand-in of its own")
 def test_one_block_runs_a_script_on_a_backend_like_metal():
     out = python(f"""
         import jax, jax.numpy as jnp, numpy as np, devplace, support
@@ -105,7 +103,8 @@ def test_one_block_runs_a_script_on_a_backend_like_metal():
             want = jax.jit(step)(data, np.asarray(signal))
         for got in results:
             support.assert_same(got, want)
-            print(*("home" if x.device == jax.devices()[0] else "cpu" for x in jax.tree.leaves(got)))
+            devices = [x.device for x in jax.tree.leaves(got)]
+            print(*("home" if device == jax.devices()[0] else "cpu" for device in devices))
     """)
     assert [line.split()[:4] for line in out.splitlines()] == [["cpu"] * 4] * 5
     assert out.splitlines()[3].split()[4] == "home"

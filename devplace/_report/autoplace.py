@@ -6,25 +6,29 @@ import functools
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from devplace._compat import arrays, jaxprs
-from devplace._core import avals, sites, survey, tables, targets
-from devplace._core.errors import PlacementError, error
+from devplace._chunks.staging import check_count
+from devplace._compat import jaxprs
+from devplace._core import sites, survey, targets
+from devplace._core.errors import error
 from devplace._core.program import Program
-from devplace._core.sites import Site
+from devplace._core.sites import Location, Site
 from devplace._core.tags import UNSUPPORTED, Tag
-from devplace._format.words import short_lines
+from devplace._mark.orchestrate import Orchestrated
 from devplace._mark.scope import scope
-from devplace._mark.subjects import rewrap, trace
-from devplace._report import candidates, display
-from devplace._report.candidates import NO_LINE, Occurrence, as_program
-from devplace._report.choose import Flow, Operation, choose
-from devplace._report.timing import interleaved, short_time
+from devplace._mark.subjects import Function, Subject, rewrap, trace
+from devplace._mark.tracing import Call
+from devplace._report import candidates, prices
+from devplace._report.advice import Advice, MemoryAdvice, line_text
+from devplace._report.budget import Budget
+from devplace._report.candidates import NO_LINE, Occurrence
+from devplace._report.choose import Operation, choose
+from devplace._report.parking import Kind
 from devplace._run import homes, launch, routes
 
 _MOST_CANDIDATES = 16
@@ -32,81 +36,20 @@ _CLEAR_GAIN = 0.95
 """A placement must take less than this share of the time, so that noise does not choose it."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Row:
-    """The costly operations of one kind on one line. Times are seconds per call of the function."""
+class _Study(NamedTuple):
+    """The user's function and arguments, and their trace."""
 
-    names: tuple[str, ...]
-    line: tuple[str, int]
-    seconds: dict[str, float]
-    """By device; infinite where it cannot be compiled."""
-    transfer_seconds: dict[str, float]
-    device: str
-    """The choice."""
+    fun: Function
+    args: Sequence[object]
+    kwargs: dict[str, object]
+    plain: Subject
+    call: Call
+    home: Site
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
-class Advice:
-    """The result of `devplace.autoplace`."""
-
-    fun: Callable[..., Any]
-    """The placed function, as from `devplace.jit`."""
-    table: list[Row]
-    lines: list[str]
-    """For each move, the annotation to paste, and the line that it goes around."""
-    home: str
-    before: float
-    """Seconds for a call as it was; infinite if it could not be compiled."""
-    after: float
-    rejected: float | None = None
-    """The seconds of a placement that looked better in parts, but was not when timed whole."""
-
-    def __repr__(self) -> str:
-        def show(seconds: float) -> str:
-            return short_time(seconds) if math.isfinite(seconds) else "cannot"
-
-        if self.lines and math.isfinite(self.before):
-            gain, change = self.before / self.after, f"{show(self.before)} -> {show(self.after)}"
-            verdict = f"Placing is {gain:.3g} times as fast: {change}."
-        elif self.lines:
-            verdict = f"This runs only when placed, in {show(self.after)}."
-        else:
-            tried = f" Placing took {show(self.rejected)}." if self.rejected else ""
-            verdict = f"Leave everything on {self.home}: a call takes {show(self.before)}.{tried}"
-        parts = [display.paragraph(verdict)]
-        if self.table:
-            away = [device for device in self.table[0].seconds if device != self.home]
-            rows = [
-                [
-                    "+".join(row.names),
-                    _line_text(row.line),
-                    show(row.seconds[self.home]),
-                ]
-                + [show(times[d]) for d in away for times in (row.seconds, row.transfer_seconds)]
-                + [row.device]
-                for row in self.table
-            ]
-            header = [
-                "operation",
-                "line",
-                f"on {self.home}",
-                *(h for d in away for h in (f"on {d}", "+ transfer")),
-                "choice",
-            ]
-            parts.append(display.table(header, rows, range(2, len(header) - 1)))
-        else:
-            parts.append(
-                "There is no decomposition, solve or loop that could go to another device."
-            )
-        parts += ["\n".join(self.lines)] * bool(self.lines)
-        parts += [display.paragraph(display.STAND_IN)] * display.is_stand_in()
-        return "\n\n".join(parts)
-
-    def _repr_html_(self) -> str:
-        return display.preformatted(str(self))
-
-
-def autoplace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Advice:
+def autoplace(
+    fun: Function, /, *args: object, max_bytes: float | None = None, **kwargs: object
+) -> Advice:
     """Measure where a function's decompositions, solves and loops run fastest, transfers included.
 
     ```python
@@ -115,33 +58,94 @@ def autoplace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Advice:
     advice.fun(w, x)
     ```
 
-    Each is timed on the accelerator and the CPU with its real inputs. The best placement is then
-    timed whole, and kept only if it is faster than none. Existing annotations stay as they are.
-    The function runs many times, so one with effects or `Ref`s is refused; nothing is donated.
+    Each is timed with its real inputs on each kind of local device, and independent ones may go to
+    different devices, to overlap. The best placement is then timed whole, and kept only if it is
+    faster than none. Existing annotations stay as they are. The function runs many times, so one
+    with effects or `Ref`s is refused; nothing is donated.
+
+    `max_bytes` is a budget for the accelerator's memory. A function that is over it is not run as
+    it is. The advice is then which arguments to keep on the CPU and which residuals to park there,
+    or that no such choice is enough.
     """
+    limit = None if max_bytes is None else check_count("max_bytes", max_bytes)
     plain = rewrap(fun, arguments=(args, kwargs))
-    program, operands, _, _ = trace(plain, args, kwargs)
-    if any(map(jaxprs.is_observable, program.jaxpr.effects)) or any(
-        isinstance(x, jax.Ref) for x in operands
-    ):
+    call = trace(plain, args, kwargs)
+    study = _Study(fun, args, kwargs, plain, call, _home_of(call, limit is not None))
+    if limit is None:
+        return _for_speed(study)
+    budget = Budget(call, study.home)
+    before = budget.fit(()).peak.nbytes
+    if before > limit:
+        return _for_memory(study, budget, limit)
+    advice = _for_speed(study)
+    after = _peak(study, rewrap(advice.fun)) if advice.lines else before
+    if after > limit:
+        advice = Advice(plain, [], [], advice.home, advice.before, advice.before, advice.after)
+    memory = MemoryAdvice(limit, before, after if advice.lines else before)
+    return dataclasses.replace(advice, memory=memory)
+
+
+def _home_of(call: Call, has_budget: bool) -> Site:
+    """The home of a call, if autoplace can study it."""
+    has_refs = any(isinstance(x, jax.Ref) for x in call.args)
+    if has_refs or any(map(jaxprs.is_observable, call.program.jaxpr.effects)):
         raise error(
             "autoplace runs the function many times, which would repeat its prints, callbacks or"
             " writes to a Ref. Call it on a version without them."
         )
-    home = homes.of_call(program, [sites.locate(x) for x in operands]).site
+    # What is too large for the accelerator may well be on the CPU already.
+    places = [sites.locate(x) for x in call.args]
+    places = [at for at in places if not (has_budget and at.site.is_cpu)]
+    home, real = homes.of_call(call.program, places).site, jax.Array | np.ndarray | np.generic
     if not home.is_local or not all(
-        isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex)
-        and not isinstance(x, jax.core.Tracer)
-        for x in operands
+        isinstance(x, real | int | float | complex) and not isinstance(x, jax.core.Tracer)
+        for x in call.args
     ):
         raise error(
             "autoplace needs real arrays on one local device. Call it outside any transformation,"
             " on one shard's worth of data."
         )
-    devices = list(dict.fromkeys([home, targets.resolve("cpu"), sites.default()]))
-    devices = [d for d in devices if d == home or d.platform != home.platform]
+    if has_budget and home.is_cpu:
+        raise error(
+            f"max_bytes= is a budget for an accelerator, but this call's home is {home.name}. To"
+            " bound a CPU's memory, use devplace.chunked."
+        )
+    return home
+
+
+def _peak(study: _Study, placed: Subject) -> int:
+    call = trace(placed, study.args, study.kwargs)
+    return launch.plan_of(call.program, call.args).peak_on(study.home.devices[0]).nbytes
+
+
+def _for_memory(study: _Study, budget: Budget, limit: int) -> Advice:
+    fun, args, kwargs, plain, call, home = study
+    before, (items, peak) = budget.fit(()).peak.nbytes, budget.search(limit)
+    if peak.nbytes > limit:
+        memory = MemoryAdvice(limit, before, peak.nbytes, alive=str(peak))
+        return Advice(plain, [], [], home.name, math.inf, math.inf, memory=memory)
+    names, residuals = budget.argument_names(items, fun, args, kwargs), Kind.RESIDUALS
+    can_apply = not isinstance(plain, Orchestrated)
+    memory = MemoryAdvice(
+        limit, before, peak.nbytes, names, budget.lines(items, residuals), is_applied=can_apply
+    )
+    placed = rewrap(fun, functools.partial(budget.applied, items, plain), (args, kwargs))
+    operands = list(call.args)
+    for i in budget.arguments(items):
+        operands[i] = routes.move(operands[i], Location(targets.resolve("cpu"), True))
+    (after,) = prices.time_programs({0: budget.program(items)}, {0: operands}).values()
+    lines = [*budget.to_paste(items, names)]
+    return Advice(
+        placed if can_apply else plain, [], lines, home.name, math.inf, after, None, memory
+    )
+
+
+def _for_speed(study: _Study) -> Advice:
+    fun, args, kwargs, plain, (program, operands, *_), home = study
+    cpu = targets.resolve("cpu")
+    devices = list(dict.fromkeys([home, cpu, *targets.local_sites()]))
     groups = _group(candidates.find(program, operands, home)) if len(devices) > 1 else []
-    operations, flows, rows = _measure(groups, devices)
+    operations, flows, rows = prices.measure(groups, devices)
     choice = _effective(operations, choose(operations, flows))
     tags = [
         Tag(devices[d], frozenset(row.names), line=row.line if row.line != NO_LINE else None)
@@ -149,35 +153,33 @@ def autoplace(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Advice:
         if d and not (operation.inside is not None and choice[operation.inside])
     ]
 
-    def attempt() -> tuple[Any, float, float]:
-        placed, programs = (
-            rewrap(fun, functools.partial(_under, tags), (args, kwargs)),
-            {"before": program},
-        )
+    def attempt() -> tuple[Subject, float, float]:
+        placed = rewrap(fun, functools.partial(_under, tags), (args, kwargs))
+        programs: dict[str, Program] = {"before": program}
         if tags:
             programs["after"] = trace(placed, args, kwargs).program
-        times = _time(programs, dict.fromkeys(programs, operands), budget=1.0)
+        times = prices.time_programs(programs, dict.fromkeys(programs, operands), budget=1.0)
         return placed, times["before"], times.get("after", math.inf)
 
-    (placed, before, after), name = attempt(), home.name
+    placed, before, after = attempt()
     if math.isinf(min(before, after)):
         # What was not measured, such as a branch that was not taken, may not compile either.
-        tags.insert(0, Tag(targets.resolve("cpu"), frozenset({UNSUPPORTED})))
+        tags.insert(0, Tag(cpu, frozenset({UNSUPPORTED})))
         placed, before, after = attempt()
     if not after < _CLEAR_GAIN * before:
         if math.isinf(before):
             program(*operands)  # For its error.
-        return Advice(plain, rows, [], name, before, before, after if tags else None)
+        return Advice(plain, rows, [], home.name, before, before, after if tags else None)
     table = [
         dataclasses.replace(row, device=devices[d].name)
         for row, d in zip(rows, choice, strict=True)
     ]
-    return Advice(placed, table, [_to_paste(tag) for tag in tags], name, before, after)
+    return Advice(placed, table, [_to_paste(tag) for tag in tags], home.name, before, after)
 
 
-def _under(tags: Sequence[Tag], fun: Callable[..., Any]) -> Callable[..., Any]:
+def _under(tags: Sequence[Tag], fun: Function) -> Function:
     @functools.wraps(fun, updated=())
-    def placed(*args: Any, **kwargs: Any) -> Any:
+    def placed(*args: object, **kwargs: object) -> object:
         with contextlib.ExitStack() as stack:
             for tag in tags:
                 stack.enter_context(scope(tag))
@@ -190,14 +192,11 @@ def _to_paste(tag: Tag) -> str:
     names = sorted(tag.only or ())
     only = json.dumps(names if len(names) > 1 else names[0])
     target = tag.site.name.removesuffix(":0")
-    return f'with devplace.on("{target}", only={only}):  # around {_line_text(tag.line)}'
-
-
-def _line_text(line: tuple[str, int] | None) -> str:
-    return short_lines(["{}:{}".format(*line)]) if line and line != NO_LINE else "the call"
+    return f'with devplace.on("{target}", only={only}):  # around {line_text(tag.line)}'
 
 
 def _group(found: Sequence[Occurrence]) -> list[list[Occurrence]]:
+    """The costliest sets of operations that one pasted line would move, in program order."""
     groups = defaultdict(list)
     for occurrence in found:
         groups[occurrence.key].append(occurrence)
@@ -210,106 +209,6 @@ def _group(found: Sequence[Occurrence]) -> list[list[Occurrence]]:
 
     costliest = sorted(groups.values(), key=estimate, reverse=True)[:_MOST_CANDIDATES]
     return [group for group in groups.values() if group in costliest]
-
-
-def _time(
-    programs: dict[Any, Program], args: Mapping[Any, Sequence[Any]], budget: float = 0.1
-) -> dict[Any, float]:
-    """The median seconds of each program, or infinity if it cannot be compiled."""
-    calls = {}
-    for name, program in programs.items():
-        try:
-            calls[name] = functools.partial(launch.load(program, args[name]), args[name])
-        except PlacementError as failure:
-            if not isinstance(failure.__cause__, NotImplementedError):
-                raise
-    return dict.fromkeys(programs, math.inf) | {
-        name: t.median for name, t in interleaved(calls, budget, 5).items()
-    }
-
-
-def _transfer_model(home: Site, device: Site) -> Callable[[int], float]:
-    """Seconds to move some bytes one way, with the segment that this adds, fitted on two sizes."""
-    sizes, costs = (2**10, 2**23), []
-    for size in sizes:
-        x = jax.device_put(np.ones(size // 4, np.float32), home.handle)
-
-        def trip(x: Any, through: Site) -> list[Any]:
-            y = x + 1
-            with scope(Tag(through)):
-                y = y * 2
-            return [y - 1]
-
-        programs = {
-            d: as_program(jaxprs.trace(functools.partial(trip, through=d), [x.aval]), home)
-            for d in (home, device)
-        }
-        times = _time(programs, dict.fromkeys(programs, (x,)))
-        costs.append(max(times[device] - times[home], 1e-6) / 2)
-    rate = max(costs[1] - costs[0], 0) / (sizes[1] - sizes[0])
-    return lambda size: costs[0] + rate * size
-
-
-def _content(x: Any) -> Hashable:
-    """Equal arrays count as one value, which sees through the calls between two operations."""
-    data = np.asarray(arrays.key_data(x))
-    return data.shape, data.dtype, tables.version(data) if data.nbytes else None
-
-
-def _measure(
-    groups: Sequence[list[Occurrence]], devices: Sequence[Site]
-) -> tuple[list[Operation], list[Flow], list[Row]]:
-    home, names = devices[0], [d.name for d in devices]
-    models = [lambda size: 0.0, *(_transfer_model(home, d) for d in devices[1:] if groups)]
-    index = {o: i for i, group in enumerate(groups) for o in group}
-    flows: dict[Hashable, Flow] = {}
-    rows, outers = [], []
-    for i, group in enumerate(groups):
-        seconds, moving = np.zeros(len(devices)), np.zeros(len(devices))
-        for o in group:
-            args = {d: [routes.bring(x, jax.typeof(x), d) for x in o.args] for d in devices}
-            times = _time({d: as_program(o.jaxpr, d) for d in devices}, args)
-            seconds += [o.calls * times[d] for d in devices]
-            results = as_program(o.jaxpr, home, lenient=True)(*o.args)
-            for maker, values in ((None, o.args), (i, results)):
-                for x in values:
-                    price = tuple(o.calls * model(avals.nbytes(jax.typeof(x))) for model in models)
-                    moving += price
-                    flow = flows.setdefault((_content(x), o.inside), Flow(maker, (), price))
-                    flows[_content(x), o.inside] = dataclasses.replace(
-                        flow, readers=(*flow.readers, i)
-                    )
-        outer = index.get(group[0].inside) if group[0].inside else None
-        outers.append(outer if outer is not None and outer < i else None)
-        by_name = [
-            dict(zip(names, map(float, column), strict=True)) for column in (seconds, moving)
-        ]
-        rows.append(
-            Row(
-                tuple(sorted({o.name for o in group})),
-                group[0].line,
-                by_name[0],
-                by_name[1],
-                names[0],
-            )
-        )
-
-    return _operations(rows, outers), list(flows.values()), rows
-
-
-def _operations(rows: Sequence[Row], outers: Sequence[int | None]) -> list[Operation]:
-    """Share each loop's time at home between itself and the operations inside it."""
-    operations, at_home = [], [next(iter(row.seconds.values())) for row in rows]
-    for i, row in enumerate(rows):
-        inside = [j for j, outer in enumerate(outers) if outer == i]
-        inner = sum(at_home[j] for j in inside)
-        if at_home[i] < inner < math.inf:
-            # Timed alone, each paid for a dispatch that it does not pay in the loop.
-            for j in inside:
-                at_home[j] *= at_home[i] / inner
-        own = max(at_home[i] - inner, 0) if math.isfinite(inner) else 0.0
-        operations.append(Operation((own, *list(row.seconds.values())[1:]), outers[i]))
-    return operations
 
 
 def _effective(operations: Sequence[Operation], choice: Sequence[int]) -> list[int]:

@@ -2,15 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
 from devplace._compat import jaxprs
-from devplace._compat.types import Eqn, Jaxpr
+from devplace._compat.types import Array, Eqn, Jaxpr, Params
 from devplace._core import costs, survey, targets
-from devplace._core.errors import Source, is_library
+from devplace._core.errors import Line, Source, is_library
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.sites import Location, Site
@@ -18,6 +16,9 @@ from devplace._core.tags import UNSUPPORTED, Tag
 
 NO_LINE = "", 0
 """For an operation that none of the user's own code leads to."""
+
+State = tuple[Array, list[Array]]
+"""A count of trips, and a loop's carry."""
 
 _LOOPS = {"scan", "while"}
 _LINEAR_ALGEBRA = costs.DECOMPOSITIONS | {"custom_linear_solve"}
@@ -29,15 +30,17 @@ class Occurrence:
     """One costly equation."""
 
     name: str
-    line: tuple[str, int]
+    line: Line
     jaxpr: Jaxpr
-    args: Sequence[Any]
+    args: Sequence[Array]
     calls: int
     """How often a call of the program runs it, judging branches by a loop's first trip."""
     inside: "Occurrence | None"
+    after: frozenset["Occurrence"]
+    """Those whose results it may need. A call's results count as needing all of its work."""
 
     @property
-    def key(self) -> tuple[Any, ...]:
+    def key(self) -> tuple[Line, str]:
         """Those with the same key move together, as one pasted line would move them."""
         return self.line, "linear algebra" if self.name in _LINEAR_ALGEBRA else self.name
 
@@ -48,7 +51,7 @@ def as_program(jaxpr: Jaxpr, device: Site, lenient: bool = False) -> Program:
     return Program(jaxpr, "autoplace", (False,) * len(jaxpr.outvars), tag, Location(device, True))
 
 
-def find(program: Program, args: Sequence[Any], home: Site) -> list[Occurrence]:
+def find(program: Program, args: Sequence[Array], home: Site) -> list[Occurrence]:
     """The costly equations outside regions, each before those that it holds."""
     jaxpr = jaxprs.without_dead_code(program.jaxpr, [True] * len(program.left_in_place))
     return list(_Search(home, None, 1, None).within(jaxpr, args))
@@ -60,22 +63,30 @@ class _Search:
     caller: Source | None
     calls: int
     inside: Occurrence | None
+    after: frozenset[Occurrence] = frozenset()
 
-    def _run(self, jaxpr: Jaxpr, args: Sequence[Any]) -> list[Any]:
+    def _run(self, jaxpr: Jaxpr, args: Sequence[Array]) -> list[Array]:
         return as_program(jaxpr, self.home, lenient=True)(*args)
 
-    def within(self, jaxpr: Jaxpr, args: Sequence[Any]) -> Iterator[Occurrence]:
+    def within(self, jaxpr: Jaxpr, args: Sequence[Array]) -> Iterator[Occurrence]:
         eqns = [eqn for eqn in jaxpr.eqns if _holds_costly(eqn)]
         if not eqns or not self.calls:
             return
         values = iter(
             self._run(jaxprs.with_outputs(jaxpr, [v for e in eqns for v in e.invars]), args)
         )
-        for eqn in eqns:
-            search = dataclasses.replace(self, caller=Source(eqn.source_info, self.caller))
-            yield from search._equation(eqn, [next(values) for _ in eqn.invars])
+        costly, needs = set(map(id, eqns)), dict[int, frozenset[Occurrence]]()
+        for eqn in jaxpr.eqns:
+            after = self.after.union(*(needs.get(id(v), ()) for v in eqn.invars))
+            if id(eqn) in costly:
+                source = Source(eqn.source_info, self.caller)
+                search = dataclasses.replace(self, caller=source, after=after)
+                found = list(search._equation(eqn, [next(values) for _ in eqn.invars]))
+                yield from found
+                after = after.union(found)
+            needs.update(dict.fromkeys(map(id, eqn.outvars), after))
 
-    def _equation(self, eqn: Eqn, args: list[Any]) -> Iterator[Occurrence]:
+    def _equation(self, eqn: Eqn, args: list[Array]) -> Iterator[Occurrence]:
         name, search = eqn.primitive.name, self
         if self.caller and (
             name in _LOOPS | _LINEAR_ALGEBRA or eqn.params.get("branches_platforms")
@@ -86,7 +97,7 @@ class _Search:
             )
             file, number = line = self.caller.line
             line = line if number and not is_library(file) else NO_LINE
-            found = Occurrence(name, line, alone, args, self.calls, self.inside)
+            found = Occurrence(name, line, alone, args, self.calls, self.inside, self.after)
             yield found
             if name not in _LOOPS:
                 return
@@ -99,7 +110,7 @@ class _Search:
                     body, operands
                 )
 
-    def _first_trip(self, eqn: Eqn, args: list[Any]) -> Iterator[tuple[Jaxpr, list[Any], int]]:
+    def _first_trip(self, eqn: Eqn, args: list[Array]) -> Iterator[tuple[Jaxpr, list[Array], int]]:
         """The body that an equation runs, its operands the first time, and how often it runs."""
         params = eqn.params
         if eqn.primitive is placed_p:
@@ -116,19 +127,19 @@ class _Search:
             by_atom = {id(v): x for v, x in zip(eqn.invars, args, strict=True)}
             yield call[0], [by_atom[id(v)] for v in call[1]], 1
 
-    def _trips(self, params: dict[str, Any], args: list[Any]) -> int:
+    def _trips(self, params: Params, args: list[Array]) -> int:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
 
-        def count(*args: Any) -> list[Any]:
-            def test(state: Any) -> Any:
+        def count(*args: Array) -> list[Array]:
+            def test(state: State) -> Array:
                 return jaxprs.evaluate(params["cond_jaxpr"], *args[:first], *state[1])[0].any()
 
-            def step(state: Any) -> Any:
+            def step(state: State) -> State:
                 return state[0] + 1, jaxprs.evaluate(
                     params["body_jaxpr"], *args[first:second], *state[1]
                 )
 
-            return [jax.lax.while_loop(test, step, (np.int32(0), list(args[second:])))[0]]
+            return [jax.lax.while_loop(test, step, (jax.numpy.int32(0), list(args[second:])))[0]]
 
         if params["cond_jaxpr"].out_avals[0].shape:
             return 1  # Examples that have finished are frozen, which this count would not do.

@@ -8,35 +8,41 @@ import pathlib
 import statistics
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from string import ascii_lowercase
 
 import jax
 
 from devplace._compat import jaxprs
+from devplace._compat.types import Device, Jaxpr
 from devplace._core import sites, survey
-from devplace._core.errors import Source, error
+from devplace._core.errors import Line, Source, error
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.survey import Trait
 from devplace._format import plans
 from devplace._format.plans import Data
 from devplace._format.words import short_bytes, short_lines
-from devplace._mark.subjects import rewrap, trace
+from devplace._mark.subjects import Function, rewrap, trace
 from devplace._report import display, timeline
+from devplace._report.recording import Recorder, Recording
+from devplace._report.timeline import TRANSFERS, Event
 from devplace._report.timing import interleaved, short_time
 from devplace._run import launch
-from devplace._run.executables import Executable, Options
-from devplace._run.lanes import Action, Env
-from devplace._run.orchestrator import Loader
+from devplace._run.executables import Options
 from devplace._split import describe
 from devplace._split.plan import Plan
-from devplace._split.steps import Call, Move, Run, Step
+from devplace._split.steps import Move, Run, Step, Transfer
 
 _RUNS = 3
 
+_COLUMNS = (
+    "time is for all of a step's calls, and share is of the steps' sum, which exceeds the warm call"
+    " where they overlap. memory is a segment's results and temporaries."
+)
 
-def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
+
+def profile(fun: Function, /, *args: object, **kwargs: object) -> "Profile":
     """Measure a call: tracing, splitting, compiling, and then each segment and transfer.
 
     ```python
@@ -46,8 +52,8 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
     ```
 
     The function is traced and compiled afresh, and run several times, so its prints and callbacks
-    repeat. Nothing is donated, and `Ref`s are copied first. Each step is waited for, so the steps
-    can add up to more than a warm call, in which they overlap.
+    repeat. Nothing is donated, and `Ref`s are copied first. The steps are timed as they run in a
+    warm call, side by side where they can be, and the timeline shows one such call.
     """
     start = time.perf_counter()
     program, operands, _, _ = trace(rewrap(fun, arguments=(args, kwargs)), args, kwargs)
@@ -59,7 +65,7 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
 
     operands = [jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in operands]
     start = time.perf_counter()
-    loader = launch.loader_for(plan, operands, _Stopwatch, Options(apart=object()))
+    loader = launch.loader_for(plan, operands, Recorder, Options(apart=object()))
     launcher = launch.Launcher(loader, operands)
     loading = time.perf_counter() - start
     timing = interleaved({0: lambda: launcher(operands)}, 0 if program.jaxpr.effects else 0.3)[0]
@@ -68,24 +74,13 @@ def profile(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Profile":
     phases["warm call"] = timing.median
     runs = [loader.record(lambda: launcher(operands)) for _ in range(_RUNS)]
 
-    data = describe.as_data(
-        plan.name, plan.home.site, plan.setup, plan.main, _measurements(loader, runs)
-    )
-    rows = list(plans.each_row(data["steps"]))
+    steps, rows = _measured_steps(loader, runs)
     for phase, kinds in (("transfer", {"transfer"}), ("run", {"segment", "nojit"})):
-        phases[phase] = sum(row["seconds"] for row in rows if row["kind"] in kinds)
-    by_id = {
-        row.pop("id"): row
-        for row in plans.each_row([*data["steps"], *data["setup"]])
-        if "id" in row
-    }
-    typical = sorted(runs, key=lambda run: sum(event.seconds for event in run))[_RUNS // 2]
-    events = [
-        timeline.Event.of(by_id[id(e.what)], e.start, e.seconds)
-        for e in typical
-        if id(e.what) in by_id
-    ]
-    return Profile(plan, phases, data["steps"], _dead_lines(program), events)
+        phases[phase] = sum(r["seconds"] for r in plans.each_row(steps) if r["kind"] in kinds)
+    typical = sorted(runs, key=lambda run: run.end - run.start)[_RUNS // 2]
+    peaks = {d: plan.replay.peak(d, loader.scratch).nbytes for d in plan.replay.devices()}
+    events, memory = [*_events(typical, rows)], loader.memory(typical)
+    return Profile(plan, phases, steps, _dead_lines(program), events, peaks, memory)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -99,48 +94,49 @@ class Profile:
     """The steps of `plan.to_dict()`, with `calls`, `seconds` and, for segments, `memory`."""
     dead: list[str]
     """The lines in regions whose results nothing uses, so that they never ran."""
-    events: list[timeline.Event]
+    events: list[Event]
+    peak_bytes: Mapping[Device, int]
+    """As `Plan.peak_bytes`."""
+    memory: timeline.Memory
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the timeline: an image for .png, .svg or .pdf, and a Chrome trace for .json."""
-        if os.fspath(path).lower().endswith(".json"):
-            pathlib.Path(path).write_text(json.dumps(timeline.chrome_trace(self.events)))
+        path = os.path.expanduser(path)
+        if path.lower().endswith(".json"):
+            trace = timeline.chrome_trace(self.events, self.memory)
+            pathlib.Path(path).write_text(json.dumps(trace))
         else:
             display.check_image_path(path, ", or in .json for a Chrome trace")
-            timeline.figure(self.plan.name, self.events).savefig(path)
+            display.save_figure(timeline.figure(self.plan.name, self.events, self.memory), path)
 
     def __repr__(self) -> str:
         took = {phase: short_time(t) for phase, t in self.seconds.items()}
+        peaks = [f"{sites.at(d).name} {short_bytes(n)}" for d, n in self.peak_bytes.items()]
+        head = [
+            f"{self.plan.name}: a warm call takes {took['warm call']}",
+            f"  all steps: run {took['run']}, transfer {took['transfer']}",
+            f"  once: trace {took['trace']}, split {took['split']}, compile {took['compile']}",
+            f"  peak memory: {', '.join(peaks) or 'none'}",
+        ]
+        header = ["step", "what", "calls", "time", "share", "memory", "lines"]
+        table = display.table(header, [*self._rows()], range(2, 6), cut=1)
+        notes = map(display.paragraph, self._notes())
+        return "\n\n".join(["\n".join(map(display.paragraph, head)), table, *notes])
+
+    def _rows(self) -> Iterator[list[str]]:
         total = (self.seconds["run"] + self.seconds["transfer"]) or 1
-        rows = []
         for depth, label, text, row in plans.outline(self.steps):
             cells = [""] * 4
             if "seconds" in row:
                 memory = "" if row.get("memory") is None else short_bytes(row["memory"])
-                cells = [
-                    f"{row['calls']:,}",
-                    short_time(row["seconds"]),
-                    f"{row['seconds'] / total:.0%}",
-                    memory,
-                ]
+                share = f"{row['seconds'] / total:.0%}"
+                cells = [f"{row['calls']:,}", short_time(row["seconds"]), share, memory]
             where = "" if row["kind"] == "transfer" else short_lines(row["lines"], 2)
             where = where if len(where) <= 14 else f"..{where[-12:]}"
-            rows.append(["  " * depth + label, text, *cells, where])
-        parts = [
-            f"{self.plan.name}: a warm call takes {took['warm call']}",
-            f"  step by step: run {took['run']}, transfer {took['transfer']}",
-            f"  once: trace {took['trace']}, split {took['split']}, compile {took['compile']}",
-            "",
-            display.table(
-                ["step", "what", "calls", "time", "share", "memory", "lines"],
-                rows,
-                range(2, 6),
-                cut=1,
-            ),
-        ]
-        return "\n".join([*parts, *(f"\n{display.paragraph(note)}" for note in self._notes())])
+            yield ["  " * depth + label, text, *cells, where]
 
     def _notes(self) -> Iterator[str]:
+        yield _COLUMNS
         for loop in plans.each_row(self.steps):
             inside = [row for row in plans.each_row([loop]) if row["kind"] == "transfer"]
             if loop["kind"] == "loop" and inside:
@@ -161,104 +157,73 @@ class Profile:
     def _repr_html_(self) -> str:
         if importlib.util.find_spec("matplotlib") is None:
             return display.preformatted(f"{self}\n\nInstall matplotlib to see the timeline.")
-        figure = timeline.figure(self.plan.name, self.events)
+        figure = timeline.figure(self.plan.name, self.events, self.memory)
         return display.preformatted(str(self)) + display.inline_image(figure, "timeline")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Lap:
-    what: Any
-    start: float
-    seconds: float
+def _parts(step: Step) -> Sequence[Step | Transfer]:
+    """What has a row of its own in a plan."""
+    return [t for t in step.transfers if t.crosses] if isinstance(step, Move) else [step]
 
 
-class _Stopwatch(Loader):
-    """Compiles afresh and, while recording, waits for each step and notes its time."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._laps: list[_Lap] | None = None
-        self._read_once.clear()  # So that an upload counts as a transfer, not as its segment.
-
-    def main(self) -> list[Action]:
-        return self.actions(self.plan.main.steps)
-
-    def action(self, step: Step) -> Action:
-        if not isinstance(step, Move):
-            action = super().action(step)
-            return (
-                self._timed(action, step, step.outputs) if isinstance(step, Run | Call) else action
-            )
-        parts = [
-            self._timed(
-                Loader.action(self, Move(inputs=(old,), outputs=(new,), transfers=(t,))), t, (new,)
-            )
-            for old, new, t in zip(step.inputs, step.outputs, step.transfers, strict=True)
-        ]
-
-        def move(env: Env) -> None:
-            for part in parts:
-                part(env)
-
-        return move
-
-    def _timed(self, action: Action, what: Any, outputs: Sequence[int]) -> Action:
-        def timed(env: Env) -> None:
-            if self._laps is None:
-                return action(env)
-            start = time.perf_counter()
-            action(env)
-            for slot in outputs:
-                if isinstance(env[slot], jax.Array):
-                    env[slot].block_until_ready()
-            self._laps.append(_Lap(what, start, time.perf_counter() - start))
-
-        return timed
-
-    def record(self, call: Callable[[], Any]) -> list[_Lap]:
-        laps: list[_Lap] = []
-        self._laps = laps
-        try:
-            call()
-        finally:
-            self._laps = None
-        return [dataclasses.replace(lap, start=lap.start - laps[0].start) for lap in laps]
-
-
-def _measurements(loader: _Stopwatch, runs: list[list[_Lap]]) -> Callable[[Any], Data]:
-    calls = Counter(lap.what for lap in runs[0])
-    totals: list[dict[Any, float]] = [defaultdict(float) for _ in runs]
-    for total, run in zip(totals, runs, strict=True):
+def _measured_steps(
+    loader: Recorder, runs: Sequence[Recording]
+) -> tuple[list[Data], dict[int, Data]]:
+    """The plan's rows with their measurements; and the same rows by the `id` of what they show."""
+    laps = [[lap for lap in run.laps if lap.first_row is None] for run in runs]
+    calls = Counter(part for lap in laps[0] for part in _parts(lap.step))
+    totals: list[dict[Step | Transfer, float]] = [defaultdict(float) for _ in runs]
+    for total, run in zip(totals, laps, strict=True):
         for lap in run:
-            total[lap.what] += lap.seconds
+            # Arrays that move together share the time by their sizes.
+            weights = {p: p.nbytes + 1 if isinstance(p, Transfer) else 1 for p in _parts(lap.step)}
+            each = (lap.end - lap.start) / (sum(weights.values()) or 1)
+            for part, weight in weights.items():
+                total[part] += each * weight
 
-    def fields(what: Any) -> Data:
-        found = {
-            "id": id(what),
-            "calls": calls[what],
-            "seconds": statistics.median(t[what] for t in totals),
-        }
-        return found | (
-            {"memory": _memory(loader.executables.get(what))} if isinstance(what, Run) else {}
-        )
+    def fields(part: Step | Transfer) -> Data:
+        seconds = statistics.median(total[part] for total in totals)
+        memory = {"memory": _memory(loader, part)} if isinstance(part, Run) else {}
+        return {"id": id(part), "calls": calls[part], "seconds": seconds, **memory}
 
-    return fields
+    plan = loader.plan
+    steps = describe.as_data(plan.name, plan.home.site, plan.setup, plan.main, fields)["steps"]
+    return steps, {row.pop("id"): row for row in plans.each_row(steps) if "id" in row}
 
 
-def _memory(segment: Executable | None) -> int | None:
+def _memory(loader: Recorder, step: Run) -> int | None:
     """The bytes that a segment allocates: its temporaries and its results."""
-    if segment is None or not (segment.segment.site.is_local and segment.is_ready):
+    if not (step.site.is_local and loader.executable(step).is_ready):
         return None
-    kept = sum(v.nbytes for v in segment.segment.outputs)
-    return (
-        segment.scratch_bytes()
-        + kept
-        - sum(segment.segment.inputs[i].nbytes for i in segment.step.donated)
-    )
+    reused = sum(step.segment.inputs[i].nbytes for i in step.donated)
+    return max(0, loader.scratch(step) + sum(v.nbytes for v in step.segment.outputs) - reused)
+
+
+def _events(run: Recording, rows: Mapping[int, Data]) -> Iterator[Event]:
+    """Segments are marked by their numbers in the plan, and other steps by letters."""
+    letters: dict[Step, str] = {}
+    for step, start, end, first_row, thread in sorted(run.laps, key=lambda lap: lap.start):
+        shown = [rows[id(part)] for part in _parts(step) if id(part) in rows]
+        if not shown:
+            continue
+        row, (_, _, text, _) = shown[0], next(plans.outline(shown))
+        lane, track, mark = row.get("device", TRANSFERS), "", str(row.get("number", ""))
+        if not mark:
+            rounds, letter = divmod(len(letters), len(ascii_lowercase))
+            mark = letters.setdefault(step, f"{ascii_lowercase[letter]}{rounds or ''}")
+        name = f"{mark}. {text}"
+        if first_row is not None:
+            name, track = f"{mark}. row {first_row:,}", f"{lane} thread {thread}"
+        elif lane == TRANSFERS:
+            track = f"{row['source']} -> {row['destination']}"
+            count, size = sum(len(r["types"]) for r in shown), sum(r["nbytes"] for r in shown)
+            name = f"{track} {text if len(shown) == 1 else f'{count} arrays  {short_bytes(size)}'}"
+        lines = short_lines(row["lines"])
+        yield Event(lane, name, lines, start - run.start, end - start, mark, track)
 
 
 def _dead_lines(program: Program) -> list[str]:
-    def lines(jaxpr: Any, caller: Source | None, placed: bool) -> Iterator[tuple[str, int]]:
+    def lines(jaxpr: Jaxpr, caller: Source | None, placed: bool) -> Iterator[Line]:
         for eqn in jaxpr.eqns:
             source = Source(eqn.source_info, caller)
             inside = placed or (eqn.primitive is placed_p and eqn.params["program"].tag is not None)

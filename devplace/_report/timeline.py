@@ -1,103 +1,171 @@
-"""A profile's events as a picture, and as a Chrome trace."""
+"""One call as it happened: a picture, or a Chrome trace."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import itertools
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
-from devplace._format import plans, words
+from devplace._core import targets
+from devplace._core.text import printable
+from devplace._format import words
 from devplace._format.plans import COLOURS, Data
 from devplace._report import display
-from devplace._report.timing import short_time
 
-_TRANSFERS = "transfers"
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+TRANSFERS = "transfers"
+
 _MOST_DRAWN = 600
+_MOST_IN_KEY = 16
+_LETTERS = 105
+"""About how many letters of a label fit across the picture."""
+
+Memory = Mapping[str, Sequence[tuple[float, int]]]
+"""For each device, the seconds at which the bytes that it holds changed, and to what."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Event:
+    """One run of a segment, a slice of one, a transfer or a `nojit` call."""
+
     lane: str
+    """The device, or "transfers"."""
     name: str
     lines: str
     start: float
     seconds: float
+    mark: str = ""
+    """A short name, for a bar that is too narrow for the whole."""
+    track: str = ""
+    """The direction of a transfer, or the thread of a slice."""
 
-    @classmethod
-    def of(cls, row: Data, start: float, seconds: float) -> "Event":
-        _, label, text, _ = next(plans.outline([row]))
-        name = f"{row['number']}. {text}" if row["kind"] == "segment" else text
-        name = f"{label.strip()} {text}" if row["kind"] == "transfer" else name
-        return cls(
-            row.get("device", _TRANSFERS), name, words.short_lines(row["lines"]), start, seconds
-        )
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
 
-
-def _lanes(events: Sequence[Event]) -> list[str]:
-    return sorted(
-        dict.fromkeys(event.lane for event in events), key=lambda lane: lane == _TRANSFERS
-    )
+    @property
+    def is_slice(self) -> bool:
+        return bool(self.track) and self.lane != TRANSFERS
 
 
-def chrome_trace(events: Sequence[Event]) -> Data:
-    """What Perfetto and chrome://tracing open."""
-    lanes = _lanes(events)
-    names = [
-        {"ph": "M", "name": "thread_name", "pid": 0, "tid": i, "args": {"name": lane}}
-        for i, lane in enumerate(lanes)
+def _in_order(lanes: Iterable[str]) -> list[str]:
+    """The machine's order of devices, whichever ran first. Transfers come last."""
+    rank = {site.name: i for i, site in enumerate(targets.local_sites())}
+    return sorted(set(lanes), key=lambda name: (name == TRANSFERS, rank.get(name, len(rank)), name))
+
+
+def colour_of(lane: str) -> str:
+    """A device has the same colour in every picture. The first of each backend has its own."""
+    names = sorted((s.name for s in targets.local_sites()), key=lambda n: not n.endswith(":0"))
+    return COLOURS[names.index(lane) % (len(COLOURS) - 1)] if lane in names else COLOURS[-1]
+
+
+def chrome_trace(events: Sequence[Event], memory: Memory) -> Data:
+    """What Perfetto and chrome://tracing open. A lane gets more rows where its events overlap."""
+    trace: list[Data] = []
+    rows = itertools.count()
+    for lane in _in_order(e.lane for e in events):
+        free_from: dict[int, float] = {}
+        for e in sorted((e for e in events if e.lane == lane), key=lambda e: e.start):
+            row = next((row for row, end in free_from.items() if end <= e.start), None)
+            if row is None:
+                row, name = next(rows), f"{lane} ({len(free_from) + 1})" if free_from else lane
+                trace.append(dict(ph="M", name="thread_name", pid=0, tid=row, args={"name": name}))
+            free_from[row] = e.end
+            times, about = dict(ts=1e6 * e.start, dur=1e6 * e.seconds), {"lines": e.lines}
+            trace.append(dict(ph="X", name=e.name, pid=0, tid=row, **times, args=about))
+    trace += [
+        dict(ph="C", name=f"memory on {device}", pid=0, ts=1e6 * time, args={"bytes": held})
+        for device, changes in memory.items()
+        for time, held in changes
     ]
-    spans = [
-        {
-            "ph": "X",
-            "name": e.name,
-            "pid": 0,
-            "tid": lanes.index(e.lane),
-            "ts": 1e6 * e.start,
-            "dur": 1e6 * e.seconds,
-            "args": {"lines": e.lines},
-        }
-        for e in events
-    ]
-    return {
-        "traceEvents": [*names, *spans],
-        "otherData": {"version": 1, "stand_in": display.is_stand_in()},
-    }
+    return {"traceEvents": trace, "otherData": {"version": 1, "stand_in": display.is_stand_in()}}
 
 
-def figure(name: str, events: Sequence[Event]) -> Any:
-    """One lane for each device, and one for transfers."""
-    lanes, drawn = _lanes(events), events[:_MOST_DRAWN]
-    end = max((e.start + e.seconds for e in drawn), default=1e-3)
-    picture = display.new_figure(8, 1.4 + 0.6 * len(lanes))
-    axes = picture.subplots()
-    for row, lane in enumerate(lanes):
-        colour = COLOURS[-1] if lane == _TRANSFERS else COLOURS[row % (len(COLOURS) - 1)]
-        mine = [e for e in drawn if e.lane == lane]
-        spans = [(1e3 * e.start, 1e3 * max(e.seconds, end / 800)) for e in mine]
-        axes.broken_barh(spans, (row - 0.35, 0.7), color=colour, linewidth=0)
-        for e in mine:
-            room = int(85 * e.seconds / end)
-            if room >= 2:
-                text = (
-                    e.name if len(e.name) <= room else e.name[:room].rpartition(" ")[0].rstrip(",")
-                )
-                axes.text(
-                    1e3 * (e.start + e.seconds / 2),
-                    row,
-                    text,
-                    ha="center",
-                    va="center",
-                    color="white",
-                    size=9,
-                )
-    busy = {lane: short_time(sum(e.seconds for e in events if e.lane == lane)) for lane in lanes}
-    axes.set_yticks(range(len(lanes)), [f"{lane}\n{busy[lane]}" for lane in lanes])
-    axes.set(
-        xlim=(0, 1e3 * end),
-        ylim=(len(lanes) - 0.5, -0.5),
-        xlabel="milliseconds, with each step waited for",
-    )
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(left=False)
-    notes = [f"first {len(drawn)} of {len(events):,} steps"] * (len(drawn) < len(events))
+def figure(name: str, events: Sequence[Event], memory: Memory) -> "Figure":
+    """A row for each device, thread and direction of transfer; memory beneath; then a key."""
+    drawn = sorted(events, key=lambda e: e.start)[:_MOST_DRAWN]
+    end = max((e.end for e in drawn), default=1e-3)
+    rows: dict[tuple[str, str], list[Event]] = defaultdict(list)
+    order = _in_order(e.lane for e in drawn)
+    for e in sorted(drawn, key=lambda e: (order.index(e.lane), len(e.track), e.track)):
+        rows[e.lane, e.track].append(e)
+    key = _key(drawn)
+    heights = [0.2 + 0.5 * len(rows), 1.3, 0.17 * len(key) + 0.05]
+    picture = display.new_figure(9, sum(heights) + 1.0)
+    lanes, held, below = picture.subplots(3, height_ratios=heights)
+    for y, bars in enumerate(rows.values()):
+        _draw_row(lanes, y, bars, end)
+    lanes.set_yticks(range(len(rows)), [track or lane for lane, track in rows], size=9)
+    lanes.set(ylim=(max(len(rows), 1) - 0.5, -0.7))
+    lanes.tick_params(left=False, labelbottom=False)
+    lanes.spines[["top", "right", "left"]].set_visible(False)
+    _draw_memory(held, memory, end)
+    for axes in (lanes, held):
+        axes.set_xlim(0, 1.01e3 * end)
+    below.axis("off")
+    _write(below, 0, 1, "\n".join(key), va="top", size=8)
+    notes = [f"first {len(drawn)} of {len(events):,} bars"] * (len(drawn) < len(events))
     notes += ["stand-in accelerator, not a GPU"] * display.is_stand_in()
-    axes.set_title(name + (f" ({'; '.join(notes)})" if notes else ""), loc="left")
+    title = f"One warm call of {words.shortened(printable(name), 40)}"
+    title += f" ({'; '.join(notes)})" if notes else ""
+    lanes.set_title(title, loc="left", size=11, parse_math=False, usetex=False)
     return picture
+
+
+def _write(axes: "Axes", x: float, y: float, text: str, **style: str | int) -> None:
+    """Users' names are not formulas, whatever `$` signs they hold."""
+    axes.text(x, y, text, dict(style), parse_math=False, usetex=False, in_layout=False)
+
+
+def _draw_row(axes: "Axes", y: int, bars: Sequence[Event], end: float) -> None:
+    """Name each bar inside it, or else by its mark above it, unless that would cover another."""
+    spans = [(1e3 * e.start, 1e3 * max(e.seconds, end / 500)) for e in bars]
+    colour, alpha = colour_of(bars[0].lane), 0.75 if bars[0].is_slice else 1
+    edges = 0.5 if len(bars) < 100 else 0
+    axes.broken_barh(spans, (y - 0.27, 0.54), fc=colour, ec="white", lw=edges, alpha=alpha)
+    written_to = -float("inf")
+    for e in bars:
+        room, middle = _LETTERS * e.seconds / end, e.start + e.seconds / 2
+        name = printable(e.name.removeprefix(f"{e.track} "))
+        name = f"{e.mark}. {name}" if e.lane == TRANSFERS else name
+        forms = name, re.split(r", | \(|  ", name)[0], e.mark
+        fitting = next((form for form in forms if len(form) + 0.3 <= room), "")
+        at = _LETTERS * middle / end
+        if fitting:
+            _write(axes, 1e3 * middle, y, fitting, ha="center", va="center", color="white", size=8)
+        elif at - len(e.mark) / 2 >= written_to:
+            _write(axes, 1e3 * middle, y - 0.28, e.mark, ha="center", va="bottom", size=7)
+            written_to = at + len(e.mark) / 2 + 0.2
+
+
+def _draw_memory(axes: "Axes", memory: Memory, end: float) -> None:
+    from matplotlib import ticker
+
+    for device in _in_order(memory):
+        times, held = zip(*memory[device], strict=True)
+        xs, ys = [1e3 * t for t in (*times, max(end, times[-1]))], [*held, held[-1]]
+        label = f"{device}, at most {words.short_bytes(max(held))}"
+        axes.step(xs, ys, where="post", color=colour_of(device), label=label)
+    axes.set(xlabel="milliseconds", ylabel="memory", ylim=(0, None))
+    axes.yaxis.set_major_formatter(ticker.FuncFormatter(lambda y, _: words.short_bytes(y)))
+    axes.spines[["top", "right"]].set_visible(False)
+    if memory:
+        axes.legend(loc="lower left", bbox_to_anchor=(0, 0.97), ncols=4, frameon=False, fontsize=8)
+
+
+def _key(events: Sequence[Event]) -> list[str]:
+    """What each mark stands for."""
+    marked = {e.mark: e for e in events if not e.is_slice}
+    lines = [
+        printable(f"{mark}. {e.name.removeprefix(f'{mark}. ')}  ({e.lines})")
+        for mark, e in sorted(marked.items(), key=lambda x: (not x[0].isdigit(), len(x[0]), x[0]))
+    ]
+    if len(lines) > _MOST_IN_KEY:
+        lines[_MOST_IN_KEY:] = [f"and {len(lines) - _MOST_IN_KEY:,} more: see the printed profile"]
+    return [textwrap.shorten(line, 120, placeholder="...") for line in lines]

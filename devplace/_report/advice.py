@@ -1,0 +1,131 @@
+"""What `autoplace` returns, and how it prints."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from devplace._core.errors import Line
+from devplace._format.words import short_bytes, short_lines
+from devplace._report import display
+from devplace._report.candidates import NO_LINE
+from devplace._report.timing import short_time
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """The costly operations of one kind on one line. Times are seconds per call of the function."""
+
+    names: tuple[str, ...]
+    line: Line
+    seconds: dict[str, float]
+    """By device; infinite where it cannot be compiled."""
+    transfer_seconds: dict[str, float]
+    device: str
+    """The choice."""
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryAdvice:
+    """How a call can keep within `max_bytes` on its home device."""
+
+    max_bytes: int
+    before: int
+    """The peak of the function as it was."""
+    after: int
+    """The peak with the advice followed; or if nothing fits, the lowest that was found."""
+    arguments: list[str] = dataclasses.field(default_factory=list)
+    """The arguments to keep on the CPU."""
+    residuals: list[str] = dataclasses.field(default_factory=list)
+    """The lines whose residuals wait on the CPU."""
+    alive: str = ""
+    """What is held at the peak, if nothing fits."""
+    is_applied: bool = True
+    """Whether `Advice.fun` follows this advice. It cannot where a library owns the jit."""
+
+    @property
+    def fits(self) -> bool:
+        return self.after <= self.max_bytes
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Advice:
+    """The result of `devplace.autoplace`."""
+
+    fun: Callable[..., Any]
+    """The placed function, as from `devplace.jit`."""
+    table: list[Row]
+    lines: list[str]
+    """For each move, the annotation to paste, and where it goes."""
+    home: str
+    before: float
+    """Seconds for a call as it was; infinite if it could not be compiled, or was over budget."""
+    after: float
+    rejected: float | None = None
+    """The seconds of a placement that looked better in parts, but was not when timed whole."""
+    memory: MemoryAdvice | None = None
+    """If `max_bytes` was given."""
+
+    def __repr__(self) -> str:
+        parts = list(self._on_memory(self.memory)) if self.memory else []
+        if not self.memory or self.memory.before <= self.memory.max_bytes:
+            parts += [display.paragraph(self._verdict()), self._table()]
+        parts += ["\n".join(self.lines)] * bool(self.lines)
+        parts += [display.paragraph(display.STAND_IN)] * display.is_stand_in()
+        return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        return display.preformatted(str(self))
+
+    def _on_memory(self, memory: MemoryAdvice) -> Iterator[str]:
+        limit, before, after = map(short_bytes, (memory.max_bytes, memory.before, memory.after))
+        if memory.before <= memory.max_bytes:
+            yield display.paragraph(f"This fits in {limit}: it holds {after} on {self.home}.")
+        elif memory.fits:
+            paste = "" if memory.is_applied else " Paste them: advice.fun does not have them."
+            yield display.paragraph(
+                f"This holds {before} on {self.home}, which is over {limit}. With the lines below"
+                f" it holds {after}, and a call takes {_show(self.after)}.{paste}"
+            )
+        else:
+            yield display.paragraph(
+                f"Nothing that autoplace can keep on the CPU makes this fit in {limit}. It holds"
+                f" {before} on {self.home}, and at best {after}:"
+            )
+            yield memory.alive
+            yield "Try a smaller batch, devplace.chunked or jax.checkpoint."
+
+    def _verdict(self) -> str:
+        before, after = _show(self.before), _show(self.after)
+        if self.lines and math.isfinite(self.before):
+            return f"Placing is {self.before / self.after:.3g} times as fast: {before} -> {after}."
+        if self.lines:
+            return f"This runs only when placed, in {after}."
+        tried = f" Placing took {_show(self.rejected)}." if self.rejected else ""
+        return f"Leave everything on {self.home}: a call takes {before}.{tried}"
+
+    def _table(self) -> str:
+        if not self.table:
+            return "There is no decomposition, solve or loop that could go to another device."
+        # Devices of one kind share their measurements, so only the first has columns.
+        columns: dict[tuple[str, tuple[float, ...]], str] = {}
+        for device in self.table[0].seconds:
+            columns.setdefault(("on", tuple(r.seconds[device] for r in self.table)), device)
+            if device != self.home:
+                moving = tuple(r.transfer_seconds[device] for r in self.table)
+                columns.setdefault(("to", moving), device)
+        header = ["operation", "line", *(f"{word} {d}" for (word, _), d in columns.items()), "choice"]
+        rows = [
+            ["+".join(r.names), line_text(r.line), *(_show(t[i]) for _, t in columns), r.device]
+            for i, r in enumerate(self.table)
+        ]
+        key = '"on" is the time to run there, and "to" that of the transfers there and back.'
+        return f"{display.table(header, rows, range(2, len(header) - 1))}\n\n{key}"
+
+
+def _show(seconds: float) -> str:
+    return short_time(seconds) if math.isfinite(seconds) else "cannot"
+
+
+def line_text(line: Line | None) -> str:
+    return short_lines(["{}:{}".format(*line)]) if line and line != NO_LINE else "the call"
