@@ -240,7 +240,7 @@ def test_autoplace_moves_what_pays_and_leaves_what_does_not(cpu, home):
             return jnp.tanh(slow_on_the_accelerator(c)), None
 
         y = lax.scan(step, x, length=n)[0]
-        return jnp.linalg.cholesky(jnp.diag(y)).diagonal()
+        return jnp.linalg.cholesky(jnp.diag(y)).sum(0)
 
     x = jnp.asarray(X)
     advice = devplace.autoplace(devplace.jit(f, static_argnums=1, donate_argnums=0), x, 2)
