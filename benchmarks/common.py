@@ -1,16 +1,20 @@
 """Shared by the benchmarks: the machine, and rows of a ratio to a peer."""
 
 import dataclasses
+import functools
 import statistics
 import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+import devplace
 from devplace._cli import machine
 from devplace._cli.accelerator import NoAccelerator, ensure_accelerator
+from devplace._compat import arrays
 from devplace._report import display
 from devplace._report.timing import interleaved, short_time
 
@@ -21,6 +25,19 @@ def start() -> None:
         ensure_accelerator()
     except NoAccelerator as failure:
         sys.exit(display.paragraph(str(failure)))
+
+
+on_cpu = devplace.on("cpu")
+case = functools.partial
+
+
+def normal(*shape):
+    return jnp.asarray(np.random.default_rng(0).normal(size=shape), jnp.float32)
+
+
+def jit_on_cpu(fun):
+    """A jit that takes NumPy arrays straight onto the CPU, which is the fastest hop by hand."""
+    return jax.jit(fun, out_shardings=arrays.sharding_on(jax.devices("cpu")[0]))
 
 
 @dataclasses.dataclass

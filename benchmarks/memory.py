@@ -65,7 +65,8 @@ def table(megabytes, variant):
         return jnp.asarray(table)[:, :, i].sum()
 
     if variant == "as an argument":
-        return jax.jit(lookup), (7, data)
+        uploaded, jitted = functools.cache(lambda: jnp.asarray(data)), jax.jit(lookup)
+        return lambda i: jitted(i, uploaded()), (7,)
     jit = devplace.jit if variant == "devplace.jit" else jax.jit
     return jit(on_cpu(lookup) if variant == "jax.jit of on()" else lookup), (7,)
 

@@ -6,11 +6,9 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import Race, run
-from speed import normal, on_cpu
+from common import Race, normal, on_cpu, run
 
 import devplace
-from devplace._cli import demo
 
 
 def shampoo():
@@ -100,16 +98,6 @@ def nuts(style):
     return Race(sampler(style(jnp.linalg.cholesky), jax.jit), sampler(by_callback, jax.jit), 2e-2)
 
 
-def first_call():
-    x = normal(256, 7, 64)
-
-    def cold(jit, place):
-        jax.clear_caches()
-        return jit(demo.gradient(place(jnp.linalg.pinv)))(x)
-
-    return Race(lambda: cold(devplace.jit, on_cpu), lambda: cold(jax.jit, lambda f: f), rounds=5)
-
-
 def eager(size):
     def block(x):
         return jnp.tanh(jnp.linalg.eigvalsh(x @ x.T) + 1).sum()
@@ -127,7 +115,6 @@ ROWS = [
         None,
         lambda: nuts(devplace.on("cpu", only="cholesky")),
     ),
-    ("first call, grad of pinv", "jax.jit", None, first_call),
     ("eager block, 8x8", "eager JAX", None, lambda: eager(8)),
     ("eager block, 256x256", "eager JAX", None, lambda: eager(256)),
 ]

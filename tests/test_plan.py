@@ -205,3 +205,20 @@ def test_small_arrays_cross_together_and_are_listed_apart():
     assert [y.aval for y in got] == [y.aval for y in want]
     assert sorted(t.nbytes for t in f.plan(x).transfers) == sorted([16, 8, 4, 64, 4, 4] * 2)
     assert [len(s.transfers) for s in f.plan(x).main.steps if isinstance(s, steps.Move)] == [2, 2]
+
+
+def test_regions_that_differ_in_a_scalar_share_an_executable(xla):
+    def program(on):
+        def f(x):
+            for i in range(12):
+                x = jnp.tanh(on("cpu")(lambda x, i=i: jnp.log1p(x * x * 2 + 0.1 * i))(x))
+            return x
+
+        return f
+
+    got = devplace.jit(program(devplace.on))(X)
+    assert [sum(name in text for _, text in xla.modules) for name in ("log_plus", ".tanh")] == [
+        1,
+        1,
+    ]
+    assert_same(got, program(unplaced)(X))

@@ -1,6 +1,8 @@
 """Each `in_both` function runs in two processes. The reference is one process's plain answer."""
 
+import functools
 import os
+from unittest import mock
 
 import cluster
 import jax
@@ -22,7 +24,7 @@ from support import (
 )
 
 import devplace
-from devplace._run import remote
+from devplace._run import meshes, remote
 
 P = jax.P
 pytestmark = [pytest.mark.slow, pytest.mark.processes]
@@ -138,6 +140,45 @@ def test_a_target_in_another_process(setup):
     logs = in_both(remote_target, setup=setup)
     first, second = ([line for line in log.splitlines() if line.startswith("plan")] for log in logs)
     assert first == second and len(first) == 5
+
+
+def adam_on_the_hosts():
+    """Each process has a device for the weights, and one that stands for its host's memory."""
+    verify_every_plan()
+    columns = zip(*(jax.local_devices(process_index=rank) for rank in range(2)), strict=True)
+    here, there = (jax.NamedSharding(jax.sharding.Mesh(np.array(c), "i"), P("i")) for c in columns)
+    start, x = np.asarray(normal(8, 3)), np.asarray(normal(5, 8, seed=1))
+
+    def step(on, keep, w, mean, square):
+        gradient = jax.grad(lambda w: jnp.tanh(x @ w).sum())(w)
+        with on:
+            mean, square = 0.9 * mean + 0.1 * gradient, 0.99 * square + 0.01 * gradient**2
+            change = mean * lax.rsqrt(square + 1e-8)
+        return w - 0.01 * change, keep(mean), keep(square)
+
+    def shard(x, sharding):
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+    keep = functools.partial(devplace.transfer, target=there)
+    ours = devplace.jit(functools.partial(step, devplace.on(there.mesh), keep))
+    got, want = (
+        [shard(start, here), *(shard(0 * start, there) for _ in "mv")],
+        [start, *[0 * start] * 2],
+    )
+    with Compilations() as xla, mock.patch.object(meshes, "gather", None):
+        for _ in range(3):
+            got = ours(*got)
+    for _ in range(3):
+        want = jax.jit(functools.partial(step, unplaced(), lambda x: x))(*want)
+    assert xla.where("rsqrt") == there.device_set and xla.where(TANH) == here.device_set
+    for array, whole, sharding in zip(got, want, (here, there, there), strict=True):
+        (mine,) = array.addressable_shards
+        assert array.sharding.is_equivalent_to(sharding, 2) and mine.data.shape == (4, 3)
+        assert_same(np.asarray(mine.data), np.asarray(whole)[mine.index])
+
+
+def test_each_host_keeps_and_updates_its_own_shard_of_adams_state():
+    in_both(adam_on_the_hosts)
 
 
 def refusals():

@@ -142,10 +142,6 @@ def token_data(token: Any) -> Array:
     return getattr(token, "_buf", token)
 
 
-def token_of(data: object) -> Any:
-    return core.Token(data)
-
-
 def ref_value(ref: Any) -> Array:
     return ref._refs._buf
 

@@ -1,5 +1,6 @@
 """Asking XLA's sharding propagation what it would choose, and JAX's distributed runtime."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -7,7 +8,7 @@ import numpy as np
 
 from devplace._compat import private
 from devplace._compat.private import core, xla_client
-from devplace._compat.types import Array, Aval
+from devplace._compat.types import AnyArray, Array, Aval
 
 distributed = private.Module("jax._src.distributed")
 ir = private.Module("jax._src.lib.mlir.ir")
@@ -42,11 +43,14 @@ def _spec(attributes: Any) -> Spec | None:
 def scatter(x: np.ndarray, aval: Aval, sharding: jax.NamedSharding) -> Array:
     """A sharded array of exactly this dtype and weak type, from its whole value."""
     indices = sharding.addressable_devices_indices_map(aval.shape)
-    shards = [np.asarray(x[index]) for index in indices.values()]
+    return assemble([np.asarray(x[index]) for index in indices.values()], aval, sharding)
+
+
+def assemble(shards: Sequence[AnyArray], aval: Aval, sharding: jax.NamedSharding) -> Array:
+    """The same from this process's shards, which are NumPy's or on devices of the mesh's client."""
     typed = core.update_aval_with_sharding(aval, sharding)
-    return xla_client.batched_device_put(
-        typed, sharding, shards, list(indices), True, enable_x64=True
-    )
+    devices = list(sharding.addressable_devices_indices_map(aval.shape))
+    return xla_client.batched_device_put(typed, sharding, shards, devices, True, enable_x64=True)
 
 
 def elsewhere(aval: Aval, sharding: jax.sharding.Sharding) -> Array:

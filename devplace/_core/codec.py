@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from devplace._compat import arrays
+from devplace._compat import arrays, jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, HostArray
 from devplace._core import avals
 
@@ -32,6 +32,9 @@ class Codec:
         return self.data_type is self.aval and (
             self.aval.dtype == bool or jax.dtypes.itemsize_bits(self.aval.dtype) >= 8
         )
+
+    def zeros(self) -> Array:
+        return jaxprs.zeros(self.aval)
 
     # On a route, the value is a concrete one.
 
@@ -77,30 +80,30 @@ class _Key(Codec):
     def from_data(self, data: AnyArray) -> Array:
         return arrays.with_key_data(data, self.aval.dtype)
 
+    def zeros(self) -> Array:
+        return self.from_data(jaxprs.zeros(self.data_type))
+
     def to_wire(self, x: Array) -> Array:
         return jax.random.key_data(x)
 
 
 class _Token(Codec):
-    """An empty array stands for it, so what waits for the token still waits."""
+    """A token holds no data either. An executable waits for it, and is given an empty array."""
 
-    is_plain = False
+    has_data = False
 
     @property
     def data_type(self) -> Aval:
         return jax.core.ShapedArray((0,), bool)
 
-    def data(self, x: Any) -> Array:
-        return arrays.token_data(x)
+    def to_wire(self, x: object) -> Any:
+        return np.zeros(0, bool)
 
-    def from_data(self, data: AnyArray) -> Any:
-        return arrays.token_of(data)
-
-    def to_wire(self, x: Array) -> Array:
-        return jnp.zeros(0, bool)
-
-    def from_wire(self, x: Array) -> Any:
+    def from_wire(self, x: object) -> Any:
         return lax.create_token()
+
+    def write_wire(self, x: Array) -> HostArray:
+        return self.to_wire(jax.block_until_ready(x))
 
 
 class _Float0(Codec):

@@ -155,8 +155,8 @@ class Foreign(Site):
     """The home of a program that someone else compiles, where that is not one known device."""
 
     platform: str = dataclasses.field()
-    device: Device | None = None
-    """Its device, if it has just one though its types are sharded."""
+    devices: tuple[Device, ...] = ()
+    """Its devices, where JAX says which they are."""
     propagates: bool = False
     """Whether XLA chooses how its values are sharded over several devices."""
 
@@ -165,8 +165,8 @@ class Foreign(Site):
         return self.platform
 
     def covers(self, target: Site) -> bool:
-        """Whether work for a target can stay in this program. All CPUs count as the same."""
-        return target.devices == (self.device,) or (self.is_cpu and target.is_cpu)
+        """Whether work for another CPU can stay in this program, since all CPUs are the host."""
+        return self.is_cpu and target.is_cpu
 
 
 class Location(NamedTuple):

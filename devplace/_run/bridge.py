@@ -58,7 +58,8 @@ class _Bridged(Policy):
     def reach(self, target: Site) -> Site:
         foreign = self.foreign
         covered = isinstance(foreign, Foreign) and foreign.covers(target) and not self.has_tables
-        return self.home.site if target in (HOME, foreign) or covered else _private(target)
+        is_foreign = target in (HOME, foreign) or target.devices == foreign.devices != ()
+        return self.home.site if is_foreign or covered else _private(target)
 
     def site_for_python(self, call: Node) -> Site:
         """A callback cannot use the device that called it, so by default it gets CPU arrays."""
@@ -76,7 +77,7 @@ def lower(ctx: LoweringContext, *args: object, program: Program, **_: object) ->
     if device and Trait.MESHED not in survey.survey(program.jaxpr).traits:
         home = sites.at(device)
     else:
-        home = Foreign(platform, device, len(devices) > 1 and not lowering.has_explicit_axes(ctx))
+        home = Foreign(platform, devices, len(devices) > 1 and not lowering.has_explicit_axes(ctx))
     obstacle, source = lowering.callback_obstacle(ctx), Source.here()
     bridge = program.memo(
         ("bridge", home, obstacle), lambda: _Bridge(program, home, obstacle, source)
@@ -110,7 +111,7 @@ class _Bridge:
 
     def _check(self, step: Run | Call, obstacle: str | None) -> None:
         site, source = step.site, (step.node if isinstance(step, Call) else step.segment).source
-        fix = "Call the whole program through devplace.jit instead of jax.jit"
+        fix = "Use devplace.jit instead of jax.jit, or call the jax.jit under devplace.orchestrate"
         if obstacle is not None:
             raise error(
                 f"this runs on {site.name} through a host callback, but {obstacle}. {fix},"
@@ -171,6 +172,8 @@ class _Bridge:
             [codec.wire_type for codec in codecs],
             effects,
         )
+        # Without this, XLA lifts a callback out of a while_loop whose whole body it is.
+        results = lax.optimization_barrier(results)
         return [codec.from_wire(x) for x, codec in zip(results, codecs, strict=True)]
 
     def _callback(self, step: Run | Call, passed: list[int], has_effects: bool) -> Callback:

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 
 from devplace._compat import arrays, jaxprs, traces
-from devplace._compat.types import Array
-from devplace._core import support
+from devplace._compat.types import Array, Mesh
+from devplace._core import avals, support
 from devplace._core.errors import Source, error
 from devplace._core.survey import Trait
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Unpack, Value, walk
@@ -62,12 +62,29 @@ def _node(
         return args
     eqn, params = node.eqn, node.eqn.params
     with jaxprs.located_at(eqn), eqn.ctx.manager, contextlib.ExitStack() as stack:
-        if not keep_mesh:
+        if not keep_mesh or _is_for_another_mesh(node):
             if eqn.primitive.name in _ONLY_SHARDING and Trait.MESHED in node.contents.traits:
                 return args
-            stack.enter_context(traces.ambient_mesh(None))
+            stack.enter_context(traces.ambient_mesh(node.site.mesh if keep_mesh else None))
             params = {k: None if isinstance(p, jax.NamedSharding) else p for k, p in params.items()}
         return jaxprs.apply(eqn.primitive, args, params)
+
+
+def _is_for_another_mesh(node: Op) -> bool:
+    """Whether an operation on a mesh was traced with the shardings of a different one."""
+    here = node.site.mesh
+    if here is None or node.name == "shard_map":
+        return False
+    types = (v.aval.sharding for v in node.outputs if avals.is_meshed(v.aval))
+    params = node.eqn.params.values()
+    meshes = {s.mesh for s in (*types, *params) if isinstance(s, jax.NamedSharding)}
+    return any(
+        set(mesh.devices.flat) != set(here.devices.flat)
+        if isinstance(mesh, Mesh)
+        else not mesh.empty
+        and (mesh.size, mesh.abstract_device) != (here.size, here.abstract_mesh.abstract_device)
+        for mesh in meshes
+    )
 
 
 def loop(

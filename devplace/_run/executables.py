@@ -18,6 +18,7 @@ from devplace._compat import arrays, jits, lowering, traces
 from devplace._compat.types import Array, Aval
 from devplace._core import avals
 from devplace._core.cache import Shared
+from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Local, Remote, Sharded, Site
 from devplace._run import remote, views
 from devplace._run.emit import emit, explaining_failure
@@ -87,9 +88,15 @@ class OnDevice(Executable):
     def lower(self) -> list[Lowered]:
         (device,), segment = self.segment.site.devices, self.segment
         self._on_caller = self.options.on_caller and device.device_kind == "cpu"
+        self._tokens = {
+            i: codec_for(v.aval) for i, v in enumerate(segment.inputs) if not avals.is_array(v.aval)
+        }
 
         def function(*args: Array) -> list[Array]:
-            outputs = emit(segment, args, keep_mesh=False)
+            given = [
+                self._tokens[i].from_wire(x) if i in self._tokens else x for i, x in enumerate(args)
+            ]
+            outputs = emit(segment, given, keep_mesh=False)
             # XLA's CPU client runs any program that has a callback on the calling thread.
             flag = jax.core.ShapedArray((), bool)
             extra = lowering.call_host(lambda: [np.False_], [], [flag]) if self._on_caller else []
@@ -109,7 +116,7 @@ class OnDevice(Executable):
     def _argument(self, aval: Aval) -> Aval | jax.ShapeDtypeStruct:
         site = self.segment.site.keeping(aval)
         if not site.memory:
-            return avals.unsharded(aval)
+            return avals.unsharded(aval) if avals.is_array(aval) else codec_for(aval).wire_type
         sharding = arrays.sharding_on(site.devices[0], site.memory)
         return jax.ShapeDtypeStruct(
             aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding
@@ -117,8 +124,13 @@ class OnDevice(Executable):
 
     def compile(self) -> None:
         self.compiled, count = self.lower()[0].compile(), len(self.segment.outputs)
-        call = jits.direct_call(self.compiled)
-        self.call = self._guarded((lambda *args: call(*args)[:count]) if self._on_caller else call)
+        direct, tokens = jits.direct_call(self.compiled), self._tokens
+
+        def call(*args: Array) -> Sequence[Array]:
+            given = (tokens[i].write_wire(x) if i in tokens else x for i, x in enumerate(args))
+            return direct(*given)[:count]
+
+        self.call = self._guarded(call if self._on_caller or tokens else direct)
 
     def _guarded(self, launch: Launch) -> Launch:
         return launch

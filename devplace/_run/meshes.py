@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -26,11 +27,44 @@ def _replicator(mesh: Mesh) -> Callable[[Array], Array]:
 
 
 def onto(
-    aval: Aval, start: Site, end: Sharded, spec: jax.P | None, route: object
+    aval: Aval, start: Site, end: Sharded, spec: jax.P | None, download: Callable[[Aval, Site], Any]
 ) -> Callable[[Array], Array]:
-    """A function that puts an array on a mesh, split by `spec` or else as its type says."""
-    if start.is_mesh and set(start.devices) == set(end.devices):
-        return lambda x: x
-    target = jax.NamedSharding(end.mesh, aval.sharding.spec if spec is None else spec)
+    """A function that puts an array on a mesh, shard for shard wherever it can.
+
+    It is split by `spec`; or else as it was, if the two meshes have the same shape.
+    """
     plain = avals.unsharded(aval)
-    return lambda x: sharding.scatter(np.asarray(gather(x), aval.dtype), plain, target)
+    is_same = set(start.devices) == set(end.devices) and start.is_mesh
+
+    def move(x: Array) -> Array:
+        if is_same:
+            return x if spec is None else jax.device_put(x, jax.NamedSharding(end.mesh, spec))
+        target = jax.NamedSharding(end.mesh, _spec_of(x, aval, end.mesh) if spec is None else spec)
+        wanted = [*map(str, target.addressable_devices_indices_map(aval.shape).values())]
+        held = (
+            {str(shard.index): shard.data for shard in x.addressable_shards}
+            if start.is_mesh
+            else {}
+        )
+        if not held.keys() >= set(wanted):
+            whole = download(plain, start)(x) if start.is_local else gather(x)
+            return sharding.scatter(np.asarray(whole, aval.dtype), plain, target)
+        shards = {index: held[index] for index in wanted}
+        if start.devices[0].client is not end.devices[0].client:
+            routes = {i: download(jax.typeof(x), sites.locate(x).site) for i, x in shards.items()}
+            started = {
+                i: route.start(shards[i]) if route.start else shards[i]
+                for i, route in routes.items()
+            }
+            shards = {i: routes[i].finish(x) for i, x in started.items()}
+        return sharding.assemble([shards[index] for index in wanted], plain, target)
+
+    return move
+
+
+def _spec_of(x: Array, aval: Aval, mesh: Mesh) -> jax.P:
+    old = getattr(x, "sharding", None)
+    if isinstance(old, jax.NamedSharding) and old.mesh.axis_sizes == mesh.axis_sizes:
+        names = dict(zip(old.mesh.axis_names, mesh.axis_names, strict=True))
+        return jax.P(*jax.tree.map(names.get, [*old.spec]))
+    return aval.sharding.spec if aval.sharding.mesh.shape == mesh.shape else jax.P()

@@ -338,7 +338,7 @@ def _read_once(body: Body) -> Iterator[int]:
     readers = Counter([*body.results, *(slot for step in body.steps for slot in step.reads)])
     local = {slot for step in body.steps for slot in step.outputs}
     for step in body.steps:
-        if isinstance(step, Run) and not step.site.makes_views:
+        if isinstance(step, Run) and step.site.is_local:
             yield from (slot for slot in step.inputs if readers[slot] == 1 and slot in local)
         for inner in step.bodies:
             yield from _read_once(inner)

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from devplace._compat import jaxprs, sharding, traces
+from devplace._compat import sharding, traces
 from devplace._compat.types import Array, Aval
 from devplace._core import avals
+from devplace._core.codec import codec_for
 from devplace._core.sites import HOST
 from devplace._run import emit
 from devplace._run.stage import Stager
@@ -50,12 +51,16 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.P]:
     ]
 
     def zeros(slot: int) -> Array:
-        return jaxprs.zeros(plan.slots[slot].value.aval)
+        return codec_for(plan.slots[slot].value.aval).zeros()
 
     def compute(step: Run | Call, args: Sequence[Array | None]) -> Sequence[Array]:
         if isinstance(step, Call):
             return [zeros(slot) for slot in step.outputs]
-        return emit.emit(step.segment, stager.filled(step, args), keep_mesh=True)
+        return emit.emit(
+            step.segment,
+            stager.filled(step, args),
+            keep_mesh=step.site == home or not step.site.is_mesh,
+        )
 
     def whole(*args: Array) -> list[Array]:
         return stager.body(plan.main, args, {}, slots)[len(plan.main.results) :]

@@ -117,7 +117,9 @@ def _between_devices(r: Request) -> Route:
 
 
 def _onto_mesh(r: Request) -> Route:
-    return Route(meshes.onto(r.aval, r.start, r.end, r.spec, route))
+    return Route(
+        meshes.onto(r.aval, r.start, r.end, r.spec, lambda aval, start: route(aval, start, HOST))
+    )
 
 
 def _off_mesh(r: Request) -> Route:

@@ -13,6 +13,8 @@ from devplace._split.steps import Segment
 
 _SMALL_BYTES = 4096
 _FEWEST = 4
+_MOST = 64
+"""XLA's time to compile a join grows faster than the number of its parts."""
 
 
 def bundle(items: Sequence[Segment | Node], also_read: Iterable[Value]) -> list[Segment | Node]:
@@ -34,11 +36,13 @@ def bundle(items: Sequence[Segment | Node], also_read: Iterable[Value]) -> list[
                 and segments[makers[v]].site != segment.site
             ):
                 routes[makers[v], j, v.aval.dtype].append(v)
-    for (i, j, dtype), values in routes.items():
-        if len(values) >= _FEWEST:
-            size = sum(avals.size(v.aval) for v in values)
-            whole = Value(jax.core.ShapedArray((size,), dtype), parts=tuple(values))
-            segments[i], segments[j] = _packing(segments[i], whole), _unpacking(segments[j], whole)
+    for (i, j, dtype), all_values in routes.items():
+        for values in (all_values[k : k + _MOST] for k in range(0, len(all_values), _MOST)):
+            if len(values) >= _FEWEST:
+                size = sum(avals.size(v.aval) for v in values)
+                whole = Value(jax.core.ShapedArray((size,), dtype), parts=tuple(values))
+                segments[i] = _packing(segments[i], whole)
+                segments[j] = _unpacking(segments[j], whole)
     return [segments.get(i, item) for i, item in enumerate(items)]
 
 

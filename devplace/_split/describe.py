@@ -31,7 +31,9 @@ def as_data(
         found: list[Data] = []
         for step in body.steps:
             if isinstance(step, Move):
-                shown = [t for t in step.transfers if t.crosses or body is setup]
+                shown = [
+                    t for t in step.transfers if t.crosses or (body is setup and t.nbytes > 16)
+                ]
                 found += [_transfer(t) | extra(t) for t in shown]
             elif isinstance(step, Run):
                 found.append(_segment(step.segment, next(numbers)) | extra(step))

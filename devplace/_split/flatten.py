@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 from devplace._compat import arrays, jaxprs, sources
 from devplace._compat.types import AnyArray, Array, Atom, Aval, Eqn, Jaxpr
-from devplace._core import avals, survey, tables
+from devplace._core import avals, sites, survey, tables
+from devplace._core.codec import codec_for
 from devplace._core.device_puts import Put, puts_of
 from devplace._core.errors import Source, error
 from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
@@ -134,7 +135,8 @@ class _Flattener:
             empty = self._constant(np.zeros(0, bool), types[0], context)
             return self._add(Send, context, types, inputs=(empty, *inputs))
         if any(puts_of(eqn)):
-            return [self._put(*pair, context) for pair in zip(inputs, puts_of(eqn), strict=True)]
+            moved = (self._put(*pair, context) for pair in zip(inputs, puts_of(eqn), strict=True))
+            return [self._in_memory(v, aval, context) for v, aval in zip(moved, types, strict=True)]
         contents = survey.survey_eqn(eqn)
         must_open = survey.bodies(eqn) and (
             self._must_open(contents, inputs, context)
@@ -153,6 +155,12 @@ class _Flattener:
             fields = dict(inputs=(value,), to=site, transposed=put.transposed)
             (value,) = self._add(Send, context, [value.aval], **fields)
         return value
+
+    def _in_memory(self, value: Value, like: Aval, context: _Context) -> Value:
+        """The value in the kind of memory that a type has."""
+        if avals.is_offloaded(value.aval) == avals.is_offloaded(like):
+            return value
+        return self._glue(lambda x: jax.device_put(x, like.memory_space), [value], context)
 
     def _must_open(self, contents: survey.Contents, inputs: list[Value], context: _Context) -> bool:
         return (
@@ -199,49 +207,57 @@ class _Flattener:
         return output
 
     def _scan(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
+        """Stacked inputs are sliced by the loop's index, and stacked outputs become carries."""
         num_consts, num_carry = jaxprs.scan_counts(eqn)
         consts, xs = inputs[:num_consts], inputs[num_consts + num_carry :]
-        wanted = [v.aval for v in eqn.outvars]
-        types = wanted[:num_carry] + [aval.update(weak_type=False) for aval in wanted[num_carry:]]
+        wanted, inner = [v.aval for v in eqn.outvars], dataclasses.replace(context, after=())
+        types = wanted[:num_carry] + [*map(_plain, wanted[num_carry:])]
+        stacks = [self._in_memory(x, _plain(x.aval), self._by_stack(x.aval, context)) for x in xs]
         buffers = [
-            self._glue(functools.partial(jaxprs.zeros, aval), [], context, role=Role.REBUILT)
+            self._glue(codec_for(aval).zeros, [], context, role=Role.REBUILT)
             for aval in types[num_carry:]
         ]
-        init = (*inputs[num_consts : num_consts + num_carry], *buffers)
+        outputs = init = (*inputs[num_consts : num_consts + num_carry], *buffers)
         carries, index = [Value(a) for a in types], Value(jax.core.ShapedArray((), np.int32))
-        inner = dataclasses.replace(context, after=())
+
+        def take(stack: Value, like: Aval) -> Value:
+            there, role = (
+                self._by_stack(like, inner),
+                Role.WORK if stack not in xs else Role.REBUILT,
+            )
+            row = self._glue(_take, [stack, index], there, role=role, stacks=True)
+            return self._in_memory(row, like, there)
+
+        def put(stack: Value, row: Value) -> Value:
+            row = self._in_memory(row, stack.aval, self._by_stack(row.aval, inner))
+            fields = dict(role=Role.BOOKKEEPING, leaders=(row,), stacks=True)
+            return self._glue(_put, [stack, row, index], inner, **fields)
 
         def body() -> list[Value]:
             state = [
                 self._counted(eqn, i, init[i], index, inner) or carries[i] for i in range(num_carry)
             ]
-            slices = [
-                self._glue(_take, [x, index], inner, role=Role.REBUILT, stacks=True) for x in xs
-            ]
-            outputs = self.inline(eqn.params["jaxpr"], [*consts, *state, *slices], inner)
-            return outputs[:num_carry] + [
-                self._glue(
-                    _put, [ys, y, index], inner, role=Role.BOOKKEEPING, leaders=(y,), stacks=True
-                )
-                for ys, y in zip(carries[num_carry:], outputs[num_carry:], strict=True)
-            ]
+            rows = [take(stack, x.aval) for stack, x in zip(stacks, xs, strict=True)]
+            made = self.inline(eqn.params["jaxpr"], [*consts, *state, *rows], inner)
+            return made[:num_carry] + [*map(put, carries[num_carry:], made[num_carry:])]
+
+        def finished(stack: Value, like: Aval) -> Value:
+            if like.weak_type:  # Filling in a stack loses that.
+                cast = functools.partial(arrays.with_type, aval=like)
+                stack = self._glue(cast, [stack], context, role=Role.BOOKKEEPING)
+            return self._in_memory(stack, like, self._by_stack(like, context))
 
         counts = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-        graphs = (self.graph([*carries, index], body),) if counts["length"] else ()
-        outputs = (
-            self._add(Loop, context, types, inputs=init, graphs=graphs, **counts)
-            if counts["length"]
-            else init
-        )
-        # Filling in a stack loses its weak type.
-        return [
-            self._glue(
-                functools.partial(arrays.with_type, aval=aval), [v], context, role=Role.BOOKKEEPING
-            )
-            if i >= num_carry and aval.weak_type
-            else v
-            for i, (v, aval) in enumerate(zip(outputs, wanted, strict=True))
-        ]
+        if counts["length"]:
+            graphs = (self.graph([*carries, index], body),)
+            outputs = self._add(Loop, context, types, inputs=init, graphs=graphs, **counts)
+        return [*outputs[:num_carry], *map(finished, outputs[num_carry:], wanted[num_carry:])]
+
+    def _by_stack(self, aval: Aval, context: _Context) -> _Context:
+        """A stack that JAX offloads to host memory is kept on the CPU, which can slice it there."""
+        if not (avals.is_offloaded(aval) and self._policy.holds_values):
+            return context
+        return dataclasses.replace(context, tags=(*context.tags, Tag(sites.beside_host())))
 
     def _counted(
         self, scan: Eqn, i: int, first: Value, index: Value, context: _Context
@@ -308,21 +324,18 @@ class _Flattener:
     def _cond(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
         index, *operands = inputs
         branches = eqn.params["branches"]
-        total = [self._policy.reach(tag.site) for tag in context.tags if tag.is_total]
-        platform = (total[-1] if total else self._policy.home.site).platform
-        for branch, platforms in zip(
-            branches, eqn.params.get("branches_platforms") or (), strict=False
-        ):
-            if platforms is None or platform in platforms:
-                return self.inline(branch, operands, context)
+        platforms = eqn.params.get("branches_platforms") or ()
         inner = dataclasses.replace(context, after=())
         arms = tuple(
             self.graph((), lambda b=b: self.inline(b, operands, inner))  # type: ignore[misc]
             for b in branches
         )
-        return self._add(
-            Branch, context, [v.aval for v in eqn.outvars], inputs=(index,), graphs=arms
-        )
+        types, read = [v.aval for v in eqn.outvars], inputs if platforms else [index]
+        return self._add(Branch, context, types, inputs=(*read,), graphs=arms, platforms=platforms)
+
+
+def _plain(aval: Aval) -> Aval:
+    return aval.update(weak_type=False, memory_space=jax.memory.Space.Device)
 
 
 def _take(xs: jax.Array, i: jax.Array) -> jax.Array:

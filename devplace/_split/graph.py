@@ -289,8 +289,15 @@ class Loop(Control):
         return dataclasses.replace(once, primitives=once.primitives | {name}, cost=cost)
 
 
+@record
 class Branch(Control):
-    """Runs the body that its one input selects."""
+    """Runs the body that its first input selects."""
+
+    platforms: tuple[tuple[str, ...] | None, ...] = ()
+    """For `lax.platform_dependent`, the platforms of each body, with None for any other.
+
+    Its operands are then inputs too, and `follow` keeps the body for the site they lead to.
+    """
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:

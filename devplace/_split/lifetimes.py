@@ -36,7 +36,7 @@ def _batch_moves(steps: Sequence[Step]) -> list[Step]:
 
     def route(step: Step) -> object:
         t = step.transfers[0] if isinstance(step, Move) else None
-        return t and (t.start, t.end, t.copy)
+        return t and (step if t.start == t.end and not t.copy else (t.start, t.end, t.copy))
 
     for shared, run in itertools.groupby(steps, route):
         if shared is None:

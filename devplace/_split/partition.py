@@ -75,7 +75,9 @@ def _tasks(nodes: list[Node], rebuilt: Mapping[Value, Node]) -> list[_Task]:
         needs = {makers[v] for v in (*reads, *recipe(node.after, rebuilt)[1]) if v in makers}
         if any(map(jaxprs.is_ordered, node.effects)):
             needs, last_ordered = needs | last_ordered, {i}
-        key = node if node.is_driven else (node.site, node.batch and node.batch.size)
+        # A transfer that only splits an array anew can follow work at its own site.
+        is_alone = node.is_driven or (isinstance(node, Send) and node.spec is not None)
+        key = node if is_alone else (node.site, node.batch and node.batch.size)
         tasks.append(_Task(node, key, tuple(reads), tuple(needs)))
     return tasks
 

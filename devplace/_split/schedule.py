@@ -20,6 +20,7 @@ from devplace._split.graph import (
 )
 from devplace._split.partition import partition
 from devplace._split.policy import Policy
+from devplace._split.scalars import share_scalars
 from devplace._split.segments import segments
 from devplace._split.steps import (
     Body,
@@ -95,6 +96,7 @@ class _Scheduler:
     def add(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
         nodes = start_updates_early(nodes, self._rebuilt) if self._holds_values else nodes
         items = segments(partition(nodes, self._rebuilt), self._rebuilt, results)
+        items = share_scalars(items) if self._holds_values else items
         if self._bundles:
             others = [v for item in items if isinstance(item, Node) for v in item.reads]
             items = bundle(items, recipe([*results, *others], self._rebuilt)[1])

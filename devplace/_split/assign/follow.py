@@ -5,10 +5,11 @@ This goes on until the next transfer or annotation. Nodes that are left over run
 
 import enum
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from devplace._core import sites
+from devplace._core.errors import error
 from devplace._core.sites import HOST, UNPLACED, Location, Site
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value
 from devplace._split.policy import Policy
@@ -61,7 +62,28 @@ class _Follower:
         self.found: dict[Value, Whereabouts] = defaultdict(lambda: self._nowhere)
 
     def graph(self, graph: Graph) -> Graph:
-        return graph.having(map(self._node, graph.nodes))
+        return graph.having(self._nodes(graph))
+
+    def _nodes(self, graph: Graph) -> Iterator[Node]:
+        for node in graph.nodes:
+            if not (isinstance(node, Branch) and node.platforms):
+                yield self._node(node)
+                continue
+            platform, arms = (
+                self._placed(node)[0].site.platform,
+                zip(node.bodies, node.platforms, strict=True),
+            )
+            arm = next((arm for arm, names in arms if names is None or platform in names), None)
+            if arm is None:
+                raise error(
+                    f"lax.platform_dependent has no branch for {platform}, where this runs."
+                    " Add one, or a default.",
+                    node.source,
+                )
+            yield from self._nodes(arm)
+            for result, output in zip(arm.results, node.outputs, strict=True):
+                self.found[output] = self.found[result]
+                yield Send(inputs=(result,), outputs=(output,), source=node.source)
 
     def _node(self, node: Node) -> Node:
         if isinstance(node, Send):

@@ -1,0 +1,112 @@
+"""A mesh as a target: a region is then an SPMD program on its devices."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import LOG1P, assert_same, normal, refused, total
+
+import devplace
+from devplace._run import meshes
+
+two_accelerators = pytest.mark.skipif(jax.device_count() < 2, reason="needs two accelerators")
+orchestrated = pytest.mark.parametrize("run", [devplace.jit, lambda f: f], ids=["jit", "eager"])
+
+
+def rows_of(devices, name="rows"):
+    return jax.NamedSharding(jax.sharding.Mesh(np.array(devices), name), jax.P(name))
+
+
+@pytest.fixture
+def cpus():
+    return rows_of(jax.devices("cpu"), "hosts")
+
+
+@orchestrated
+def test_a_region_and_its_derivative_run_on_the_mesh(run, cpus, xla, home):
+    def f(x):
+        y = devplace.on(cpus.mesh)(lambda h: jnp.log1p(h * h).sum(0))(
+            devplace.transfer(jnp.tanh(x), cpus)
+        )
+        return y
+
+    x = normal(6, 4)
+    got = run(jax.value_and_grad(total(f)))(x)
+    assert xla.where(LOG1P) == cpus.device_set and xla.at_home() and got[1].device == home
+    assert_same(got, jax.value_and_grad(lambda x: jnp.log1p(jnp.tanh(x) ** 2).sum())(x))
+
+
+@orchestrated
+def test_collectives_in_a_region(run, cpus, xla):
+    def centred(h):
+        return jnp.log1p(h * h) - lax.pmean(h.mean(), "hosts")
+
+    region = devplace.on(cpus.mesh)(
+        jax.shard_map(centred, mesh=cpus.mesh, in_specs=cpus.spec, out_specs=cpus.spec)
+    )
+    x = normal(6, 4)
+    got = run(jax.grad(lambda x: jnp.sin(region(jnp.tanh(x))).sum()))(x)
+    assert xla.where(f"{LOG1P}|all_reduce") == cpus.device_set and not xla.where("callback")
+    want = jax.grad(lambda x: jnp.sin(jnp.log1p((h := jnp.tanh(x)) ** 2) - h.mean()).sum())(x)
+    assert_same(got, want)
+
+
+@two_accelerators
+def test_state_moves_shard_for_shard(cpus, xla, monkeypatch):
+    @devplace.jit
+    def step(w, moment):
+        gradient = jnp.tanh(w)
+        with devplace.on(cpus.mesh):
+            moment = 0.5 * moment + jnp.log1p(gradient**2)
+        return w - moment, devplace.transfer(moment, cpus)
+
+    here, w = rows_of(jax.devices()), normal(8, 4)
+    state = jax.device_put(w, here), devplace.transfer(jnp.ones((8, 4)), cpus)
+    monkeypatch.setattr(meshes, "gather", None)
+    got, moment = step(*state)
+    assert got.sharding.is_equivalent_to(here, 2) and moment.sharding.is_equivalent_to(cpus, 2)
+    assert xla.where(LOG1P) == cpus.device_set
+    assert_same(got, w - 0.5 - jnp.log1p(jnp.tanh(w) ** 2))
+
+
+@two_accelerators
+@orchestrated
+def test_meshes_of_different_shapes(run, xla, cpu):
+    here, there = rows_of(jax.devices()), rows_of([cpu], "one")
+
+    def f(x, w):
+        return (x * devplace.on(there.mesh)(lambda: jnp.log1p(x * x) + w)()).sum()
+
+    x = normal(8, 4)
+    got = run(jax.grad(f))(jax.device_put(x, here), jax.device_put(x, there))
+    assert xla.where(LOG1P) == {cpu} and got.sharding.device_set == here.device_set
+    assert_same(got, jax.grad(lambda y: (y * (jnp.log1p(y * y) + x)).sum())(x))
+
+
+def test_two_stages_on_two_meshes_forward_and_backward(xla):
+    first, second = (rows_of([device]).mesh for device in jax.devices("cpu"))
+
+    def loss(on, a, b, x):
+        def stages(x):
+            h = on(first)(lambda: jnp.log1p((x @ a) ** 2))()
+            return on(second)(lambda: jnp.expm1(h @ b) ** 2)()
+
+        return devplace.chunked(stages, size=2)(x).sum()
+
+    args = normal(4, 4) / 4, normal(4, 4, seed=1) / 4, normal(8, 4)
+    got = devplace.jit(jax.grad(lambda *args: loss(devplace.on, *args), (0, 1)))(*args)
+    assert (xla.where(LOG1P), xla.where("minus_one")) == tuple({d} for d in jax.devices("cpu"))
+    assert_same(got, jax.grad(lambda *args: loss(lambda _: lambda f: f, *args), (0, 1))(*args))
+
+
+def test_a_plain_jit_cannot_reach_another_mesh(cpus):
+    with refused("cannot reach mesh.*orchestrate"):
+        jax.jit(devplace.on(cpus.mesh)(jnp.sin))(normal(4))
+
+
+@two_accelerators
+def test_a_plain_jit_runs_a_region_on_its_own_mesh(xla):
+    here = rows_of(jax.devices())
+    jax.jit(devplace.on(here.mesh)(jnp.log1p))(jax.device_put(normal(4), here))
+    assert xla.where(LOG1P) == here.device_set and not xla.where("callback")
