@@ -18,7 +18,7 @@ import common
 import jax
 import jax.numpy as jnp
 import numpy as np
-from speed import normal, on_cpu
+from common import normal, on_cpu
 
 import devplace
 from devplace._format.words import short_bytes

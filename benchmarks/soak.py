@@ -14,9 +14,9 @@ import common
 import jax
 import jax.numpy as jnp
 import numpy as np
+from common import normal, on_cpu
 from jax import lax
 from memory import status
-from speed import normal, on_cpu
 
 import devplace
 

@@ -114,7 +114,12 @@ class Advice:
             if device != self.home:
                 moving = tuple(r.transfer_seconds[device] for r in self.table)
                 columns.setdefault(("to", moving), device)
-        header = ["operation", "line", *(f"{word} {d}" for (word, _), d in columns.items()), "choice"]
+        header = [
+            "operation",
+            "line",
+            *(f"{word} {d}" for (word, _), d in columns.items()),
+            "choice",
+        ]
         rows = [
             ["+".join(r.names), line_text(r.line), *(_show(t[i]) for _, t in columns), r.device]
             for i, r in enumerate(self.table)

@@ -94,7 +94,11 @@ class Budget:
         return parked
 
     def argument_names(
-        self, items: Sequence[Item], fun: Function, args: Sequence[object], kwargs: Mapping[str, object]
+        self,
+        items: Sequence[Item],
+        fun: Function,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
     ) -> list[str]:
         given: Mapping[str, object] = {"args": args, **kwargs}
         with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.

@@ -77,7 +77,10 @@ class Parking:
                 if v in saved and not source.is_backward:
                     yield v, Item(Kind.RESIDUALS, source.line)
                 elif v in stacks:
-                    yield v, Item(Kind.GRADIENTS if source.is_backward else Kind.STACKS, source.line)
+                    yield (
+                        v,
+                        Item(Kind.GRADIENTS if source.is_backward else Kind.STACKS, source.line),
+                    )
         yield from ((v, Item(Kind.ARGUMENT, i)) for i, v in enumerate(jaxpr.invars) if _is_large(v))
 
     def sizes(self) -> dict[Item, int]:
@@ -107,7 +110,9 @@ class Parking:
     def lines_on_cpu(self, chosen: Collection[Item]) -> list[Line]:
         """Where work other than slicing stays with the parked arrays."""
         eqns, staying = self._jaxpr.eqns, self._follow(chosen)[1]
-        return sorted({self._sources[i].line for i in staying if eqns[i].primitive.name not in VIEWS})
+        return sorted(
+            {self._sources[i].line for i in staying if eqns[i].primitive.name not in VIEWS}
+        )
 
     def parked_results(self, chosen: Collection[Item]) -> list[int]:
         parked = self._follow(chosen)[0]

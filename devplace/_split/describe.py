@@ -2,13 +2,13 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from devplace._core import avals, costs
-from devplace._core.sites import Site
+from devplace._core.sites import UNPLACED, Site
 from devplace._format.plans import Data
 from devplace._split import graph
-from devplace._split.graph import Node, Op, Role
+from devplace._split.graph import Control, Graph, Node, Op, Role, Value
 from devplace._split.steps import Body, Call, Move, Repeat, Run, Segment, Step, Switch, Transfer
 
 VERSION = 1
@@ -115,3 +115,31 @@ def main_operations(segment: Segment, count: int = 3) -> list[str]:
 
 def lines_of(segment: Segment) -> list[str]:
     return [f"{file}:{line}" for file, line in sorted({n.source.line for n in _real_work(segment)})]
+
+
+def listing(graph: Graph) -> str:
+    """A graph as text, for those who work on the passes."""
+    numbers: dict[Value, int] = {}
+
+    def names(values: Sequence[Value]) -> str:
+        variables = (v for v in values if v.literal is None)
+        return " ".join(f"v{numbers.setdefault(v, len(numbers))}" for v in variables)
+
+    def lines(graph: Graph, indent: str) -> Iterator[str]:
+        yield f"{indent}given {names(graph.params)}"
+        for node in graph.nodes:
+            name = node.name if isinstance(node, Op) else type(node).__name__.lower()
+            text = f"{indent}{names(node.outputs)} = {name} {names(node.inputs)}"
+            site = "" if node.site is UNPLACED or node.role is Role.REBUILT else node.site.name
+            waits = (
+                [f"(carries on {', '.join(s.name for s in node.sites)})"]
+                if isinstance(node, Control) and node.sites
+                else []
+            )
+            role = "" if node.role is Role.WORK else node.role.name.lower()
+            yield f"{text:42}{' '.join(filter(None, [site, role, *waits]))}".rstrip()
+            for body in node.bodies:
+                yield from lines(body, indent + "  ")
+        yield f"{indent}return {names(graph.results)}"
+
+    return "\n".join(lines(graph, ""))
