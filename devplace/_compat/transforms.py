@@ -23,7 +23,7 @@ new_eqn: Callable[..., Any] = jax.extend.core.new_jaxpr_eqn
 
 batchers = jax.interpreters.batching.fancy_primitive_batchers
 checkers = checkify.error_checks
-custom_partial_evals = public_pe.partial_eval_jaxpr_custom_rules
+custom_partial_evals: dict[Primitive, Any] = public_pe.partial_eval_jaxpr_custom_rules
 dce_rules: dict[Primitive, Any] = public_pe.dce_rules
 jvps = jax.interpreters.ad.primitive_jvps
 linearizations = ad.primitive_linearizations
@@ -94,6 +94,12 @@ def partial_eval(jaxpr: Jaxpr, unknown: Sequence[bool]) -> Halves:
         jaxpr, tuple(unknown), instantiate=False
     )
     return Halves(known, later, unknown_out, forwarded, jaxpr.consts)
+
+
+def known_values(tracers: Sequence[Any]) -> tuple[tuple[bool, ...], list[Array]]:
+    """Which operands of a partial evaluation are unknown, and the values of the others."""
+    unknown = tuple(not t.pval.is_known() for t in tracers)
+    return unknown, [t.pval.get_known() for t in tracers if t.pval.is_known()]
 
 
 def stage_unknown(

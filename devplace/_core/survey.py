@@ -129,7 +129,7 @@ def _marks(eqn: Eqn) -> tuple[set[Site], set[Trait]]:
     """The targets that an equation names itself, and the traits that this gives it."""
     if eqn.primitive is placed_p:
         tag = eqn.params["program"].tag
-        return {tag.site} if tag else set(), {Trait.PLACED}
+        return {tag.site, tag.residuals or tag.site} if tag else set(), {Trait.PLACED}
     if eqn.primitive is python_p:
         return set(), {Trait.PLACED}
     targets = {put.site for put in puts_of(eqn) if put}

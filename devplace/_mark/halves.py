@@ -44,7 +44,8 @@ class Halves:
             links = dict(enumerate(self._kept))
             recut = residuals.recut(program, now, uses, later, links, is_eager)
             now, later, self._kept = recut or (now, later, self._kept)
-        if Trait.TRANSFERS in survey.survey(program.jaxpr).traits:
+        is_placed = program.tag and program.tag.is_total
+        if not is_placed and Trait.TRANSFERS in survey.survey(program.jaxpr).traits:
             # Work follows each residual that followed a transfer, as it did in the forward pass.
             made = [at >= len(now.invars) for at in self._kept]
             later = residuals.mapping_inputs(later, made, _drawing_work)

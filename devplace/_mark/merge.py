@@ -1,7 +1,7 @@
 """Join a block's operations into one `placed` equation, when the jaxpr that holds them is complete.
 
-A scope marks operations one by one. Under a foreign jit each would be a crossing of its own, and
-under `grad` a program of its own.
+A block marks its operations one at a time. Left like that, each would need a host callback of its
+own under a plain `jax.jit`, and would be differentiated on its own by `grad`.
 """
 
 import weakref

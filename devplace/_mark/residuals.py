@@ -186,9 +186,8 @@ def park(x: Array, tag: Tag, is_eager: bool = False) -> Array:
 
 def unpark(x: Array, tag: Tag) -> Array:
     """Fetch a parked value. The second transfer goes nowhere, so that no work follows the first."""
-    if tag.is_total:
-        x = transfer_p.bind(x, to=tag.transposed().site, parking="back")
-    return transfer_p.bind(x, to=None)
+    x = transfer_p.bind(x, to=tag.transposed().site, parking="back")
+    return transfer_p.bind(x, to=None, parking="back")
 
 
 def _unparked(atom: Atom, flow: keeping.Forward) -> Atom:

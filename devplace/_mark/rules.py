@@ -1,7 +1,8 @@
-"""The rules of `placed`. Each transforms the program's jaxpr and binds again.
+"""How JAX's transformations (`grad`, `vmap` and the rest) treat the primitive `placed`.
 
-So derivatives are made by JAX's own rules, inside the region that they belong to, and the
-splitter only ever sees the finished program.
+Each rule here has JAX transform the jaxpr inside the program, and binds `placed` again around the
+result. So a region's derivative is made by JAX's own rules and is a region too, and the planner
+only ever sees the finished program.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import jax
 
 from devplace._compat import jaxprs, lowering, traces, transforms
-from devplace._compat.types import Array, Axis, Eqn, Jaxpr
+from devplace._compat.types import Array, Atom, Axis, Eqn, Jaxpr, Tree
 from devplace._core import sites, survey
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
@@ -21,6 +22,7 @@ from devplace._mark.halves import Halves, known_part
 from devplace._run import bridge, homes, launch
 
 T = TypeVar("T")
+Tangent = Array | transforms.Zero
 
 _HOST_OPERATIONS = {"debug_callback", "debug_print", "io_callback", "pure_callback", "check"}
 
@@ -53,8 +55,9 @@ def _merge(mask: Sequence[bool], if_false: Sequence[T], if_true: Sequence[T]) ->
 
 def _with_zeros(
     program: Program, nonzero: Sequence[bool], tangents: Sequence[Array]
-) -> list[Array]:
-    zeros: list[Any] = [
+) -> Sequence[Tangent]:
+    """A tangent for every output, given those that are not known to be zero."""
+    zeros: list[Tangent] = [
         transforms.Zero(a.to_tangent_aval())
         for a in _select(program.jaxpr.out_avals, nonzero, False)
     ]
@@ -63,15 +66,14 @@ def _with_zeros(
 
 def _jvp(
     primals: Sequence[Array], tangents: Sequence[Array], *, program: Program, **_: object
-) -> tuple[Any, Any]:
+) -> tuple[Sequence[Array], Sequence[Tangent]]:
     nonzero = tuple(type(t) is not transforms.Zero for t in tangents)
 
     def build() -> tuple[Program, list[bool]]:
         jaxpr, nonzero_out = transforms.jvp(program.jaxpr, nonzero)
         in_place = [*program.left_in_place, *_select(program.left_in_place, nonzero_out)]
-        return program.derive(
-            jaxpr, in_place, linear=_turns_linear(program, nonzero_out)
-        ), nonzero_out
+        linear = _turns_linear(program, nonzero_out)
+        return program.derive(jaxpr, in_place, linear=linear), nonzero_out
 
     derived, nonzero_out = _derived(program, ("jvp", nonzero), build)
     outputs, count = derived(*primals, *_select(tangents, nonzero)), len(program.left_in_place)
@@ -79,6 +81,7 @@ def _jvp(
 
 
 def _turns_linear(program: Program, nonzero_out: Sequence[bool]) -> bool:
+    """Whether the derivative is one that can only be transposed, as with `backward=`."""
     return program.linear or (any(nonzero_out) and program.reverse_only is not None)
 
 
@@ -92,7 +95,8 @@ def _forward_home(program: Program, args: Sequence[Array]) -> Location | None:
 
 def _linearize(
     is_vjp: bool, nonzero: Sequence[bool], *primals: Array, program: Program, **_: object
-) -> Any:
+) -> tuple[object, ...]:
+    """Run the forward pass, and give JAX the linear program that it will transpose."""
     home, is_eager = _forward_home(program, primals), not traces.is_staging()
 
     def build() -> Halves:
@@ -104,16 +108,16 @@ def _linearize(
     halves = _derived(program, ("linearize", tuple(nonzero), is_vjp, home, is_eager), build)
     outputs, saved = halves.run_now(primals)
 
-    def linear(saved: Sequence[Array], *tangents: Array) -> list[Array]:
+    def linear(saved: Sequence[Array], *tangents: Array) -> Sequence[Tangent]:
         results = halves.later(*saved, *map(transforms.instantiate, _select(tangents, nonzero)))
         return _with_zeros(program, halves.later_outputs, results)
 
     return transforms.linearization(outputs, halves.later_outputs, saved, linear)
 
 
-def _partial_eval(partial: Any, *tracers: Any, program: Program, **_: object) -> list[Array]:
-    unknown = tuple(not t.pval.is_known() for t in tracers)
-    known = [t.pval.get_known() for t in _select(tracers, unknown, False)]
+def _partial_eval(partial: object, *tracers: Array, program: Program, **_: object) -> list[Array]:
+    """Run what needs only the known operands, and stage the rest for later."""
+    unknown, known = transforms.known_values(tracers)
     home = _forward_home(program, known) if known else program.home
     is_eager = not traces.is_staging()
 
@@ -137,17 +141,16 @@ def _partial_eval(partial: Any, *tracers: Any, program: Program, **_: object) ->
     return _merge(halves.later_outputs, outputs, later)
 
 
-def _transpose(cotangents: Sequence[Array], *args: Array, program: Program, **_: object) -> Any:
+def _transpose(cotangents: Sequence[Array], *args: Array, program: Program, **_: object) -> object:
     operands, key = transforms.transpose_operands(args, cotangents)
 
-    def build() -> tuple[Program, Any]:
+    def build() -> tuple[Program, Tree]:
         jaxpr, tree = transforms.transpose(program.jaxpr, key)
         if Trait.TRANSFERS in survey.survey(jaxpr).traits:
             jaxpr = replay.just_in_time(jaxpr, transforms.cotangent_positions(key))
         tag = program.tag and program.tag.transposed()
-        return program.derive(
-            jaxpr, [False] * len(jaxpr.outvars), tag=tag, linear=False, reverse_only=None
-        ), tree
+        going_home = [False] * len(jaxpr.outvars)
+        return program.derive(jaxpr, going_home, tag=tag, linear=False, reverse_only=None), tree
 
     transposed, tree = _derived(program, ("transpose", key), build)
     return transforms.accumulate(args, tree, transposed(*operands))
@@ -155,8 +158,8 @@ def _transpose(cotangents: Sequence[Array], *args: Array, program: Program, **_:
 
 def _batch(
     axis: Axis, args: Sequence[Array], dims: Sequence[int | None], *, program: Program, **_: object
-) -> Any:
-    def build() -> tuple[Program, Sequence[Array]]:
+) -> tuple[list[Array], Sequence[int | None]]:
+    def build() -> tuple[Program, Sequence[int | None]]:
         if program.linear and "custom_lin" in survey.survey(program.jaxpr).primitives:
             raise program.no_forward_mode()
         jaxpr, out_dims = transforms.batch(program.jaxpr, axis, dims)
@@ -173,6 +176,7 @@ def _rebound(call: Eqn, program: Program, derive: Callable[[Jaxpr], Program]) ->
 
 
 def _dce(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Eqn | None]:
+    """Drop the outputs that nothing reads, and the work and inputs behind them."""
     *liveness, eqn = rest
     program = eqn.params["program"]
     used_inputs, call = transforms.dce_call(eqn, program.jaxpr, used, *liveness)
@@ -183,7 +187,8 @@ def _dce(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Eqn | None]:
     )
 
 
-def _split_checkpoint(*args: Any) -> tuple[Any, ...]:
+def _split_checkpoint(*args: Any) -> tuple[Eqn, Eqn, Sequence[bool], Sequence[bool], list[Atom]]:
+    """Split a program under `jax.checkpoint`: what runs now, and what the backward pass runs."""
     *policy_and_flags, eqn = args
     program = eqn.params["program"]
     with jax.enable_x64(program.x64):
@@ -207,7 +212,7 @@ def _split_checkpoint(*args: Any) -> tuple[Any, ...]:
     return _rebound(known, program, first), _rebound(staged, program, second), unknown, made, saved
 
 
-def _checkify(*args: Any, program: Program, **_: object) -> Any:
+def _checkify(*args: object, program: Program, **_: object) -> object:
     context, error, enabled, operands = transforms.check_arguments(args)
     flags, error_tree = jax.tree.flatten(error)
     types = tuple(map(jax.typeof, (*flags, *operands)))
@@ -222,10 +227,9 @@ def _checkify(*args: Any, program: Program, **_: object) -> Any:
 def _discharge(
     *args: Array, program: Program, **_: object
 ) -> tuple[list[Array | None], list[Array]]:
-    refs, count = (
-        [jaxprs.is_ref(aval) for aval in program.jaxpr.in_avals],
-        len(program.left_in_place),
-    )
+    """Run the program on arrays in place of `Ref`s. Gives their new values, and its outputs."""
+    refs = [jaxprs.is_ref(aval) for aval in program.jaxpr.in_avals]
+    count = len(program.left_in_place)
 
     def build() -> Program:
         return program.derive(

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol, TypeVar, dataclass_transform
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar, dataclass_transform
 
 import jax
 
@@ -166,6 +166,8 @@ class Send(Node):
     spec: jax.P | None = None
     """How to split the value, if `to` is a mesh and the user named a sharding."""
     transposed: bool = False
+    parking: Literal["out", "back"] | None = None
+    """Which way it goes, if `residuals=` asked for it. Such a transfer may be left out."""
 
 
 class Copy(Node):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from devplace._core.sites import Location, Site
-from devplace._split.assign import meshes, obey, rebuild, transfers
+from devplace._split.assign import meshes, obey, parks, rebuild, transfers
 from devplace._split.assign.dtypes import Refuge
 from devplace._split.assign.follow import Pull, follow
 from devplace._split.assign.mirror import mirror
@@ -36,6 +36,7 @@ def assign(
     `wanted`, or with None stays where it is computed.
     """
     graph = obey.obey_tags(graph, policy)
+    graph = parks.drop_pointless(graph, policy)
     graph = mirror(graph, policy)
     graph, found = follow(graph, policy, arguments)
     graph = obey.move_unsupported(graph, policy)

@@ -22,8 +22,8 @@ def slice_at_source(graph: Graph, found: Mapping[Value, Whereabouts]) -> Graph:
         if not isinstance(send, Send) or send.site is UNPLACED:
             continue
         (root,), chain = send.inputs, list[Op]()
-        while isinstance(maker := makers.get(root), Op) and is_view(maker):
-            root, chain = maker.inputs[0], [maker, *chain]
+        while (maker := makers.get(root)) and _passes_on(maker, found):
+            root, chain = maker.inputs[0], [maker, *chain] if isinstance(maker, Op) else chain
         source, size = found[root].site, send.inputs[0].nbytes
         is_array = root.literal is None and not (maker and maker.role is Role.REBUILT)
         pays = size < root.nbytes or size >= LARGE_BYTES
@@ -36,6 +36,13 @@ def slice_at_source(graph: Graph, found: Mapping[Value, Whereabouts]) -> Graph:
         return node.replace(site=site, role=Role.WORK, reason=Reason.SLICED) if site else node
 
     return each_node(graph, place) if chosen else graph
+
+
+def _passes_on(node: Node, found: Mapping[Value, Whereabouts]) -> bool:
+    """Whether a node is a view, or a transfer that moves nothing."""
+    if isinstance(node, Send):
+        return node.site in (UNPLACED, found[node.inputs[0]].site)
+    return isinstance(node, Op) and is_view(node)
 
 
 def _slicer(source: Site, root: Value, chain: list[Op]) -> Site:
