@@ -117,6 +117,17 @@ def test_ahead_of_time_on_a_mesh(xla):
     assert len(xla.modules) == count and xla.where(TANH) == set(jax.devices())
 
 
+def test_ahead_of_time_with_an_abstract_ref():
+    def update(ref):
+        ref[...] = away(ref[...]) + 1
+
+    rows = rows_of(jax.devices())
+    shape = jax.ShapeDtypeStruct(X.shape, X.dtype, sharding=rows, is_ref=True)
+    ref = jax.new_ref(jax.device_put(X, rows))
+    devplace.jit(update).lower(shape).compile()(ref)
+    assert_same(ref[...], np.log1p(X) + 1)
+
+
 def test_eval_shape_says_where_results_stay(home, cpu):
     f = devplace.jit(lambda x: (mixed(x), devplace.transfer(x, "cpu")))
     assert [y.sharding.device_set for y in f.eval_shape(SHAPE)] == [{home}, {cpu}]

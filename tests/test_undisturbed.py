@@ -180,6 +180,8 @@ def test_leaked_tracers_and_shapes_are_no_arguments():
     for call in (lambda: f(leaked[0]), lambda: devplace.jit(lambda: away(X) + leaked[0])()):
         with pytest.raises(jax.errors.UnexpectedTracerError):
             call()
+    with pytest.raises(jax.errors.UnexpectedTracerError), cpu_block:
+        lax.sin(leaked[0])
     with pytest.raises(TypeError, match="real arrays"):
         f(jax.ShapeDtypeStruct(X.shape, X.dtype))
 

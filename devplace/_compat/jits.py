@@ -9,7 +9,8 @@ import jax
 from jax.extend.core.primitives import jit_p as jit_p
 
 from devplace._compat import private
-from devplace._compat.types import Array, Params, Tree
+from devplace._compat.arrays import Concrete as _Concrete
+from devplace._compat.types import Array, Device, Params, Tree
 
 _jax_jit = private.Module("jax._src.lib.jax_jit")
 _trees = private.Module("jax._src.tree_util")
@@ -28,6 +29,13 @@ A sharding is hashed and compared in Python, which would be a large part of a sm
 OneDeviceSharding = private.Module("jax._src.sharding_impls").SingleDeviceSharding
 
 UNSPECIFIED = inspect.signature(jax.jit).parameters["in_shardings"].default
+
+
+def is_on(x: Any, device: Device) -> bool:
+    """Whether this is an ordinary array in a device's own memory."""
+    sharding = getattr(x, "_sharding", None) if type(x) is _Concrete else None
+    is_local = type(sharding) is OneDeviceSharding
+    return is_local and x._sharding._device is device and x._sharding._memory_kind == "device"
 
 
 def jit(fun: Callable[..., object], options: Mapping[str, Any]) -> Any:

@@ -84,8 +84,14 @@ class Layer(traces.Trace):
     ) -> Shortcut | None:
         identity, owners = operations.identify(primitive, params)
         key: Hashable = identity, traces.settings(), *signatures(args)
+
+        def build() -> Shortcut | None:
+            # A tracer here has escaped its transformation. The longer way raises JAX's error.
+            has_tracer = any(isinstance(x, traces.Tracer) for x in args)
+            return None if has_tracer else self.shortcut(primitive, args, params)
+
         try:
-            return known.get(key, lambda: self.shortcut(primitive, args, params), owners)
+            return known.get(key, build, owners)
         except TypeError:
             if operations.is_hashable(key):
                 raise

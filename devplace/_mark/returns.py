@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import jax
 
 from devplace._compat import arrays, jaxprs, traces, transforms
-from devplace._compat.types import Array, Aval, Primitive
+from devplace._compat.types import Array, Primitive
 from devplace._core import avals, sites, support, survey
 from devplace._core.cache import Cache
 from devplace._core.errors import PlacementError
@@ -37,19 +37,18 @@ def _eager_move(name: str, impl: Callable[..., Array]) -> Primitive:
     return primitive
 
 
-@functools.lru_cache(1024)
-def _route(aval: Aval, sharding: jax.sharding.Sharding, end: Site) -> routes.Route | None:
-    start = sites.of_sharding(sharding)
+_routes = Cache(1024)
+
+
+def _route(x: Array, end: Site) -> routes.Route | None:
+    aval, start = jax.typeof(x), sites.locate(x).site
     is_direct = start.is_local and end.is_local and start != end and not avals.is_meshed(aval)
-    return routes.route(aval, start, end) if is_direct else None
-
-
-traces.clear_with_jax(_route)
+    return routes.route(aval, start, end) if is_direct and type(x) is arrays.Concrete else None
 
 
 def _move(x: Array, to: Location) -> Array:
     """As `routes.move`, which finds the route anew each time."""
-    route = _route(x.aval, x.sharding, to.site) if type(x) is arrays.Concrete else None
+    route = _routes.get((to.site, *launch.signatures([x])), lambda: _route(x, to.site))
     if route is None:
         return routes.move(x, to)
     with arrays.explicit_transfers():

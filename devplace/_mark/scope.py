@@ -291,11 +291,11 @@ def _inside_open_scopes(jaxpr: Jaxpr) -> Jaxpr:
 
 def _is_native(device: Device, params: Params, args: Sequence[Array]) -> bool:
     """Whether a call of a `jax.jit` in a block is light, and has all that it needs there."""
-    scope, site = traces.current(), sites.at(device)
+    scope = traces.current()
     if not (isinstance(scope, Scope) and scope.intercepts is device and scope.is_open):
         return False
     for x in args:
-        is_there = type(x) is arrays.Concrete and sites.of_sharding(x.sharding) == site
+        is_there = jits.is_on(x, device)
         if not (is_there or isinstance(x, int | float | complex)):
             return False
     jaxpr = params["jaxpr"]

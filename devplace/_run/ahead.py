@@ -54,7 +54,7 @@ def places(plan: Plan, args: Sequence[Array]) -> dict[int, Sharding | Site]:
     return {
         i: x.sharding if site.is_mesh else site
         for i, (x, site) in enumerate(zip(args, starts, strict=True))
-        if site != HOST and isinstance(x, jax.ShapeDtypeStruct)
+        if site != HOST and isinstance(x, jax.ShapeDtypeStruct) and not x.is_ref
     }
 
 
@@ -68,7 +68,10 @@ def results(
     program: Program, plan: Plan, args: Sequence[Array]
 ) -> list[jax.ShapeDtypeStruct | Aval]:
     """The types of a call's results, each with the sharding that it will have."""
-    specs, asked = propagate.plan_specs(plan, args), dict(program.boundary.out_shardings)
+    specs, asked = (
+        propagate.plan_specs(plan, [*map(arguments.held, args)]),
+        dict(program.boundary.out_shardings),
+    )
     found: list[jax.ShapeDtypeStruct | Aval] = []
     for i, aval in enumerate(program.jaxpr.out_avals):
         if not avals.is_array(aval):
@@ -93,7 +96,7 @@ def lower(
     A segment on a mesh is lowered for the shardings of its inputs. Where another segment makes
     those, they are XLA's choice, which is known only once that one is compiled.
     """
-    specs = propagate.plan_specs(plan, args)
+    specs = propagate.plan_specs(plan, [*map(arguments.held, args)])
     known = {
         slot: getattr(x, "sharding", None) for slot, x in zip(plan.main.params, args, strict=True)
     }

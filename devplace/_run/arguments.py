@@ -18,6 +18,18 @@ from devplace._run import routes
 Arrangement = Callable[[Sequence[Array]], Sequence[Array]]
 
 
+def is_ref(x: object) -> bool:
+    """Whether an argument is a `Ref`, or a `jax.ShapeDtypeStruct` that stands for one."""
+    return isinstance(x, jax.Ref) or (isinstance(x, jax.ShapeDtypeStruct) and x.is_ref)
+
+
+def held(x: Any) -> Array:
+    """The array that a `Ref` holds, or its type. Any other argument is returned as it is."""
+    if isinstance(x, jax.Ref):
+        return arrays.ref_value(x)
+    return x.update(is_ref=False) if is_ref(x) else x
+
+
 def wanted(program: Program) -> dict[int, Sharding]:
     """The `in_shardings` that name devices."""
     types = program.jaxpr.in_avals

@@ -89,9 +89,7 @@ class Launcher:
         self._params = span(plan.main.params)
         self._results, self._donated = reader(plan.main.results), donated
         self._written = plan.written_refs[::-1]
-        self._refs = [
-            i for i, x in enumerate(args) if isinstance(x, jax.Ref) or getattr(x, "is_ref", False)
-        ]
+        self._refs = [i for i, x in enumerate(args) if arguments.is_ref(x)]
         is_shared = remote.is_shared(plan)
         # An executable leaves its results uncommitted, unless it uses another kind of memory.
         is_unsure = any(slot.site.memory for slot in plan.slots)
@@ -181,7 +179,7 @@ def _is_settled(entry: tuple[int, jax.sharding.Sharding]) -> bool:
 
 def loader_for(plan: Plan, args: Sequence[Array], kind: type[L], options: Options) -> L:
     remote.agree(plan)
-    values = [arrays.ref_value(x) if isinstance(x, jax.Ref) else x for x in args]
+    values = [*map(arguments.held, args)]
     return kind(plan, options, propagate.plan_specs(plan, values))
 
 
