@@ -4,6 +4,7 @@
 """
 
 import faulthandler
+import functools
 import gc
 import signal
 import sys
@@ -44,6 +45,29 @@ def model(place):
     return jax.value_and_grad(f)
 
 
+def heavy_model(place, fetch):
+    """Streamed weights beside a sliced batch, so that a call uses lanes and all the cores."""
+
+    def f(ws, x):
+        h = lax.scan(lambda h, w: (jnp.tanh(h @ fetch(w)), None), x, ws)[0]
+        return h.sum() + place(jnp.linalg.svdvals)(x.reshape(-1, 32, 32)).sum()
+
+    return jax.value_and_grad(f)
+
+
+def heavy_call():
+    """A call of the heavy model, and its answer."""
+    ws, x = normal(4, 256, 256) / 16, normal(256, 256)
+    f = devplace.jit(heavy_model(on_cpu, lambda w: devplace.transfer(w, "home")))
+    want = jax.jit(heavy_model(lambda f: f, lambda w: w))(ws, x)
+    return functools.partial(f, devplace.transfer(ws, "cpu"), x), jax.device_get(want)
+
+
+def warm_heavy_calls():
+    call, _ = heavy_call()
+    return growth(lambda _: call(), 2_000)
+
+
 def warm_calls():
     f, x = devplace.jit(lambda x: jnp.tanh(on_cpu(jnp.sin)(x + 1))), normal(256)
     return growth(lambda _: f(x).block_until_ready(), 100_000)
@@ -67,6 +91,7 @@ def threads(seconds):
         for jit in (devplace.jit, jax.jit)
         for f in (model(on_cpu), lambda x: model(on_cpu)(python(x)))
     ]
+    heavy, heavy_answer = heavy_call()
     deadline = time.monotonic() + seconds
 
     def work(thread):
@@ -74,8 +99,9 @@ def threads(seconds):
         while time.monotonic() < deadline:
             for result in [functions[(thread + calls) % 4](x) for _ in range(10)]:
                 common.assert_close(result, want, 1e-3)
+            common.assert_close(heavy(), heavy_answer, 1e-2)
             calls += 1
-        return 10 * calls
+        return 11 * calls
 
     faulthandler.dump_traceback_later(seconds + 120, exit=True)
     with ThreadPoolExecutor(8) as pool:
@@ -86,16 +112,18 @@ def threads(seconds):
 
 def interruptions(count):
     """Ctrl-C at random moments of a plan; the next call must be right."""
-    f, x = devplace.jit(model(on_cpu)), normal(2, 6, 6) / 4
-    want, rng = f(x), np.random.default_rng(0)
+    light = functools.partial(devplace.jit(model(on_cpu)), normal(2, 6, 6) / 4)
+    calls = [(call, call()) for call in (light, heavy_call()[0])]
+    rng = np.random.default_rng(0)
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    for _ in range(count):
+    for i in range(count):
+        call, want = calls[i % 2]
         try:
-            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 3e-3))
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-2 if i % 2 else 3e-3))
             while True:
-                f(x)
+                call()
         except KeyboardInterrupt:
-            common.assert_close(f(x), want, 1e-6)
+            common.assert_close(call(), want, 1e-6)
     return count
 
 
@@ -103,6 +131,7 @@ def main(seconds):
     common.start()
     leaks = {
         "100,000 warm calls": warm_calls(),
+        "2,000 calls with lanes, slices and streaming": warm_heavy_calls(),
         "1,000 dropped functions, 1 MB table each": dropped_functions(),
     }
     rows = [[work, f"{megabytes:+.1f} MB"] for work, megabytes in leaks.items()]

@@ -1,0 +1,39 @@
+"""The random programs again, with lanes, slices and streaming switched on for their tiny arrays."""
+
+import contextlib
+import sys
+from unittest import mock
+
+import jax
+import programs
+import test_random_programs as plain
+from hypothesis import given, settings
+
+from devplace._core import costs
+from devplace._split import overlap, recompute
+
+
+def two_slices(eqn, cost):
+    is_batch = eqn.primitive.name in costs.DECOMPOSITIONS and eqn.invars[0].aval.ndim > 2
+    return 2 if is_batch and eqn.invars[0].aval.shape[costs.batch_axis(eqn)] > 1 else 1
+
+
+@contextlib.contextmanager
+def as_if_large():
+    ours = [module for name, module in sys.modules.items() if name.startswith("devplace.")]
+    changes = [(module, "LARGE_BYTES", 1) for module in ours if "LARGE_BYTES" in vars(module)]
+    changes += [(recompute, "_WORTHWHILE_BYTES", 0), (costs, "slices_of", two_slices)]
+    changes += [(overlap, "_gain", lambda body, trips: 1), (overlap, "_HAND_OFF", 0)]
+    with contextlib.ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(mock.patch.object(*change))
+        stack.callback(jax.clear_caches)
+        jax.clear_caches()
+        yield
+
+
+@settings(max_examples=settings().max_examples // 2)
+@given(programs.cases().filter(lambda case: case.way == "devplace.jit"))
+def test_a_random_program_is_unchanged_when_all_of_it_counts_as_large(case):
+    with as_if_large():
+        plain.test_a_random_program_is_unchanged_but_for_where_it_runs.hypothesis.inner_test(case)
