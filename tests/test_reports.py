@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 import math
@@ -201,7 +202,7 @@ def train(ws, x):
 @pytest.mark.parametrize(
     "fun, width, rows, arguments, parks",
     [
-        (deep, 128, 4, ["ws"], False),
+        (jax.grad(deep), 128, 4, ["ws"], False),
         pytest.param(train, 128, 4, ["ws"], False, marks=pytest.mark.slow),
         pytest.param(train, 16, 2048, [], True, marks=pytest.mark.slow),
     ],
@@ -216,6 +217,22 @@ def test_autoplace_fits_a_budget(fun, width, rows, arguments, parks, home):
     kept = devplace.transfer(ws, "cpu") if arguments else ws
     assert advice.fun.plan(kept, x).peak_bytes[home] <= limit
     assert_same(advice.fun(kept, x), jax.jit(fun)(ws, x), 1e-3)
+
+
+@pytest.mark.slow
+def test_autoplace_fits_unrolled_layers_and_their_update(home):
+    def loss(ws, x):
+        return functools.reduce(lambda h, w: jnp.tanh(h @ w), ws, x).sum()
+
+    def step(ws, x):
+        return jax.tree.map(lambda w, g: w - 0.1 * g, ws, jax.grad(loss)(ws, x))
+
+    ws, x = [np.asarray(normal(256, 256, seed=i)) / 16 for i in range(8)], normal(8, 256)
+    advice = devplace.autoplace(step, ws, x, max_bytes=1_500_000)
+    assert advice.memory.fits and 'with devplace.on("cpu"):' in str(advice)
+    assert max(map(len, str(advice).splitlines())) <= 80
+    assert advice.fun.plan(ws, x).peak_bytes[home] <= 1_500_000
+    assert_same(advice.fun(ws, x), jax.jit(step)(ws, x), 1e-3)
 
 
 def test_autoplace_says_when_nothing_fits_or_nothing_is_needed():

@@ -2,11 +2,12 @@
 
 import dataclasses
 import math
+import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from devplace._core.errors import Line
-from devplace._format.words import short_bytes, short_lines
+from devplace._format.words import WIDTH, short_bytes, short_lines
 from devplace._report import display
 from devplace._report.candidates import NO_LINE
 from devplace._report.timing import short_time
@@ -70,7 +71,7 @@ class Advice:
         parts = list(self._on_memory(self.memory)) if self.memory else []
         if not self.memory or self.memory.before <= self.memory.max_bytes:
             parts += [display.paragraph(self._verdict()), self._table()]
-        parts += ["\n".join(self.lines)] * bool(self.lines)
+        parts += ["\n".join(map(_within_width, self.lines))] * bool(self.lines)
         parts += [display.paragraph(display.STAND_IN)] * display.is_stand_in()
         return "\n\n".join(parts)
 
@@ -126,6 +127,13 @@ class Advice:
         ]
         key = '"on" is the time to run there, and "to" that of the transfers there and back.'
         return f"{display.table(header, rows, range(2, len(header) - 1))}\n\n{key}"
+
+
+def _within_width(line: str) -> str:
+    """A line of code, with its comment above it if the two do not fit side by side."""
+    code, _, comment = line.partition("  # ")
+    above = textwrap.wrap(comment, WIDTH, initial_indent="# ", subsequent_indent="# ")
+    return line if len(line) <= WIDTH else "\n".join([*above, code])
 
 
 def _show(seconds: float) -> str:

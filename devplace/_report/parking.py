@@ -33,7 +33,7 @@ class Kind(enum.Enum):
     STACKS = enum.auto()
     """The other outputs that one scan stacks."""
     GRADIENTS = enum.auto()
-    """What the backward pass of one scan stacks."""
+    """What the backward pass of one line stacks, or hands to the code after it."""
     RESULT = enum.auto()
 
 
@@ -70,17 +70,17 @@ class Parking:
         """A value that could be two items is the later one."""
         jaxpr, steps = self._jaxpr, [*zip(self._jaxpr.eqns, self._sources, strict=True)]
         saved = {v for e, s in steps if s.is_backward for v in filter(_is_large, e.invars)}
+        handed = {v for e, s in steps if not s.is_backward for v in filter(_is_large, e.invars)}
         yield from ((v, Item(Kind.RESULT, i)) for i, v in enumerate(jaxpr.outvars) if _is_large(v))
         for eqn, source in steps:
             stacks = eqn.outvars[jaxprs.scan_counts(eqn)[1] :] if _is_scan(eqn) else []
             for v in filter(_is_large, eqn.outvars):
                 if v in saved and not source.is_backward:
                     yield v, Item(Kind.RESIDUALS, source.line)
+                elif source.is_backward and (v in stacks or v in handed):
+                    yield v, Item(Kind.GRADIENTS, source.line)
                 elif v in stacks:
-                    yield (
-                        v,
-                        Item(Kind.GRADIENTS if source.is_backward else Kind.STACKS, source.line),
-                    )
+                    yield v, Item(Kind.STACKS, source.line)
         yield from ((v, Item(Kind.ARGUMENT, i)) for i, v in enumerate(jaxpr.invars) if _is_large(v))
 
     def sizes(self) -> dict[Item, int]:
@@ -143,12 +143,14 @@ class Parking:
                     for v, x, is_far in zip(eqn.invars, args, far, strict=True)
                 ]
                 results = jaxprs.apply(eqn.primitive, operands, eqn.params)
-                at_hand.update(zip(eqn.outvars, results, strict=True))
+                near.update(zip(eqn.outvars, results, strict=True))
                 return self._parked(results, sent)
 
             for i, eqn in enumerate(jaxpr.eqns):
                 values.run(eqn, functools.partial(step, i, eqn))
-            return values.read(jaxpr.outvars)
+            # Without a transfer of its own, a gradient would go home as a result.
+            staying_away = [_is_large(v) and v in parked for v in jaxpr.outvars]
+            return self._parked(values.read(jaxpr.outvars), staying_away)
 
         return jaxprs.trace(run, jaxpr.in_avals)
 
