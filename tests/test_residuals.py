@@ -121,6 +121,10 @@ def test_a_pullback_that_is_called_twice_gets_no_history():
     assert crossings(twice, X) == [(16, 16), (32, 16), (32, 16)]
 
 
+def test_a_devplace_jit_inside_a_plain_one_sends_no_history():
+    assert crossings(devplace.jit(jax.grad(around(long_loop))), X) == [(16, 16), (32, 16)]
+
+
 def test_a_constant_residual_needs_no_callback():
     def f(xs):
         return lax.map(around(jnp.linalg.inv), xs).sum()

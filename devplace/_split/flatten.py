@@ -125,6 +125,8 @@ class _Flattener:
         primitive, types = eqn.primitive, [v.aval for v in eqn.outvars]
         if primitive is placed_p:
             program = eqn.params["program"]
+            if self._waits_for_operands(program):
+                context = dataclasses.replace(context, after=(*context.after, *inputs))
             return self.inline(program.jaxpr, inputs, context.inside(program))
         if primitive is python_p:
             function = eqn.params["function"]
@@ -146,6 +148,15 @@ class _Flattener:
         if opened is None:
             return self._add(Op, context, types, inputs=tuple(inputs), eqn=eqn, summary=contents)
         return opened
+
+    def _waits_for_operands(self, program: Program) -> bool:
+        """Under a foreign jit, a region's backward pass computes some residuals again. That work
+        needs no cotangent, but run early it would send them home after all.
+        """
+        policy, tag = self._policy, program.tag
+        if policy.holds_values or tag is None or policy.reach(tag.site) == policy.home.site:
+            return False
+        return any(sources.passes(eqn.source_info.name_stack)[0] for eqn in program.jaxpr.eqns)
 
     def _put(self, value: Value, put: Put | None, context: _Context) -> Value:
         if put is None:
