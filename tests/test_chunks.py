@@ -57,7 +57,7 @@ def test_an_eager_call_compiles_once_and_needs_no_callback(xla):
 
 
 @everywhere
-@pytest.mark.parametrize("size", [4, 5])
+@pytest.mark.parametrize("size", [4, pytest.param(5, marks=pytest.mark.slow)])
 def test_chunked_adds_up_pytrees(size, run):
     def f(w, x):
         y = away((x.T @ w) ** 2)

@@ -87,6 +87,7 @@ def test_what_argparse_refuses_takes_one_line_too(arguments, capsys):
     assert "--help" in line and line.isprintable()
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet():
     read, write = os.pipe()
     os.close(read)

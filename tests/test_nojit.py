@@ -193,9 +193,9 @@ def product(a, x, label):
 @pytest.mark.parametrize(
     "method, shapes",
     [
-        ("sequential", [((), ())] * 12),
+        pytest.param("sequential", [((), ())] * 12, marks=pytest.mark.slow),
         ("expand_dims", [((3, 1), (1, 4))]),
-        ("broadcast_all", [((3, 4), (3, 4))]),
+        pytest.param("broadcast_all", [((3, 4), (3, 4))], marks=pytest.mark.slow),
     ],
 )
 def test_vmap_methods_with_both_rules_on_numpy(method, shapes, jit):
@@ -244,6 +244,7 @@ def test_numpy_keeps_float64(run):
 
 
 @both_jits
+@pytest.mark.slow
 def test_a_sparse_solver_has_derivatives_of_every_order(jit):
     def matvec(d, x):
         return d * x + jnp.pad(x[1:], (0, 1))

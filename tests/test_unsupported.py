@@ -83,6 +83,7 @@ results = [step(w, signal), jax.jit(step)(w, signal), devplace.jit(step)(data, s
 """
 
 
+@pytest.mark.slow
 def test_one_block_runs_a_script_on_a_backend_like_metal():
     out = python(f"""
         import jax, jax.numpy as jnp, numpy as np, devplace, support

@@ -56,7 +56,7 @@ class Budget:
         program, operands = self.program(items), list(self._call.args)
         for i in self.arguments(items):
             aval, sharding = program.jaxpr.in_avals[i], arrays.sharding_on(self._cpu.devices[0])
-            operands[i] = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)  # type: ignore[call-overload]
+            operands[i] = jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)
         return Fit(items, launch.plan_of(program, operands).peak_on(self._home.devices[0]))
 
     def search(self, max_bytes: int) -> Fit:
