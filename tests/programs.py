@@ -24,6 +24,8 @@ TABLE = np.linspace(-1, 1, 3 * 4096, dtype=np.float32).reshape(-1, 3)
 
 
 def real(x):
+    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+        x = jax.random.key_data(x)[..., 0] % 8 / 8
     return jnp.real(x).astype(jnp.float32)
 
 
@@ -35,6 +37,10 @@ def with_ref(a, b, n):
     ref = jax.new_ref(real(a))
     ref[1] += real(b)[0]
     return jax.freeze(ref)
+
+
+def through_pinned_memory(a, b, n):
+    return jax.device_put(jax.device_put(real(a), jax.memory.Space.Host), jax.memory.Space.Device)
 
 
 OPERATIONS = {
@@ -55,6 +61,8 @@ OPERATIONS = {
     "table": lambda a, b, n: jnp.asarray(TABLE)[n[0] * 999] * real(a),
     "of table": lambda a, b, n: jnp.cumsum(TABLE, 1)[n[1] * 777] / 3,
     "random": lambda a, b, n: jax.random.uniform(jax.random.fold_in(jax.random.key(0), n[0]), (3,)),
+    "keys": lambda a, b, n: jax.random.split(jax.random.fold_in(jax.random.key(0), n[1]), 3),
+    "pinned": through_pinned_memory,
     "ref": with_ref,
 }
 
@@ -71,7 +79,9 @@ def blocks(depth):
         return st.lists(_leaves, max_size=3)
     body = blocks(depth - 1)
     region = st.tuples(
-        st.sampled_from(["block", "decorator", "scope", "device_jit"]), _device, body
+        st.sampled_from(["block", "decorator", "scope", "device_jit", "outer_ref", "whole_loop"]),
+        _device,
+        body,
     )
     nested = st.one_of(
         st.tuples(st.just("scan"), st.integers(0, 3), st.booleans(), body),
@@ -161,6 +171,28 @@ class Interpreter:
         # Outermost, `device=` would be the home and commit the result there, as in `jax.jit`.
         return [(devplace.jit(f) if on and self.way == "eager" else f)(values[-1])]
 
+    def _outer_ref(self, values, n, device, body):
+        """A region reads and writes a Ref from outside, which is overwritten afterwards."""
+        if self.in_custom_rule:
+            return self._block(values, n, device, body)
+        inner, on = self._on(device)
+        ref = jax.new_ref(real(values[-1]))
+        with on or contextlib.nullcontext():
+            before = ref[...]
+            ref[...] = MARKERS[device](before)
+            after = inner.result(body, [*values, ref[...]], n)
+        ref[...] += 1
+        return [before, after, ref[...]]
+
+    def _whole_loop(self, values, n, device, body):
+        """A loop whose whole body is a region, its counter included."""
+        inner, on = self._on(device)
+        step = (on or (lambda f: f))(lambda s: (s[0] + 1, inner.result(body, [*values, s[1]], n)))
+        start = jnp.int32(0), real(values[-1])
+        if "reverse" in self.derivatives:
+            return [lax.scan(lambda s, _: (step(s), None), start, length=2)[0][1]]
+        return [lax.while_loop(lambda s: s[0] < n[0] % 3, step, start)[1]]
+
     def _scan(self, values, n, length, reverse, body):
         def step(carry, x):
             return self.result(body, [*values, x, carry], n), carry
@@ -240,6 +272,7 @@ class Case:
     """The transformations inside the way of calling."""
     way: str
     outside: list
+    donates: bool = False
 
     def function(self, targets, log):
         """A function of three floats and three integers."""
@@ -250,6 +283,8 @@ class Case:
             return interpreter.run(self.block, [x], n)[-3:]
 
         way = WAYS[self.way] if targets or self.way == "eager" else jax.jit
+        if self.donates and targets and self.way == "devplace.jit":
+            way = devplace.jit(donate_argnums=(0, 1))
         return _transformed(way(_transformed(f, self.inside)), self.outside)
 
 
@@ -268,4 +303,6 @@ def cases(draw):
     block = draw(st.permutations([draw(region), *draw(blocks(3))]))
     stack = draw(st.lists(st.sampled_from(list(TRANSFORMATIONS)), max_size=3))
     cut = draw(st.integers(0, len(stack)))
-    return Case(block, stack[:cut], draw(st.sampled_from(list(WAYS))), stack[cut:])
+    return Case(
+        block, stack[:cut], draw(st.sampled_from(list(WAYS))), stack[cut:], draw(st.booleans())
+    )

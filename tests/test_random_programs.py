@@ -5,12 +5,14 @@ import re
 import jax
 import jax.numpy as jnp
 import programs
+import pytest
 from hypothesis import given, reject
 from support import Compilations, assert_same
 
 from devplace._compat.arrays import private_cpu
 
 
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
 @given(programs.cases())
 def test_a_random_program_is_unchanged_but_for_where_it_runs(case):
     args = jnp.array([0.3, -0.7, 1.1]), jnp.array([2, 1, 3])
