@@ -43,6 +43,11 @@ def indexed(ws, x, fetch):
     return lax.fori_loop(1, len(ws), lambda i, h: jnp.tanh(h @ fetch(ws[i])), x).sum()
 
 
+def indexed_in_a_block(ws, x, fetch):
+    with devplace.on("home"):
+        return indexed(ws, x, fetch)
+
+
 def unrolled(ws, x, fetch):
     for i in range(len(ws)):
         x = jnp.tanh(x @ fetch(ws[i]))
@@ -50,7 +55,9 @@ def unrolled(ws, x, fetch):
 
 
 @pytest.mark.parametrize("keep", [park, np.asarray], ids=["cpu", "numpy"])
-@pytest.mark.parametrize("network", [scanned, cast, checkpointed, indexed, unrolled])
+@pytest.mark.parametrize(
+    "network", [scanned, cast, checkpointed, indexed, indexed_in_a_block, unrolled]
+)
 def test_a_stack_and_its_gradient_stay_where_it_lives(network, keep, xla, home, cpu):
     ws, x = normal(11, 256, 256) / 16, normal(3, 256)
     f = devplace.jit(jax.value_and_grad(lambda ws, x: network(ws, x, fetch)))
@@ -62,6 +69,11 @@ def test_a_stack_and_its_gradient_stay_where_it_lives(network, keep, xla, home, 
     assert_same(
         (value, gradient), jax.jit(jax.value_and_grad(network), static_argnums=2)(ws, x, same), 1e-3
     )
+
+
+def test_fetching_to_home_does_not_make_the_cpu_home(home):
+    f = devplace.jit(lambda ws, x: scanned(ws, x, lambda w: devplace.transfer(w, "home")))
+    assert f(park(normal(3, 8, 8)), normal(8)).device == home
 
 
 def test_a_memory_map_is_sliced_in_place(tmp_path, xla):

@@ -6,7 +6,7 @@ from devplace._compat import traces
 from devplace._core import boundary, sites, survey
 from devplace._core.errors import error
 from devplace._core.program import Program
-from devplace._core.sites import HOST, Location, Site
+from devplace._core.sites import HOME, HOST, Location, Site
 
 
 def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Location:
@@ -17,7 +17,9 @@ def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Loc
         return Location(sites.at(mesh), True)
     candidates = committed
     if len({at.site.processor for at in arguments} - {HOST}) > 1:
-        candidates = [site for site in committed if site not in targets]
+        # A program that names home itself, beside an accelerator, uses the CPU for storage.
+        stores = HOME in targets and not sites.default().is_cpu
+        candidates = [s for s in committed if s not in targets and not (stores and s.is_cpu)]
     # With nothing else to go by, a mesh around the default device is home though it is a target.
     around = (site for site in committed if site.is_mesh and sites.default().handle in site.devices)
     sharded = next((site for site in candidates or around if site.is_mesh), None)

@@ -12,7 +12,7 @@ from devplace._compat import jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Effect, Eqn
 from devplace._core import avals, costs, survey
 from devplace._core.errors import Source
-from devplace._core.sites import HOST, UNPLACED, Site
+from devplace._core.sites import HOME, HOST, UNPLACED, Site
 from devplace._core.tags import Tag
 
 T = TypeVar("T")
@@ -93,6 +93,11 @@ class Node:
     obeyed: Tag | None = None
     """The tag that chose the site, if one did."""
     batch: Batch | None = None
+
+    @property
+    def is_left_home(self) -> bool:
+        """Whether it is at home for want of anything else, or by `on("home")`."""
+        return self.reason is Reason.HOME or (self.obeyed is not None and self.obeyed.site is HOME)
 
     @property
     def why(self) -> str:

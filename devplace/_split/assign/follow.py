@@ -41,7 +41,9 @@ _UNDO_VIEWS = VIEWS | {"add_any", "broadcast_in_dim", "dynamic_update_slice", "p
 
 def is_view(node: Op) -> bool:
     """Whether a node only picks out elements, at no site that the user chose."""
-    return node.name in VIEWS and (node.reason is not Reason.TAG or node.stacks)
+    return node.name in VIEWS and (
+        node.reason is not Reason.TAG or node.is_left_home or node.stacks
+    )
 
 
 def follow(
@@ -115,19 +117,29 @@ class _Follower:
 
     def _placed(self, node: Node) -> tuple[Node, Pull]:
         """The node at its site, and the pull of its outputs."""
+        pulling = [v for v in node.inputs if self.found[v].pull]
+        returned = [v for v in pulling if self.found[v].pull is Pull.RETURNED]
+        is_free = node.reason is not Reason.TAG or node.is_left_home
+        if (
+            returned
+            and is_free
+            and node.backward
+            and isinstance(node, Op)
+            and node.name in _UNDO_VIEWS
+        ):
+            # The cotangent of a stack is put together where the stack lives.
+            return node.replace(
+                site=self.found[returned[0]].site, reason=Reason.FOLLOWS, obeyed=None
+            ), Pull.RETURNED
         if node.reason is Reason.TAG:
             return node, Pull.NONE
-        pulling = [v for v in node.inputs if self.found[v].pull]
         if node.site is UNPLACED and not pulling:
             return node.replace(site=self._nowhere.site), Pull.NONE
         if node.site is UNPLACED:
             largest = max(pulling, key=lambda v: v.nbytes)
             node = node.replace(site=self.found[largest].site, reason=Reason.FOLLOWS)
         pull = max((self.found[v].pull for v in pulling), default=Pull.NONE)
-        if not node.backward:
-            return node, min(pull, Pull.SENT)
-        assembles = pull is Pull.RETURNED and isinstance(node, Op) and node.name in _UNDO_VIEWS
-        return node, pull if assembles else Pull.COTANGENT
+        return node, Pull.COTANGENT if node.backward else min(pull, Pull.SENT)
 
     def _send(self, node: Send) -> Node:
         """Work out where a transfer goes. One that goes nowhere is left `UNPLACED`."""

@@ -40,7 +40,7 @@ def choose_roles(graph: Graph) -> Graph:
         elif isinstance(node, Op):
             name, at_home = node.name, node.reason is Reason.HOME
             is_cheap = name in _ALWAYS or (name in _LAYOUT and at_home)
-            is_index = name in _INDEXING and at_home and _is_count(node.outputs[0])
+            is_index = name in _INDEXING and node.is_left_home and _is_count(node.outputs[0])
             if is_cheap or (needs_nothing and (name in _FROM_NOTHING or is_index)):
                 node = node.replace(role=Role.REBUILT)
             elif name == "add_any" and at_home:
