@@ -57,6 +57,8 @@ def test_a_sharding_on_a_target_keeps_state_there(xla, home, cpu):
     there = devplace.transfer(X, "cpu").sharding
     f = devplace.jit(lambda x: (jnp.tanh(x), away(x)), out_shardings=(None, there))
     assert [y.device for y in f(X)] == [home, cpu] and xla.at_home()
+    inner = jax.jit(away, out_shardings=there)
+    assert devplace.jit(lambda x: inner(jnp.tanh(x)))(X).device == cpu and xla.at_home()
 
 
 @pytest.mark.parametrize("how", ["constraint", "inner jit", "one device"])

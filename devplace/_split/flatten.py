@@ -195,12 +195,22 @@ class _Flattener:
         by_atom = {id(atom): value for atom, value in zip(eqn.invars, inputs, strict=True)}
         if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
             context = dataclasses.replace(context, after=(*context.after, *inputs))
-        outputs = self.inline(body, [by_atom[id(atom)] for atom in operands], context)
+        args = [by_atom[id(atom)] for atom in operands]
+        shardings = eqn.params.get("in_shardings", [None] * len(args))
+        args = [self._constrained(*pair, context) for pair in zip(args, shardings, strict=True)]
+        outputs = self.inline(body, args, context)
         shardings = eqn.params.get("out_shardings", [None] * len(outputs))
         return [self._constrained(*pair, context) for pair in zip(outputs, shardings, strict=True)]
 
     def _constrained(self, value: Value, sharding: object, context: _Context) -> Value:
-        if not isinstance(sharding, jax.sharding.NamedSharding):
+        """A value with the sharding that an opened `jit` has for it. One off home is a transfer."""
+        if not isinstance(sharding, jax.sharding.Sharding) or not avals.is_array(value.aval):
+            return value
+        site, spec = sites.of_sharding(sharding).processor, getattr(sharding, "spec", None)
+        is_away = site.devices and set(site.devices) != set(self._policy.home.site.devices)
+        if is_away and self._policy.holds_values:
+            return self._add(Send, context, [value.aval], inputs=(value,), to=site, spec=spec)[0]
+        if not (isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_auto):
             return value
         return self._glue(lambda x: lax.with_sharding_constraint(x, sharding), [value], context)
 
