@@ -6,6 +6,7 @@ place. Within one client the copy is direct and asynchronous.
 """
 
 import functools
+import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,11 +14,12 @@ import jax
 import numpy as np
 
 from devplace._compat import arrays
-from devplace._compat.types import AnyArray, Array, Aval
+from devplace._compat.types import AnyArray, Array, Aval, Device
 from devplace._core import avals, sites
 from devplace._core.codec import codec_for
 from devplace._core.sites import HOST, PINNED, Foreign, Host, Local, Location, Remote, Sharded, Site
 from devplace._run import meshes, remote
+from devplace._split.policy import LARGE_BYTES
 
 Hop = Callable[[Any], Any]
 
@@ -90,9 +92,11 @@ def _upload(r: Request) -> Route:
 def _download(r: Request) -> Route:
     """Reading an accelerator's own memory makes two more copies on the host. Pinned memory none."""
     device = r.start.device
+    can_pin = any(memory.kind == PINNED for memory in device.addressable_memories())
     if device.platform == "cpu" or r.start.memory:
         return Route(np.asarray)
-    can_pin = any(memory.kind == PINNED for memory in device.addressable_memories())
+    if avals.nbytes(r.aval) < LARGE_BYTES and not (can_pin and _pinning_small_arrays_pays(device)):
+        return Route(np.asarray)
     pin = arrays.copier(avals.unsharded(r.aval), device, PINNED) if can_pin else None
 
     def start(x: Array) -> Array:
@@ -106,6 +110,20 @@ def _download(r: Request) -> Route:
         return x
 
     return Route(np.asarray, start)
+
+
+@functools.cache
+def _pinning_small_arrays_pays(device: Device) -> bool:
+    """For these only latency counts. That differs by backend, so it is measured, once."""
+    aval = jax.core.ShapedArray((8,), np.float32)
+    put, pin = arrays.putter(aval, device, None), arrays.copier(aval, device, PINNED)
+
+    def seconds(start: Hop) -> float:
+        x = put(np.zeros(aval.shape, aval.dtype)).block_until_ready()
+        return timeit.timeit(lambda: np.asarray(start(x)), number=1)
+
+    with arrays.explicit_transfers():
+        return min(map(seconds, [pin] * 5)) < min(map(seconds, [_unchanged] * 5))
 
 
 def _between_devices(r: Request) -> Route:
