@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import Race, case, normal, on_cpu, run
+from common import Race, assert_close, case, normal, on_cpu, run
 from jax import lax
 
 import devplace
@@ -31,7 +31,10 @@ def batch(name, *shape):
     x, operation = np.asarray(normal(*shape)), getattr(jnp.linalg, name)
     x = x @ x.swapaxes(1, 2) + np.eye(shape[1], dtype=x.dtype) if name in ("cholesky", "inv") else x
     x, ours, peer = devplace.transfer(x, "cpu"), devplace.jit(on_cpu(operation)), jax.jit(operation)
-    return Race(lambda: ours(x), lambda: peer(x), tolerance=1e-2, rounds=15)
+    # The signs and the order of a decomposition's parts depend on rounding.
+    got, want = (jax.tree.map(lambda y: np.sort(np.abs(y), -1), f(x)) for f in (ours, peer))
+    assert_close(got, want, 2e-2)
+    return Race(lambda: ours(x), lambda: peer(x), differ=True, rounds=15)
 
 
 def chain(steps, x):

@@ -150,7 +150,7 @@ def test_ctrl_c_reaches_a_caller_that_waits_for_its_lanes():
 
 
 def job(action, reads, outputs, lane, overwrites=(), is_large=False):
-    return lanes.Job(action, reads, outputs, lane, True, is_large, overwrites, False, False)
+    return lanes.Job(action, reads, outputs, lane, True, is_large, False, overwrites, False, False)
 
 
 def test_a_buffer_is_overwritten_only_after_its_other_readers_end():

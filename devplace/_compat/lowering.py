@@ -16,6 +16,9 @@ from devplace._compat.types import Array, Aval, Device, Effect, LoweringContext
 _offloading = private.Module("jax._src.compute_on")
 _CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi"}
 
+FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
+"""Whether XLA's CPU compiler drops `optimization_barrier` before it fuses."""
+
 THREADS_BATCHES = jax.__version_info__ < (0, 11, 1)
 """Whether JAX itself shares a batch of LAPACK calls out to XLA's threads."""
 

@@ -52,11 +52,18 @@ def _node(
         return loop(run(node.body), args, node.length, node.reverse, node.unroll)
     if isinstance(node, Branch):
         return lax.switch(args[0], [run(arm) for arm in node.bodies])
+    # XLA compiles equal kernels once. Fused with their offsets in a bundle, none would be equal.
     if isinstance(node, Pack):
-        return [lax.concatenate([lax.reshape(x, (x.size,)) for x in args], 0)]
+        return [
+            lax.concatenate([lax.reshape(x, (x.size,)) for x in lax.optimization_barrier(args)], 0)
+        ]
     if isinstance(node, Unpack):
         types = [v.aval for v in node.outputs]
-        pieces = lax.split(args[0], [aval.size for aval in types])
+        offsets = np.cumsum([0, *(aval.size for aval in types[:-1])], dtype=np.int32)
+        pieces = [
+            lax.dynamic_slice(args[0], [start], [aval.size], allow_negative_indices=False)
+            for start, aval in zip(lax.optimization_barrier([*offsets]), types, strict=True)
+        ]
         return [arrays.with_type(x.reshape(a.shape), a) for x, a in zip(pieces, types, strict=True)]
     if not isinstance(node, Op):
         return args

@@ -43,6 +43,8 @@ class Job:
     is_slow: bool
     is_large: bool
     """Whether its outputs take enough memory that its lane must not run far ahead."""
+    joins: bool
+    """Whether those outputs belong to the same set of buffers as its lane's last large ones."""
     overwrites: Sequence[int]
     has_effects: bool
     needs_caller: bool
@@ -80,7 +82,9 @@ class Lanes:
         self._changed = threading.Condition()
         self._ready: dict[Hashable, list[tuple[int, _Task]]] = {}  # For each lane that is busy.
         self._order: dict[_Task, int] = {}  # The unfinished tasks.
-        self._large: dict[Hashable, deque[list[list[_Task]]]] = defaultdict(lambda: deque([[], []]))
+        self._large: dict[Hashable, deque[list[list[_Task]]]] = defaultdict(
+            lambda: deque([[], [], []], 3)
+        )
         self._last_effect: _Task | None = None
         self._failure: BaseException | None = None
 
@@ -124,8 +128,11 @@ class Lanes:
             x.readers[:] = [*(reader for reader in x.readers if not reader.is_done), task]
         if job.is_large:
             # Two sets of buffers for each lane: one is filled while the other is being read.
-            self._large[job.lane].append([[task], *(y.readers for y in task.outputs)])
-            first.update(*self._large[job.lane].popleft())
+            sets = self._large[job.lane]
+            if not job.joins:
+                sets.append([])
+            sets[-1] += [[task], *(y.readers for y in task.outputs)]
+            first.update(*sets[0])
         if job.has_effects:
             first.add(self._last_effect)
             self._last_effect = task

@@ -3,7 +3,7 @@
 import dataclasses
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -79,17 +79,24 @@ class Loader:
     def _on_lanes(self, steps: Sequence[Step]) -> list[Action]:
         """Actions that hand steps to the lanes, which are in the last slot."""
 
+        open_lanes: set[Hashable] = set()
+
         def hand_over(step: Step) -> Action:
             if isinstance(step, Free):
                 return self._free(step)
             if isinstance(step, Repeat | Switch) and overlap.overlaps_inside(step):
                 return _BUILDERS[type(step)](self, step, self._on_lanes)
-            job = self._job(step)
+            # The moves along a link between two slow segments serve one of them, so count as one.
+            job = self._job(step, overlap.lane_of(step) in open_lanes)
+            if isinstance(step, Move) and job.is_large:
+                open_lanes.add(job.lane)
+            elif job.is_slow and not isinstance(step, Move):
+                open_lanes.clear()
             return lambda env: env[-1].submit(job, env)
 
         return [hand_over(step) for step in steps if not self._frees_little(step)]
 
-    def _job(self, step: Step) -> Job:
+    def _job(self, step: Step, joins: bool) -> Job:
         written = sum(self.plan.slots[slot].value.nbytes for slot in step.outputs)
         donated = [step.inputs[i] for i in step.donated] if isinstance(step, Run) else []
         return Job(
@@ -99,6 +106,7 @@ class Loader:
             lane=overlap.lane_of(step),
             is_slow=overlap.is_slow(step),
             is_large=written >= LARGE_BYTES and overlap.duration(step) > 0,
+            joins=joins,
             overwrites=tuple(step.reads if step.bodies else donated),
             has_effects=_has_effects(step),
             needs_caller=any(isinstance(inner, Call) for inner in walk([step])),

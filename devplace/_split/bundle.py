@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import jax
 
+from devplace._compat import lowering
 from devplace._core import avals
 from devplace._core.codec import codec_for
 from devplace._split.graph import Node, Pack, Role, Unpack, Value
@@ -37,6 +38,8 @@ def bundle(items: Sequence[Segment | Node], also_read: Iterable[Value]) -> list[
             ):
                 routes[makers[v], j, v.aval.dtype].append(v)
     for (i, j, dtype), all_values in routes.items():
+        if len(all_values) > _MOST and lowering.FUSES_ACROSS_BARRIERS:
+            continue  # Each part would then be a kernel of its own to compile.
         for values in (all_values[k : k + _MOST] for k in range(0, len(all_values), _MOST)):
             if len(values) >= _FEWEST:
                 size = sum(avals.size(v.aval) for v in values)

@@ -1,6 +1,7 @@
 """The most memory that a call holds on each device, found by following a plan without arrays."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -97,7 +98,10 @@ class Replay:
             # A lane starts a move while the last one's arrays are in use. So the new arrays exist
             # from that earlier move on, and what that move sends lives until this one.
             lane, earlier = overlap.lane_of(step), reversed(range(len(self._steps)))
-            steps = ((i, self._steps[i]) for i in earlier)
+            steps = itertools.dropwhile(
+                lambda pair: not isinstance(pair[1], Run) or not overlap.is_slow(pair[1]),
+                ((i, self._steps[i]) for i in earlier),
+            )
             last = next((i for i, s in steps if s and overlap.lane_of(s) == lane), None)
             if last is not None:
                 before = self._uses[last]

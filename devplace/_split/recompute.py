@@ -46,7 +46,9 @@ def recomputed(
         def price(value: Value) -> int:
             """Results and arguments are alive anyway, and small values are not worth the work."""
             is_free = value in results or value.nbytes < _WORTHWHILE_BYTES
-            return 0 if is_free or (value not in makers and not site.is_cpu) else value.nbytes
+            if value not in makers:  # On a CPU it may be an argument, or only a copy of one.
+                return value.nbytes // 2 if site.is_cpu and not is_free else 0
+            return 0 if is_free else value.nbytes
 
         if not any(price(v) and inputs(v) is not None for v in needed):
             return {}
