@@ -129,6 +129,7 @@ ROWS = [
     ("inv, 16384x8x8", CPU, 1.05, case(batch, "inv", 16384, 8, 8)),
     ("inv, 65536x3x3", CPU, 1.05, case(batch, "inv", 65536, 3, 3)),
     ("eigh, 220x16x16", CPU, 1.05, case(batch, "eigh", 220, 16, 16)),
+    ("eigh, 440x16x16", CPU, 1.05, case(batch, "eigh", 440, 16, 16)),
     ("eigh, 64x16x16", CPU, 1.05, case(batch, "eigh", 64, 16, 16)),
     ("2 branches", SERIAL, 0.62, case(branches, chain, (1,))),
     ("2 branches, LAPACK", SERIAL, 0.65, case(branches, lapack, (40, 40))),

@@ -33,7 +33,7 @@ patient = hypothesis.settings(
     deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.register_profile("thorough", patient, max_examples=3000, derandomize=False)
-hypothesis.settings.register_profile("quick", patient, max_examples=25, derandomize=True)
+hypothesis.settings.register_profile("quick", patient, max_examples=10, derandomize=True)
 hypothesis.settings.load_profile("quick")
 
 

@@ -80,5 +80,6 @@ def queue_many_calls():
                 assert_same(batch[-1], 2 * np.linalg.pinv(np.asarray(x)), 1e-3)
 
 
+@pytest.mark.slow
 def test_no_deadlock_with_a_long_queue():
     in_child(queue_many_calls)

@@ -165,6 +165,7 @@ def test_jacfwd_needs_little_memory_and_checks_its_input():
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+@pytest.mark.slow
 def test_preserve_memory_keeps_pages_and_gives_them_back():
     out = python("""
         import os, resource

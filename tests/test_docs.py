@@ -32,6 +32,7 @@ def scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name", [p for p in PAGES if "recipes" not in p and manual.examples(manual.page(p))]
 )
+@pytest.mark.slow
 def test_examples(name):
     # The rest of that page is run by `test_processes.py`.
     manual.run(manual.page(name).partition("## Several processes")[0])

@@ -59,6 +59,7 @@ def test_make_installs_the_plugin_for_the_driver(says, extras, tmp_path):
         pytest.param("benchmarks/report.py --quick --output {}", marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.slow
 def test_a_gpu_that_jax_cannot_use_is_explained(command, tmp_path):
     (tmp_path / "jax_plugins").mkdir()
     (tmp_path / "jax_plugins" / "broken.py").write_text(

@@ -128,6 +128,7 @@ def test_ctrl_c_reaches_a_caller_that_waits_for_its_lanes():
         import os, signal, threading, jax, jax.numpy as jnp, numpy as np, devplace
         devplace.testing.simulate_accelerator(like="cuda")
         heavy = lambda x: jax.lax.while_loop(lambda c: c[0] < 3, lambda c: c + 1, x)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         heard, calls = threading.Event(), []
 
         def interrupt(x):

@@ -1,5 +1,7 @@
 """`plan.peak_bytes`, `assert_memory`, and running out of memory."""
 
+import gc
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,6 +9,7 @@ from jax import lax
 from support import away, normal, refused
 
 import devplace
+from devplace._compat import arrays
 from devplace._run import launch
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader
@@ -28,7 +31,7 @@ class Measuring(Loader):
 
 
 def alive_at_home():
-    own = (x for x in jax.live_arrays() if x.sharding.memory_kind == "device")
+    own = (x for x in jax.live_arrays() if x.sharding == arrays.sharding_on(jax.devices()[0]))
     return sum({x.unsafe_buffer_pointer(): x.nbytes for x in own if not x.is_deleted()}.values())
 
 
@@ -48,6 +51,7 @@ def streamed(ws, x):
 
 @pytest.mark.parametrize("network", [deep, crossing, streamed])
 def test_the_peak_is_within_a_quarter_of_what_a_run_holds(network, home):
+    gc.collect()
     before = alive_at_home()
     ws, x = normal(9, 256, 256) / 16, normal(512, 256)
     ws = list(ws) if network is deep else ws

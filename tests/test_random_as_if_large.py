@@ -1,13 +1,15 @@
 """The random programs again, with lanes, slices and streaming switched on for their tiny arrays."""
 
 import contextlib
+import dataclasses
 import sys
 from unittest import mock
 
 import jax
 import programs
+import pytest
 import test_random_programs as plain
-from hypothesis import given, settings
+from hypothesis import given
 
 from devplace._core import costs
 from devplace._split import overlap, recompute
@@ -32,8 +34,9 @@ def as_if_large():
         yield
 
 
-@settings(max_examples=settings().max_examples // 2)
-@given(programs.cases().filter(lambda case: case.way == "devplace.jit"))
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
+@given(programs.cases().map(lambda case: dataclasses.replace(case, way="devplace.jit")))
 def test_a_random_program_is_unchanged_when_all_of_it_counts_as_large(case):
     with as_if_large():
         plain.test_a_random_program_is_unchanged_but_for_where_it_runs.hypothesis.inner_test(case)

@@ -251,6 +251,7 @@ def slow_on_the_accelerator(x):
     return lax.platform_dependent(x, cpu=lambda x: x + 0, default=slow)
 
 
+@pytest.mark.slow
 def test_autoplace_moves_what_pays_and_leaves_what_does_not(cpu, home):
     def f(x, n):
         def step(c, _):

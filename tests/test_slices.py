@@ -159,6 +159,7 @@ def test_float64_is_sliced_too(xla):
     assert lapack_batches(xla) == {"16"}
 
 
+@pytest.mark.slow
 def test_many_batches_at_once_never_deadlock():
     """Before JAX 0.11.1, each of these calls holds a thread of XLA's pool while it waits."""
     assert (

@@ -22,6 +22,7 @@ def seen(like):
     "like, platform, exported",
     [("", "cpu", "cpu"), ("cuda", "gpu", "sim"), ("metal", "METAL", "sim")],
 )
+@pytest.mark.slow
 def test_what_it_says_it_is(like, platform, exported):
     assert seen(like)["names"] == [platform, platform, "cpu", exported]
 

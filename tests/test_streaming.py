@@ -29,8 +29,8 @@ def scanned(ws, x, fetch):
     return lax.scan(lambda h, w: (jnp.tanh(h @ fetch(w)), None), x, ws)[0].sum()
 
 
-def cast(ws, x, fetch):
-    layer = lambda h, w: jnp.tanh(h @ fetch(w).astype("bfloat16").T.astype("float32"))  # noqa: E731
+def scaled(ws, x, fetch):
+    layer = lambda h, w: jnp.tanh(h @ (fetch(w) * 0.5).T)  # noqa: E731
     return lax.scan(lambda h, w: (layer(h, w), None), x, ws, reverse=True)[0].sum()
 
 
@@ -56,7 +56,7 @@ def unrolled(ws, x, fetch):
 
 @pytest.mark.parametrize("keep", [park, np.asarray], ids=["cpu", "numpy"])
 @pytest.mark.parametrize(
-    "network", [scanned, cast, checkpointed, indexed, indexed_in_a_block, unrolled]
+    "network", [scanned, scaled, checkpointed, indexed, indexed_in_a_block, unrolled]
 )
 def test_a_stack_and_its_gradient_stay_where_it_lives(network, keep, xla, home, cpu):
     ws, x = normal(11, 256, 256) / 16, normal(3, 256)
@@ -200,6 +200,15 @@ def test_cuts_hold_little_more_than_one_program(activation, home):
     whole = jax.jit(gradient(jnp.log1p)).lower(ws, x).compile().memory_analysis()
     plain = whole.temp_size_in_bytes + whole.argument_size_in_bytes + whole.output_size_in_bytes
     assert devplace.jit(gradient(away)).plan(ws, x).peak_bytes[home] <= 1.2 * plain
+
+
+def test_one_result_of_a_call_is_kept_and_another_computed_again():
+    def f(x, log1p):
+        a, b = jax.jit(lambda x: (jnp.tanh(x), jnp.exp(x)))(x)
+        c = log1p(a.sum() ** 2)
+        return b, b * c + a * c
+
+    assert_same(devplace.jit(lambda x: f(x, away))(normal(8192)), f(normal(8192), jnp.log1p))
 
 
 def fill(buffer, rows=8):

@@ -42,6 +42,7 @@ def test_a_table_never_enters_an_executable(kind, caller, nesting, jit, xla):
 
 @pytest.mark.parametrize("prepare", [jnp.asarray, jnp.cumsum])
 @pytest.mark.parametrize("inner", [lambda f: f, devplace.jit], ids=["on", "devplace.jit"])
+@pytest.mark.slow
 def test_a_differentiated_scan_does_not_pull_a_table_out_of_its_region(prepare, inner, xla):
     table = new_table() / ROWS**2
 

@@ -91,7 +91,11 @@ def crossings():
     """The seconds slept by each action's third run, on a link that carries one array a second."""
     x, on_cpu = jnp.asarray(HOST), jax.device_put(HOST, cpu())
     standin.set_link_speed(HOST.nbytes)
-    with mock.patch("time.sleep") as sleep:
+    clock = [0.0]
+    with (
+        mock.patch("time.sleep", side_effect=clock.append) as sleep,
+        mock.patch("time.perf_counter", lambda: sum(clock)),
+    ):
         f = jax.jit(lambda x: x * 2)
         compiled = f.lower(x).compile()
         calls_back = jax.jit(lambda x: jax.pure_callback(lambda y: y, x, x))

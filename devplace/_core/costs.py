@@ -2,6 +2,7 @@
 
 import math
 
+from devplace._compat import lowering
 from devplace._compat.types import Eqn
 from devplace._core import avals
 
@@ -71,14 +72,15 @@ def batch_axis(eqn: Eqn) -> int | None:
 def slices_of(eqn: Eqn, cost: float) -> int:
     """Into how many slices a CPU should cut an equation, in order to use all of its cores."""
     name = eqn.primitive.name
-    if cost < 2 * HEAVY or not (name in DECOMPOSITIONS or name == "dot_general"):
+    is_product = name == "dot_general" and not lowering.THREADS_PRODUCTS
+    if not (cost >= 2 * HEAVY if is_product else name in DECOMPOSITIONS and cost >= 4 * HEAVY):
         return 1
     shape = eqn.invars[0].aval.shape
     axis = batch_axis(eqn) if all(isinstance(n, int) for n in shape) else None
     if axis is None:
         return 1
     rows, side = eqn.outvars[0].aval.shape[axis], min(shape[-2:])
-    if name == "dot_general":
+    if is_product:
         pays = cost / rows <= 2 * 32**3  # XLA shares out larger products by itself.
     else:
         # BLAS has threads of its own for a few large matrices. For the tiniest, threads only queue

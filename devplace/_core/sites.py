@@ -1,6 +1,6 @@
 """Sites: the places where work runs and arrays wait.
 
-The passes ask a site questions and never test its class. Only two tables tell the classes apart:
+The passes ask a site questions and never test its class. Two tables dispatch on the classes:
 `_run/executables.py` says how each compiles a segment, and `_run/routes.py` how arrays move.
 """
 

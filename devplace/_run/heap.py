@@ -67,7 +67,7 @@ def _restore(libc: ctypes.CDLL) -> None:
 def _glibc() -> ctypes.CDLL | None:
     if platform.libc_ver()[0] == "glibc":
         return ctypes.CDLL(None)
-    warnings.warn("preserve_memory needs glibc, so here it has no effect.", stacklevel=5)
+    warnings.warn("preserve_memory needs glibc, so here it has no effect.", stacklevel=6)
     return None
 
 

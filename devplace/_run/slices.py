@@ -38,7 +38,7 @@ def divide(step: Run) -> Plan:
     arguments = [Location(segment.site.keeping(aval)) for aval in types]
     with traces.top_level():
         return split(
-            program, batches.InSlices(home), arguments, step.donated, source=segment.source
+            program, batches.SlicingPolicy(home), arguments, step.donated, source=segment.source
         )
 
 

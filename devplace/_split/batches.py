@@ -9,7 +9,7 @@ segments of their own, in a plan within the plan, which `_run/slices.py` runs on
 import dataclasses
 from collections import defaultdict, deque
 
-from devplace._core import avals, costs
+from devplace._core import avals, costs, survey
 from devplace._core.codec import codec_for
 from devplace._core.sites import HOST
 from devplace._core.survey import Contents
@@ -18,9 +18,11 @@ from devplace._split.graph import Batch, Control, Graph, Node, Op, Role, Value, 
 from devplace._split.policy import Policy
 from devplace._split.steps import Segment
 
+_TINY_BYTES = 64
+
 
 @dataclasses.dataclass(frozen=True)
-class InSlices(Policy):
+class SlicingPolicy(Policy):
     """The policy for the plan of one CPU segment, whose site is the home."""
 
     def opens(self, name: str, contents: Contents) -> bool:
@@ -43,9 +45,12 @@ class InSlices(Policy):
             elif isinstance(node, Op):
                 # A slice can rebuild its own rows of a value, or the whole of a constant.
                 is_constant = all(v.literal is not None or v in constant for v in node.inputs)
+                is_small = all(v.nbytes <= _TINY_BYTES for v in node.outputs) and not node.effects
                 is_whole = is_constant and sliced.isdisjoint([*node.inputs, *node.outputs])
-                is_rebuilt = node.role is Role.REBUILT and handed_in.isdisjoint(node.outputs)
-                role = Role.REBUILT if is_rebuilt and (is_whole or node in chosen) else Role.WORK
+                is_whole &= node.role is Role.REBUILT or (is_small and not survey.bodies(node.eqn))
+                is_rows = node in chosen and node.name == "broadcast_in_dim"
+                is_rebuilt = (is_whole or is_rows) and handed_in.isdisjoint(node.outputs)
+                role = Role.REBUILT if is_rebuilt else Role.WORK
                 constant.update(node.outputs if is_rebuilt and is_whole else ())
                 node = node.replace(role=role, site=site, batch=chosen.get(node))
             nodes.append(node)

@@ -1,8 +1,9 @@
 """Which slots own their buffer, so that nothing else can see it change.
 
-A segment's outputs are owned. Loops and branches hand a buffer from slot to slot, and it stays
-owned only if the giver has no more use for it. Where a buffer must be owned and is not, it is
-copied: a result that might alias, and a large carry that a loop would otherwise copy on each trip.
+A segment's outputs are owned, unless a move, a `nojit` call or a view reads them, any of which may
+share their memory. Loops and branches hand a buffer from slot to slot, and it stays owned only if
+the giver has no more use for it. Where a buffer must be owned and is not, it is copied: a result
+that might alias, and a large carry that a loop would otherwise copy on each trip.
 """
 
 import dataclasses

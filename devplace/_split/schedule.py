@@ -89,7 +89,7 @@ class _Scheduler:
         self.scope = scope = _Scope(outer, repeats)
         params = self._define(graph.params, param_sites)
         self.add(graph.nodes, graph.results)
-        results = self._fetch(graph.results, result_sites, source)
+        results = self._slots_at(graph.results, result_sites, source)
         self.scope = outer
         return Body(params=params, steps=tuple(scope.steps), results=results)
 
@@ -108,14 +108,16 @@ class _Scheduler:
                 self.scope.steps.append(step)
 
     def _run(self, segment: Segment) -> Step:
-        inputs = self._fetch(segment.inputs, [segment.site] * len(segment.inputs), segment.source)
+        inputs = self._slots_at(
+            segment.inputs, [segment.site] * len(segment.inputs), segment.source
+        )
         outputs = self._define(segment.outputs, [segment.site] * len(segment.outputs))
         return Run(segment=segment, inputs=inputs, outputs=outputs)
 
     def _driven(self, node: Node) -> Step:
         source = node.source
         if isinstance(node, Loop):
-            inputs = self._fetch(node.inputs, node.sites, source)
+            inputs = self._slots_at(node.inputs, node.sites, source)
             params = [*node.sites, HOST][: len(node.body.params)]
             body = self.body(node.body, params, node.sites, source, repeats=True)
             outputs = self._define(node.outputs, node.sites)
@@ -135,7 +137,7 @@ class _Scheduler:
             outputs = self._define(node.outputs, node.sites)
             return Switch(inputs=(index,), outputs=outputs, arms=arms, source=source)
         node = cast(Python, node)
-        inputs = self._fetch(node.inputs, node.input_sites, source)
+        inputs = self._slots_at(node.inputs, node.input_sites, source)
         outputs = self._define(node.outputs, [node.site] * len(node.outputs))
         return Call(inputs=inputs, outputs=outputs, node=node)
 
@@ -169,11 +171,11 @@ class _Scheduler:
             self.tables.append(self._origins[value][1])
         return self._origins[value]
 
-    def _fetch(self, values: Sequence[Value], sites: Sequence[Site], source: Source) -> Slots:
+    def _slots_at(self, values: Sequence[Value], sites: Sequence[Site], source: Source) -> Slots:
         pairs = zip(values, sites, strict=True)
-        return tuple(self._fetch_one(Slot(v, site.keeping(v.aval)), source) for v, site in pairs)
+        return tuple(self._slot_of(Slot(v, site.keeping(v.aval)), source) for v, site in pairs)
 
-    def _fetch_one(self, wanted: Slot, source: Source) -> int:
+    def _slot_of(self, wanted: Slot, source: Source) -> int:
         """The slot of a value at a site. A move is made outside every loop that it can be."""
         birthplace, origin = self._origin(wanted.value)
         scope = target = self.scope

@@ -37,10 +37,11 @@ def _segment(group: list[Node], makers: Mapping[Value, Node], wanted: set[Value]
             recipes[node] = recipe(node.reads, makers)
             live.update(recipes[node][1])
     members: dict[Node, None] = {}
-    reads: dict[Value, None] = {}
-    for node, (copied, roots) in reversed(recipes.items()):
+    for node, (copied, _) in reversed(recipes.items()):
         members.update(dict.fromkeys([*copied, node]))
-        reads.update(dict.fromkeys(roots))
-    made = {v for node in members for v in node.outputs}
-    inputs = tuple(v for v in reads if v not in made)
-    return Segment(site=group[0].site, nodes=tuple(members), inputs=inputs, outputs=outputs)
+    made: set[Value] = set()
+    inputs: dict[Value, None] = {}
+    for node in members:
+        inputs.update({v: None for v in node.reads if v.literal is None and v not in made})
+        made.update(node.outputs)
+    return Segment(site=group[0].site, nodes=tuple(members), inputs=(*inputs,), outputs=outputs)

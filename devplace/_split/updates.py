@@ -29,7 +29,7 @@ def start_updates_early(nodes: Sequence[Node], rebuilt: Mapping[Value, Node]) ->
     makers = {v: node for node in nodes for v in node.outputs}
     for value, at in departures.items():
         if makers[value].site != wanted[value]:
-            # Nothing reads this node's output: the updates find its copy when they fetch theirs.
+            # Nothing reads this node's output: the updates use its copy as their own.
             send = Send(inputs=(value,), outputs=(Value(value.aval),), source=makers[value].source)
             position[send.replace(site=wanted[value])] = at + 0.25
 

@@ -32,12 +32,17 @@ class _Direction:
 
     def __init__(self) -> None:
         self.bytes_per_second: float | None = None
-        self._busy = threading.Lock()
+        self._busy, self._owed = threading.Lock(), 0.0
 
     def carry(self, arrays: Iterable[Any]) -> None:
         if speed := self.bytes_per_second:
             with self._busy:
-                time.sleep(sum(getattr(x, "nbytes", 0) for x in arrays) / speed)
+                # A busy machine wakes a sleeper late, so that much is taken off the next sleep.
+                self._owed += sum(getattr(x, "nbytes", 0) for x in arrays) / speed
+                if self._owed > 0:
+                    start = time.perf_counter()
+                    time.sleep(self._owed)
+                    self._owed -= time.perf_counter() - start
 
 
 _down, _up = _Direction(), _Direction()

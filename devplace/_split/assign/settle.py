@@ -101,7 +101,7 @@ class _Settler:
                 break
         used = _sites_used(body)
         if len(used) <= 1 and HOST not in used and self._fetches(body) < 2:
-            return self._whole(node, [body], used.pop() if used else node.site)
+            return self._in_one_segment(node, [body], used.pop() if used else node.site)
         if self._policy.holds_values:
             return self._driven(node, [body], [*map(self._waits_at, body.results)])
         body = body.having(map(self._stack_at_home, body.nodes))
@@ -119,7 +119,7 @@ class _Settler:
         waits = [self._meeting_place(node, arms, i) for i in range(len(node.outputs))]
         is_one_site = set().union(*map(_sites_used, arms), waits) <= {node.site}
         if is_one_site and not any(map(self._fetches, arms)):
-            return self._whole(node, arms, node.site)
+            return self._in_one_segment(node, arms, node.site)
         return self._driven(node, arms, waits)
 
     def _meeting_place(self, node: Branch, arms: list[Graph], i: int) -> Site:
@@ -142,7 +142,7 @@ class _Settler:
             if self._found[value].site.is_cpu
         )
 
-    def _whole(self, node: Control, bodies: list[Graph], site: Site) -> Node:
+    def _in_one_segment(self, node: Control, bodies: list[Graph], site: Site) -> Node:
         self.record(node.outputs, site)
         reason = node.reason if site == node.site else Reason.BODY
         return node.replace(graphs=tuple(bodies), site=site, reason=reason)

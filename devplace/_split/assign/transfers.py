@@ -1,7 +1,7 @@
 """Which transfers need a move of their own.
 
-Each segment fetches what it reads. So a small transfer to where its value is read anyway can be
-left to that, which lets it join a bundle or move out of a loop. Any other stays a node, and is
+Whatever a segment reads is moved to it anyway. So a small transfer to where its value is read can
+be left to that, which lets it join a bundle or move out of a loop. Any other stays a node, and is
 carried out where it stands.
 """
 
