@@ -49,6 +49,7 @@ class Race:
     tolerance: float = 1e-3
     differ: bool = False
     rounds: int = 9
+    rest: float = 0.0
 
 
 def assert_close(got: Any, want: Any, tolerance: float) -> None:
@@ -66,7 +67,9 @@ def run(rows: list[tuple[str, str, float | None, Callable[[], Race]]]) -> int:
         race = build()
         if not race.differ:
             assert_close(race.ours(), race.peer(), race.tolerance)
-        times = interleaved({"ours": race.ours, "peer": race.peer}, 2.0, race.rounds)
+        times = interleaved(
+            {"ours": race.ours, "peer": race.peer}, 2.0, race.rounds, rest=race.rest
+        )
         pairs = zip(times["ours"].samples, times["peer"].samples, strict=True)
         ratio = statistics.median(ours / theirs for ours, theirs in pairs)
         late = limit is not None and ratio > limit

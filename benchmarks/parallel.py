@@ -7,13 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from common import Race, assert_close, case, normal, on_cpu, run
 from jax import lax
 
 import devplace
 from devplace._cli import demo
-from devplace._compat import lowering
+from devplace._compat import arrays, lowering
+from devplace._core import cores
 from devplace._report.timing import interleaved
+
+REST = 0.12
+"""Seconds before each turn. The peer's BLAS threads spin that long, on a core that slices need."""
 
 
 def pinv_gradient(jit=devplace.jit, shape=demo.SHAPE):
@@ -23,7 +28,7 @@ def pinv_gradient(jit=devplace.jit, shape=demo.SHAPE):
         jax.jit(demo.gradient(jnp.linalg.pinv)),
     )
     x_on_cpu = devplace.transfer(x, "cpu")
-    return Race(lambda: ours(x), lambda: peer(x_on_cpu), rounds=15)
+    return Race(lambda: ours(x), lambda: peer(x_on_cpu), rounds=31, rest=REST)
 
 
 def batch(name, *shape):
@@ -34,7 +39,23 @@ def batch(name, *shape):
     # The signs and the order of a decomposition's parts depend on rounding.
     got, want = (jax.tree.map(lambda y: np.sort(np.abs(y), -1), f(x)) for f in (ours, peer))
     assert_close(got, want, 2e-2)
-    return Race(lambda: ours(x), lambda: peer(x), differ=True, rounds=15)
+    return Race(lambda: ours(x), lambda: peer(x), differ=True, rounds=15, rest=REST)
+
+
+def slices_by_hand(fun, *shape):
+    """What this machine allows: eight slices on bare threads, all on the CPU, with no devplace."""
+    x, whole = devplace.transfer(normal(*shape), "cpu"), jax.jit(fun)
+    pieces = np.split(np.asarray(x), 8)
+    with jax.default_device(arrays.private_cpu(one_thread=True)):
+        one = jax.jit(fun).lower(pieces[0]).compile()
+    pool, blas = ThreadPoolExecutor(cores.threads()), threadpoolctl.ThreadpoolController()
+
+    def sliced():
+        with blas.limit(limits=1):
+            results = pool.map(lambda piece: jax.device_get(one(piece)), pieces)
+            return jax.tree.map(lambda *ys: np.concatenate(ys), *results)
+
+    return Race(sliced, lambda: whole(x), differ=True, rounds=15, rest=REST)
 
 
 def chain(steps, x):
@@ -118,6 +139,13 @@ SLICED, DEMO = (1.05, 1.05) if lowering.THREADS_BATCHES else (0.7, 0.65)
 ROWS = [
     ("grad of pinv, 4096x7x64", CPU, DEMO, pinv_gradient),
     ("the same under jax.jit", CPU, None, case(pinv_gradient, jax.jit)),
+    (
+        "by hand: grad of pinv",
+        CPU,
+        None,
+        case(slices_by_hand, demo.gradient(jnp.linalg.pinv), *demo.SHAPE),
+    ),
+    ("by hand: eigh", CPU, None, case(slices_by_hand, jnp.linalg.eigh, 256, 64, 64)),
     ("eigh, 256x64x64", CPU, SLICED, case(batch, "eigh", 256, 64, 64)),
     ("svd, 256x64x64", CPU, SLICED, case(batch, "svd", 256, 64, 64)),
     ("eig, 256x64x64", CPU, SLICED, case(batch, "eigvals", 256, 64, 64)),

@@ -91,10 +91,12 @@ def interleaved(
     budget: float = 0.3,
     fewest: int = 3,
     is_settled: Callable[[dict[K, Timing]], bool] = lambda _: False,
+    rest: float = 0.0,
 ) -> dict[K, Timing]:
     """Time functions in turns, for at least `fewest` rounds.
 
     This goes on for about `budget` seconds in all, or until the timings so far are settled.
+    A `rest` before each turn lets BLAS's threads, which spin after their work, go to sleep.
     """
     first = {name: seconds(fun) for name, fun in funs.items()}
     # A call is timed in batches if it is too short for the clock and the caches.
@@ -113,6 +115,8 @@ def interleaved(
     while names and (rounds < max(fewest, 2) or time.perf_counter() < deadline):
         turn = rounds % len(names)
         for name in names[turn:] + names[:turn]:
+            if rest:
+                time.sleep(rest)
             samples[name].append(seconds(funs[name], calls[name]))
         rounds += 1
         if rounds >= max(next_look, fewest):
