@@ -85,7 +85,9 @@ def slices_of(eqn: Eqn, cost: float) -> int:
     else:
         # BLAS has threads of its own for a few large matrices. For the tiniest, threads only queue
         # for the lock in its allocator.
-        pays = rows >= side / 32 and (side >= 8 or name in _ITERATIVE)
+        pays = rows >= side / 32 and (
+            name in _ITERATIVE or side >= (32 if name == "cholesky" else 8)
+        )
     return slice_count(cost, rows) if pays else 1
 
 

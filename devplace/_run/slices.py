@@ -132,11 +132,18 @@ class OneAtATime(OnDevice):
 
     def _guarded(self, launch: Launch) -> Launch:
         def call(*args: Array) -> Sequence[Array]:
-            jax.block_until_ready(args)  # Whatever makes them may need the lock too.
+            _wait_for(args)  # Whatever makes them may need the lock too.
             with self._lock:
-                return jax.block_until_ready(launch(*args))
+                return _wait_for(launch(*args))
 
         return call
+
+
+def _wait_for(values: Sequence[Array]) -> Sequence[Array]:
+    for x in values:
+        if isinstance(x, jax.Array):
+            x.block_until_ready()
+    return values
 
 
 def kind_for(segment: Segment) -> type[Executable] | None:
