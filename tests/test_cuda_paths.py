@@ -82,6 +82,7 @@ class Layer:
 @pytest.mark.parametrize("jit, is_callback", [(jax.jit, True), (devplace.jit, False)])
 def test_what_nojit_captures_is_read_before_its_callback(jit, is_callback, monkeypatch):
     monkeypatch.setattr(bridge, "keep_on_host", mock.Mock(wraps=bridge.keep_on_host))
+    routes._pinning_small_arrays_pays.cache_clear()
     monkeypatch.setitem(WEIGHTS, "w", jnp.full(4, 2.0))
     layer, scale = Layer(), jnp.asarray(X)
     assert_same(jit(devplace.nojit(lambda x: layer(x) * scale))(X), (2 * X + 1) * X)

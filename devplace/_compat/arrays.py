@@ -147,7 +147,10 @@ def ref_value(ref: Any) -> Array:
 
 
 def set_ref_value(ref: Any, value: Array) -> None:
-    ref._refs._buf._replace_with(value)
+    held = ref_value(ref)
+    if value.sharding != held.sharding:  # JAX refuses even an equivalent one, as of a mesh of one.
+        value = jax.device_put(value, held.sharding)
+    held._replace_with(value)
 
 
 _guard_state = _guards.thread_local_state

@@ -69,7 +69,9 @@ def _fetch(x: Array, *, to: Site) -> Array:
 
 def _download(x: Array, to: Site) -> Array:
     # A copy may be a view of its source, so the source is another object than the user's.
-    return _move(arrays.alias(x, False) if type(x) is arrays.Concrete else x, Location(to))
+    # But only the user's knows its host copy, which is all that a callback may read of a GPU array.
+    is_aliased = type(x) is arrays.Concrete and not arrays.has_host_copy(x)
+    return _move(arrays.alias(x, False) if is_aliased else x, Location(to))
 
 
 return_p = _eager_move("return_home", _return)

@@ -93,14 +93,16 @@ def _download(r: Request) -> Route:
     """Reading an accelerator's own memory makes two more copies on the host. Pinned memory none."""
     device = r.start.device
     can_pin = any(memory.kind == PINNED for memory in device.addressable_memories())
-    if device.platform == "cpu" or r.start.memory:
-        return Route(np.asarray)
-    if avals.nbytes(r.aval) < LARGE_BYTES and not (can_pin and _pinning_small_arrays_pays(device)):
+    is_small = avals.nbytes(r.aval) < LARGE_BYTES
+    if device.platform == "cpu" or r.start.memory or (is_small and not can_pin):
         return Route(np.asarray)
     pin = arrays.copier(avals.unsharded(r.aval), device, PINNED) if can_pin else None
 
     def start(x: Array) -> Array:
         if type(x) is not arrays.Concrete or arrays.has_host_copy(x):
+            return x
+        # Asked only now: the trial uses the device, which a callback reading a host copy may not.
+        if is_small and not _pinning_small_arrays_pays(device):
             return x
         if pin:
             return pin(x)
