@@ -109,3 +109,14 @@ def test_one_block_runs_a_script_on_a_backend_like_metal():
     """)
     assert [line.split()[:4] for line in out.splitlines()] == [["cpu"] * 4] * 5
     assert out.splitlines()[3].split()[4] == "home"
+
+
+def test_a_complex_value_passes_between_callbacks_as_words():
+    def f(x):
+        return jnp.abs(jnp.fft.rfft(x) ** 2).sum()
+
+    x = jnp.linspace(0.1, 1, 16)
+    gradient = jax.jit(jax.grad(devplace.on("cpu", only="complex64")(f)))
+    assert_same(gradient(x), jax.grad(f)(x))
+    text = gradient.lower(x).as_text()
+    assert "callback" in text and "complex<" not in text

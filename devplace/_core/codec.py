@@ -159,6 +159,22 @@ class _Wide(Codec):
         return np.ravel(np.asarray(x)).view(np.uint32).reshape(self.wire_type.shape)
 
 
+class Sealed(_Wide):
+    """A complex or 64-bit array that stays as words between two callbacks, so that the program
+    around them, which never reads it, need not support its dtype.
+    """
+
+    def to_wire(self, x: Array) -> Array:
+        return x
+
+    def from_wire(self, x: Array) -> Array:
+        return x
+
+    @staticmethod
+    def suits(aval: Aval) -> bool:
+        return avals.is_wide(aval) or (avals.is_array(aval) and aval.dtype == np.complex64)
+
+
 def codec_for(aval: Aval) -> Codec:
     if not avals.is_array(aval):
         return _Token(aval)

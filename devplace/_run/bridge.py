@@ -17,7 +17,7 @@ from jax import lax
 from devplace._compat import arrays, lowering, traces
 from devplace._compat.types import Array, HostArray, LoweringContext
 from devplace._core import avals, sites, survey
-from devplace._core.codec import codec_for
+from devplace._core.codec import Codec, Sealed, codec_for
 from devplace._core.errors import Source, error
 from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Foreign, Location, Site
@@ -102,12 +102,29 @@ class _Bridge:
         if any(d.site.processor != base.site for d in plan.destinations):
             raise transfer_error(source)
         for step in walk([*plan.setup.steps, *plan.main.steps]):
-            if isinstance(step, Call) or (isinstance(step, Run) and step.site != home):
+            if isinstance(step, Run | Call) and self._calls_back(step):
                 self._check(step, obstacle)
+        self._propagates = isinstance(home, Foreign) and home.propagates
+        self._relayed = set() if self._propagates else self._between_callbacks()
         self._loader = Loader(plan, Options())
         self._callbacks: dict[Step, Callback] = {}
         self._constants = self._loader.constants()
         self._stager = Stager(self._compute, self._embedded)
+
+    def _calls_back(self, step: Step) -> bool:
+        return isinstance(step, Call) or (isinstance(step, Run) and step.site != self._home)
+
+    def _between_callbacks(self) -> set[int]:
+        """The slots that a callback fills and that nothing but callbacks reads."""
+        steps = [*walk(self.plan.main.steps)]
+        bodies = [self.plan.main, *(body for step in steps for body in step.bodies)]
+        made = {slot for step in steps if self._calls_back(step) for slot in step.outputs}
+        read = {slot for step in steps if not self._calls_back(step) for slot in step.inputs}
+        return made - read - {slot for body in bodies for slot in body.results}
+
+    def _codec(self, slot: int) -> Codec:
+        aval = self.plan.slots[slot].value.aval
+        return Sealed(aval) if slot in self._relayed and Sealed.suits(aval) else codec_for(aval)
 
     def _check(self, step: Run | Call, obstacle: str | None) -> None:
         site, source = step.site, (step.node if isinstance(step, Call) else step.segment).source
@@ -149,7 +166,7 @@ class _Bridge:
             if any(node.after for node in step.segment.nodes):
                 given = lax.optimization_barrier(given)
             return emit.emit(step.segment, given, keep_mesh=True)
-        if not (isinstance(self._home, Foreign) and self._home.propagates):
+        if not self._propagates:
             return self._call_back(step, args)
         results = self._call_back(step, jax.tree.map(propagate.replicated, args))
         if isinstance(step, Call):  # `nojit` ties its results to its arguments itself.
@@ -159,16 +176,15 @@ class _Bridge:
         return propagate.tie_shardings(step.segment, args, results)
 
     def _call_back(self, step: Run | Call, args: Sequence[Array | None]) -> list[Array]:
-        slots = self.plan.slots
         env = {slot: x for slot, x in zip(step.inputs, args, strict=True) if x is not None}
         passed = list(env)
-        codecs = [codec_for(slots[slot].value.aval) for slot in step.outputs]
+        codecs = [self._codec(slot) for slot in step.outputs]
         effects = step.segment.effects if isinstance(step, Run) else frozenset()
         if step not in self._callbacks:
             self._callbacks[step] = self._callback(step, passed, bool(effects))
         results = lowering.call_host(
             self._callbacks[step],
-            [codec_for(slots[slot].value.aval).to_wire(env[slot]) for slot in passed],
+            [self._codec(slot).to_wire(env[slot]) for slot in passed],
             [codec.wire_type for codec in codecs],
             effects,
         )
@@ -177,11 +193,11 @@ class _Bridge:
         return [codec.from_wire(x) for x, codec in zip(results, codecs, strict=True)]
 
     def _callback(self, step: Run | Call, passed: list[int], has_effects: bool) -> Callback:
-        slots, is_python = self.plan.slots, isinstance(step, Call)
+        is_python = isinstance(step, Call)
         for x in step.node.function.captured() if isinstance(step, Call) else ():
             keep_on_host(x)
         inputs = [(slot, self._receiver(slot, is_python)) for slot in passed]
-        outputs = [(slot, codec_for(slots[slot].value.aval).write_wire) for slot in step.outputs]
+        outputs = [(slot, self._codec(slot).write_wire) for slot in step.outputs]
         action, constants = self._loader.action(step), self._constants
 
         def compute(args: Sequence[HostArray]) -> list[HostArray]:
@@ -204,7 +220,7 @@ class _Bridge:
     def _receiver(self, slot: int, for_python: bool) -> routes.Hop:
         """From what a callback is given to what its segment or uncompiled code takes."""
         aval, site = self.plan.slots[slot].value.aval, self.plan.slots[slot].site
-        read = codec_for(aval).read_wire
+        read = self._codec(slot).read_wire
         if for_python:
             upload = routes.route(aval, HOST, site)
             return lambda x: upload(read(x.copy()))  # XLA reuses the buffer, which Python may keep.
