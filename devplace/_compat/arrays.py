@@ -147,7 +147,7 @@ def ref_value(ref: Any) -> Array:
 
 
 def set_ref_value(ref: Any, value: Array) -> None:
-    held = ref_value(ref)
+    held = ref._refs._buf
     if value.sharding != held.sharding:  # JAX refuses even an equivalent one, as of a mesh of one.
         value = jax.device_put(value, held.sharding)
     held._replace_with(value)

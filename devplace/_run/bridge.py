@@ -6,7 +6,6 @@ which calls an executable that was compiled beforehand.
 
 import contextlib
 import dataclasses
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,12 +32,10 @@ from devplace._split.steps import Call, Run, Step, walk
 
 Callback = Callable[..., list[HostArray]]
 
-_thread = threading.local()
-
 
 def reachable(site: Site) -> Site:
     """A site that this thread can use in place of another. JAX can deadlock in a callback."""
-    return _private(site) if getattr(_thread, "in_callback", False) else site
+    return _private(site) if routes.thread.in_callback else site
 
 
 def _private(site: Site) -> Site:
@@ -238,12 +235,12 @@ def keep_on_host(x: Array) -> None:
 
 @contextlib.contextmanager
 def _as_callback() -> Iterator[None]:
-    before, _thread.in_callback = getattr(_thread, "in_callback", False), True
+    before, routes.thread.in_callback = routes.thread.in_callback, True
     try:
         with traces.top_level(), arrays.separate_effects():
             yield
     finally:
-        _thread.in_callback = before
+        routes.thread.in_callback = before
 
 
 def transfer_error(source: Source | None = None) -> Exception:

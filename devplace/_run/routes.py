@@ -6,6 +6,7 @@ place. Within one client the copy is direct and asynchronous.
 """
 
 import functools
+import threading
 import timeit
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -22,6 +23,14 @@ from devplace._run import meshes, remote
 from devplace._split.policy import LARGE_BYTES
 
 Hop = Callable[[Any], Any]
+
+
+class _Thread(threading.local):
+    in_callback = False
+    """Whether an accelerator waits for this thread, which must then give it no work."""
+
+
+thread = _Thread()
 
 
 class Route(NamedTuple):
@@ -101,8 +110,7 @@ def _download(r: Request) -> Route:
     def start(x: Array) -> Array:
         if type(x) is not arrays.Concrete or arrays.has_host_copy(x):
             return x
-        # Asked only now: the trial uses the device, which a callback reading a host copy may not.
-        if is_small and not _pinning_small_arrays_pays(device):
+        if is_small and (thread.in_callback or not _pinning_small_arrays_pays(device)):
             return x
         if pin:
             return pin(x)
