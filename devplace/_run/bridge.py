@@ -158,7 +158,7 @@ class _Bridge:
         return codec.from_data(arrays.constant(data, codec.data_type))
 
     def _compute(self, step: Run | Call, args: Sequence[Array | None]) -> Sequence[Array]:
-        if isinstance(step, Run) and step.site == self._home:
+        if isinstance(step, Run) and not self._calls_back(step):
             given = self._stager.filled(step, args)
             if any(node.after for node in step.segment.nodes):
                 given = lax.optimization_barrier(given)
