@@ -42,6 +42,12 @@ def batch(name, *shape):
     return Race(lambda: ours(x), lambda: peer(x), differ=True, rounds=15, rest=REST)
 
 
+def product(rows, m, k, n):
+    a, b = (devplace.transfer(normal(rows, *shape), "cpu") for shape in ((m, k), (k, n)))
+    ours, peer = devplace.jit(on_cpu(jnp.matmul)), jax.jit(jnp.matmul)
+    return Race(lambda: ours(a, b), lambda: peer(a, b), rounds=15)
+
+
 def slices_by_hand(fun, *shape):
     """What this machine allows: eight slices on bare threads, all on the CPU, with no devplace."""
     x, whole = devplace.transfer(normal(*shape), "cpu"), jax.jit(fun)
@@ -159,6 +165,13 @@ ROWS = [
     ("eigh, 220x16x16", CPU, 1.05, case(batch, "eigh", 220, 16, 16)),
     ("eigh, 440x16x16", CPU, 1.05, case(batch, "eigh", 440, 16, 16)),
     ("eigh, 64x16x16", CPU, 1.05, case(batch, "eigh", 64, 16, 16)),
+    ("matmul, 400000x3x3x3", CPU, 1.05, case(product, 400_000, 3, 3, 3)),
+    ("matmul, 160000x4x4x4", CPU, 1.05, case(product, 160_000, 4, 4, 4)),
+    ("matmul, 20000x8x8x8", CPU, 1.05, case(product, 20_000, 8, 8, 8)),
+    ("matmul, 4096x7x7x64", CPU, 1.05, case(product, 4096, 7, 7, 64)),
+    ("matmul, 4096x64x7x7", CPU, 1.05, case(product, 4096, 64, 7, 7)),
+    ("matmul, 2048x32x8x32", CPU, 1.05, case(product, 2048, 32, 8, 32)),
+    ("matmul, 2048x64x4x64", CPU, 1.05, case(product, 2048, 64, 4, 64)),
     ("2 branches", SERIAL, 0.62, case(branches, chain, (1,))),
     ("2 branches, LAPACK", SERIAL, 0.65, case(branches, lapack, (40, 40))),
     ("2 branches, grad", SERIAL, 0.65, case(branches, chain, (1,), jax.grad)),

@@ -19,9 +19,6 @@ _CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi"}
 FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
 """Whether XLA's CPU compiler drops `optimization_barrier` before it fuses."""
 
-THREADS_PRODUCTS = jax.__version_info__ >= (0, 12)
-"""Whether XLA shares a batch of small products out to its threads, faster than slices would."""
-
 THREADS_BATCHES = jax.__version_info__ < (0, 11, 1)
 """Whether JAX itself shares a batch of LAPACK calls out to XLA's threads."""
 

@@ -2,7 +2,6 @@
 
 import math
 
-from devplace._compat import lowering
 from devplace._compat.types import Eqn
 from devplace._core import avals
 
@@ -62,32 +61,27 @@ def of_loop(body: float, trips: object) -> float:
 
 
 def batch_axis(eqn: Eqn) -> int | None:
-    """The longest batch axis in the results of a decomposition or a product, if there is one."""
+    """The longest batch axis in the results of a decomposition, if there is one."""
     shape = eqn.outvars[0].aval.shape
-    is_product = eqn.primitive.name == "dot_general"
-    rank = len(eqn.params["dimension_numbers"][1][0]) if is_product else eqn.invars[0].aval.ndim - 2
-    return max(range(rank), key=shape.__getitem__, default=None)
+    return max(range(eqn.invars[0].aval.ndim - 2), key=shape.__getitem__, default=None)
 
 
 def slices_of(eqn: Eqn, cost: float) -> int:
-    """Into how many slices a CPU should cut an equation, in order to use all of its cores."""
+    """Into how many slices a CPU should cut an equation, in order to use all of its cores.
+
+    A batch of products is no reason to, since XLA shares it out to its own threads.
+    """
     name = eqn.primitive.name
-    is_product = name == "dot_general" and not lowering.THREADS_PRODUCTS
-    if not (cost >= 2 * HEAVY if is_product else name in DECOMPOSITIONS and cost >= 4 * HEAVY):
+    if name not in DECOMPOSITIONS or cost < 4 * HEAVY:
         return 1
     shape = eqn.invars[0].aval.shape
     axis = batch_axis(eqn) if all(isinstance(n, int) for n in shape) else None
     if axis is None:
         return 1
     rows, side = eqn.outvars[0].aval.shape[axis], min(shape[-2:])
-    if is_product:
-        pays = cost / rows <= 2 * 32**3  # XLA shares out larger products by itself.
-    else:
-        # BLAS has threads of its own for a few large matrices. For the tiniest, threads only queue
-        # for the lock in its allocator.
-        pays = rows >= side / 32 and (
-            name in _ITERATIVE or side >= (32 if name == "cholesky" else 8)
-        )
+    # BLAS has threads of its own for a few large matrices. For the tiniest, threads only queue for
+    # the lock in its allocator.
+    pays = rows >= side / 32 and (name in _ITERATIVE or side >= (32 if name == "cholesky" else 8))
     return slice_count(cost, rows) if pays else 1
 
 

@@ -20,7 +20,7 @@ from devplace._core import avals
 from devplace._core.cache import Shared
 from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Local, Remote, Sharded, Site
-from devplace._run import remote, views
+from devplace._run import products, remote, views
 from devplace._run.emit import emit, explaining_failure
 from devplace._split import describe
 from devplace._split.identity import key_of
@@ -96,7 +96,7 @@ class OnDevice(Executable):
             given = [
                 self._tokens[i].from_wire(x) if i in self._tokens else x for i, x in enumerate(args)
             ]
-            outputs = emit(segment, given, keep_mesh=False)
+            outputs = emit(products.tuned(segment), given, keep_mesh=False)
             # XLA's CPU client runs any program that has a callback on the calling thread.
             flag = jax.core.ShapedArray((), bool)
             extra = lowering.call_host(lambda: [np.False_], [], [flag]) if self._on_caller else []
