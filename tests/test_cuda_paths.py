@@ -68,6 +68,19 @@ def test_an_array_that_the_host_has_is_not_downloaded_again(home, cpu):
     assert route.start(x) is x
 
 
+@pytest.mark.parametrize("way", [routes._as_any_array, routes._directly, routes._staged])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.int4, bool])
+def test_each_way_of_reading_a_small_array_is_right(way, dtype, home):
+    x = jnp.arange(6).reshape(2, 3).astype(dtype)
+    read = way(x.aval, home)
+    got = read(x)
+    assert got.dtype == dtype and (got == np.arange(6).reshape(2, 3).astype(dtype)).all()
+    x = jnp.copy(x)
+    x.delete()
+    with pytest.raises((RuntimeError, ValueError), match="deleted"):
+        read(x)
+
+
 WEIGHTS = {}
 
 
@@ -82,7 +95,7 @@ class Layer:
 @pytest.mark.parametrize("jit, is_callback", [(jax.jit, True), (devplace.jit, False)])
 def test_what_nojit_captures_is_read_before_its_callback(jit, is_callback, monkeypatch):
     monkeypatch.setattr(bridge, "keep_on_host", mock.Mock(wraps=bridge.keep_on_host))
-    routes._pinning_small_arrays_pays.cache_clear()
+    routes._quickest_way.cache_clear()
     monkeypatch.setitem(WEIGHTS, "w", jnp.full(4, 2.0))
     layer, scale = Layer(), jnp.asarray(X)
     assert_same(jit(devplace.nojit(lambda x: layer(x) * scale))(X), (2 * X + 1) * X)

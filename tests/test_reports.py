@@ -20,7 +20,7 @@ from devplace._mark.subjects import trace
 from devplace._report import autoplace, candidates, prices, timeline
 from devplace._report.advice import Row
 from devplace._report.choose import Flow, Operation, choose, cost
-from devplace._run import orchestrator
+from devplace._run import orchestrator, script
 from devplace._run.orchestrator import Loader
 from devplace._split.steps import Run
 
@@ -74,8 +74,8 @@ def test_the_timeline_shows_steps_that_overlap(monkeypatch):
     meeting, run = threading.Barrier(2, timeout=20), Loader._run
 
     def meet_first(self, step):
-        action, is_heavy = run(self, step), "dot_general" in step.segment.primitives
-        return (lambda env: (meeting.wait(), action(env))) if is_heavy else action
+        is_heavy = "dot_general" in step.segment.primitives
+        return [script.do(lambda env: meeting.wait())] * is_heavy + run(self, step)
 
     def f(x, y):
         return devplace.on("cpu")(lambda y: jnp.log1p(y @ y @ y))(y), jnp.tanh(x @ x @ x)

@@ -84,6 +84,26 @@ def test_slices_give_the_whole_answer(name, xla, monkeypatch):
     assert_same(got, jax.jit(PROGRAMS[name])(devplace.transfer(x, "cpu")), 1e-3)
 
 
+@pytest.mark.parametrize("x64", [False, True])
+@pytest.mark.parametrize("formula", ["bij,bjk->bik", "jib,kbj->bik", "abji,abkj->abik"])
+def test_a_heavy_batch_of_short_products_is_written_out(formula, x64, xla, monkeypatch):
+    monkeypatch.setattr(costs, "HEAVY", 1000)
+    sizes, rng = dict(a=2, b=9, i=6, j=4, k=5), np.random.default_rng(0)
+    operands = [rng.normal(size=[sizes[c] for c in x]) for x in re.split(",|->", formula)[:2]]
+    with jax.enable_x64(x64):
+        got = devplace.jit(on_cpu(jnp.einsum), static_argnums=0)(formula, *operands)
+    assert xla.on_cpu("stablehlo.multiply") and not xla.where("dot_general .*contracting")
+    np.testing.assert_allclose(got, np.einsum(formula, *operands), atol=1e-12 if x64 else 1e-5)
+
+
+@pytest.mark.parametrize(
+    "shape, dtype", [((9, 4, 4), "f"), ((9999, 9, 9), "f"), ((10**5, 4, 4), "i")]
+)
+def test_other_products_are_left_to_xla(shape, dtype, xla):
+    devplace.jit(on_cpu(lambda x: x @ x))(jnp.ones(shape, np.dtype(dtype)))
+    assert xla.on_cpu("dot_general .*contracting")
+
+
 def is_batch(eqn):
     return eqn.primitive.name in costs.DECOMPOSITIONS and eqn.invars[0].aval.ndim > 2
 

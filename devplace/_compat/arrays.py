@@ -107,6 +107,18 @@ def has_host_copy(x: Any) -> bool:
     return x._npy_value is not None
 
 
+_READ = "_to_np_array_did_copy"
+if not hasattr(Concrete, _READ):
+    _READ = "_single_device_array_to_np_array_did_copy"
+
+
+def read(x: Any) -> HostArray:
+    """`np.asarray` for an array on an accelerator, without the Python on the way there."""
+    if type(x) is not Concrete or x._npy_value is not None or x.is_deleted():
+        return np.asarray(x)
+    return getattr(x, _READ)()[0]
+
+
 def devices_in_order(sharding: jax.sharding.Sharding) -> tuple[Device, ...]:
     return tuple(sharding._device_assignment)
 

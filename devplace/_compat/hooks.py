@@ -46,12 +46,15 @@ def before_lowering(change: Callable[[Jaxpr], Jaxpr]) -> None:
 
 
 @functools.cache
-def dispatch_directly(is_native: Callable[[Device, Params, Sequence[Array]], bool]) -> None:
+def dispatch_directly(
+    is_native: Callable[[Device, Params, Sequence[Array]], bool],
+    run_known: Callable[[Params, Sequence[Array]], object],
+) -> None:
     """Let `jax.jit` itself run and cache the calls that a block would only pass to its device.
 
     While such a block is open, its device is part of the key of jit's C++ cache (`traces.switch`).
     So a call that is cached here costs no Python in later blocks for that device, and is never
-    found outside one.
+    found outside one. Any other call is offered to `run_known`, which spares it JAX's checks.
     """
     run = pjit._run_python_pjit
 
@@ -63,6 +66,9 @@ def dispatch_directly(is_native: Callable[[Device, Params, Sequence[Array]], boo
         if is_native(device, call.params, args):
             with traces.using(traces.eval_trace, False), jax.default_device(device):
                 return run(call, args, *rest, **kwargs)
+        if (results := run_known(call.params, args)) is not None:
+            tree, jaxpr = call.out_tree, call.params["jaxpr"]
+            return tree.unflatten(results), results, tree, args, jaxpr, None, None, []
         # If other code has set the block aside, what ran at home must not be cached under its key.
         outcome = run(call, args, *rest, **kwargs)
         is_set_aside = traces.is_eager()

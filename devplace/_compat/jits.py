@@ -31,11 +31,14 @@ OneDeviceSharding = private.Module("jax._src.sharding_impls").SingleDeviceShardi
 UNSPECIFIED = inspect.signature(jax.jit).parameters["in_shardings"].default
 
 
+def is_local(x: Any) -> bool:
+    """Whether this is an ordinary array on one device."""
+    return type(x) is _Concrete and type(x._sharding) is OneDeviceSharding
+
+
 def is_on(x: Any, device: Device) -> bool:
     """Whether this is an ordinary array in a device's own memory."""
-    sharding = getattr(x, "_sharding", None) if type(x) is _Concrete else None
-    is_local = type(sharding) is OneDeviceSharding
-    return is_local and x._sharding._device is device and x._sharding._memory_kind == "device"
+    return is_local(x) and x._sharding._device is device and x._sharding._memory_kind == "device"
 
 
 def jit(fun: Callable[..., object], options: Mapping[str, Any]) -> Any:

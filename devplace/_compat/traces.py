@@ -1,6 +1,7 @@
 """JAX's tracing state: the current trace, its configuration, and the jaxpr under construction."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +36,13 @@ _state = core.trace_ctx
 _mesh_settings = mesh if private.has(mesh, "device_context") else config
 _concrete_mesh = _mesh_settings.device_context
 _debugging = config.disable_jit, config.debug_nans, config.debug_infs
+_checks = (
+    *_debugging,
+    config.transfer_guard_host_to_device,
+    config.transfer_guard_device_to_host,
+    config.transfer_guard_device_to_device,
+)
+_value_of = operator.attrgetter("value")
 
 # `jax.jit` skips the current trace when its C++ cache has the call. This flag is part of that
 # cache's key but, unlike `jax.make_user_context`, not of the tracing caches', so nothing retraces.
@@ -164,6 +172,11 @@ def is_debugging() -> bool:
     """Whether `disable_jit`, `debug_nans` or `debug_infs` is on."""
     uncompiled, nans, infs = _debugging
     return uncompiled.value or nans.value or infs.value
+
+
+def is_checking() -> bool:
+    """Whether JAX is debugging, or has a transfer guard set."""
+    return any(map(_value_of, _checks))
 
 
 @contextlib.contextmanager

@@ -73,7 +73,7 @@ class Scope(Layer):
                 and site.is_cpu
                 and not arrays.is_private(site.devices[0])
             ):
-                hooks.dispatch_directly(_is_native)
+                hooks.dispatch_directly(_is_native, _run_known)
                 self.intercepts = site.devices[0]
                 traces.switch(self, self.intercepts)
         return self
@@ -304,6 +304,16 @@ def _is_native(device: Device, params: Params, args: Sequence[Array]) -> bool:
     contents = survey.survey(jaxpr)
     is_plain = contents.traits <= {Trait.WIDE} and not boundary.demanded(jaxpr)
     return is_plain and contents.cost < costs.HEAVY
+
+
+def _run_known(params: Params, args: Sequence[Array]) -> Results | None:
+    """The results of a `jax.jit` in a block, if binding it would only lead to the block."""
+    scope = traces.current()
+    if not isinstance(scope, Scope) or params["jaxpr"].is_high or traces.current_mesh():
+        return None
+    if not all(map(jits.is_local, args)):
+        return None
+    return scope.process_primitive(jits.jit_p, args, params)
 
 
 def _uncommitted(x: Array) -> Array:

@@ -84,7 +84,7 @@ class Launcher:
         arrange: arguments.Arrangement | None = None,
     ) -> None:
         self.loader, plan = loader, loader.plan
-        self._actions = loader.main()
+        self._run = loader.main()
         self._constants = loader.constants()
         self._params = span(plan.main.params)
         self._results, self._donated = reader(plan.main.results), donated
@@ -107,15 +107,14 @@ class Launcher:
         self._arrange = arrange
         self._has_more = bool(self._shardings or self._commits or self._refs or donated)
 
-    def __call__(self, args: Sequence[Array]) -> list[Array]:
-        if traces.is_debugging():
-            return self._debug(args)
+    def __call__(self, args: Sequence[Array], is_checked: bool = False) -> list[Array]:
+        if not is_checked and traces.is_checking():
+            with arrays.explicit_transfers():
+                return self._debug(args) if traces.is_debugging() else self(args, True)
         env = self._constants.copy()
         env[self._params] = self._values(args) if self._refs or self._arrange else args
-        with arrays.explicit_transfers():
-            for action in self._actions:
-                action(env)
-        results = list(self._results(env))
+        self._run(env)
+        results = [*self._results(env)]
         return self._finish(args, results) if self._has_more else results
 
     def _values(self, args: Sequence[Array]) -> list[Array]:

@@ -1,4 +1,4 @@
-"""Running a plan from the host. Loading turns each step into a closure; a call only runs those."""
+"""Running a plan from the host. Loading turns its steps into one function, which a call runs."""
 
 import dataclasses
 import operator
@@ -13,19 +13,23 @@ from jax.stages import Lowered
 from devplace._compat import arrays, traces
 from devplace._compat.types import Array
 from devplace._core import sites
-from devplace._run import compiling, exhaustion, placed_tables, remote, routes, slices
+from devplace._run import compiling, placed_tables, remote, routes, script, slices
 from devplace._run.executables import Executable, Options, executable
 from devplace._run.lanes import Action, Env, Job, Lanes, value_of
+from devplace._run.script import Line
 from devplace._split import overlap
 from devplace._split.plan import Plan
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch, walk
 
-Builder = Callable[[Sequence[Step]], list[Action]]
+Builder = Callable[[Sequence[Step]], list[Line]]
 
 
 class Loader:
     """Compiles a plan's steps into actions on a list of slots, and holds what they need."""
+
+    observe: Callable[[Step, Action], Action] | None = None
+    """A subclass can wrap each segment, move and call here. It may run on any thread."""
 
     def __init__(
         self, plan: Plan, options: Options, specs: Mapping[int, jax.P] | None = None
@@ -49,41 +53,36 @@ class Loader:
         )
         return list(dict.fromkeys(part for step in runs for part in self.executable(step).parts()))
 
-    def observe(self, step: Step, action: Action) -> Action:
-        """A subclass can wrap each segment, move and call here. It may run on any thread."""
-        return action
-
-    def main(self) -> list[Action]:
-        """Compile the plan, and give the actions of a call."""
+    def main(self) -> Action:
+        """Compile the plan, and give the action of a whole call."""
         compiling.compile_all(self.parts(), self.plan.name)
         main, count = self.plan.main, len(self.plan.slots)
         if self.options.on_caller or not _can_reorder(self.plan) or not overlap.overlaps(main):
-            return self.actions(main.steps)
-        # An upload that is left to its segment's launch could not overlap with anything.
-        self._read_once = {
-            s for s in self._read_once if self.plan.slots[s].value.nbytes < LARGE_BYTES
-        }
-        actions, has_effects = self._on_lanes(main.steps), any(map(_has_effects, main.steps))
+            return script.function(self._lines(main.steps), self.plan)
+        # An upload that is left to its segment's launch could not overlap with anything. Even a
+        # small one would hold the segment up, while it waits behind large ones for the link.
+        self._read_once.clear()
+        hand_over = script.function(self._on_lanes(main.steps), self.plan)
+        has_effects = any(map(_has_effects, main.steps))
 
         def side_by_side(env: Env) -> None:
             if has_effects:
                 jax.effects_barrier()
             with Lanes(count) as lanes:
                 env.append(lanes)
-                for action in actions:
-                    action(env)
+                hand_over(env)
             env[:] = map(value_of, env)
 
-        return [side_by_side]
+        return side_by_side
 
-    def _on_lanes(self, steps: Sequence[Step]) -> list[Action]:
-        """Actions that hand steps to the lanes, which are in the last slot."""
+    def _on_lanes(self, steps: Sequence[Step]) -> list[Line]:
+        """Lines that hand steps to the lanes, which are in the last slot."""
 
         open_lanes: set[Hashable] = set()
 
-        def hand_over(step: Step) -> Action:
+        def hand_over(step: Step) -> list[Line]:
             if isinstance(step, Free):
-                return self._free(step)
+                return script.free(step.slots)
             if isinstance(step, Repeat | Switch) and overlap.overlaps_inside(step):
                 return _BUILDERS[type(step)](self, step, self._on_lanes)
             # The moves along a link between two slow segments serve one of them, so count as one.
@@ -92,9 +91,9 @@ class Loader:
                 open_lanes.add(job.lane)
             elif job.is_slow and not isinstance(step, Move):
                 open_lanes.clear()
-            return lambda env: env[-1].submit(job, env)
+            return [Line("env[-1].submit({}, env)", job)]
 
-        return [hand_over(step) for step in steps if not self._frees_little(step)]
+        return [line for step in steps for line in hand_over(step)]
 
     def _job(self, step: Step, joins: bool) -> Job:
         written = sum(self.plan.slots[slot].value.nbytes for slot in step.outputs)
@@ -138,46 +137,39 @@ class Loader:
                         self._tables.append(placed)
         return env
 
-    def actions(self, steps: Sequence[Step]) -> list[Action]:
-        return [self.action(step) for step in steps if not self._frees_little(step)]
-
-    def _frees_little(self, step: Step) -> bool:
-        """Such a step costs more than it saves: its slots go at the next trip or with the call."""
-        slots = step.slots if isinstance(step, Free) else None
-        return slots is not None and sum(self.plan.slots[s].value.nbytes for s in slots) < 256
-
     def action(self, step: Step) -> Action:
+        return script.function(self._lines([step]), self.plan)
+
+    def _lines(self, steps: Sequence[Step]) -> list[Line]:
+        return [line for step in steps for line in self._lines_of(step)]
+
+    def _lines_of(self, step: Step) -> list[Line]:
+        if isinstance(step, Free):
+            return script.free(step.slots)
         if isinstance(step, Call) and step.site.is_remote:
             return self._skip(step)
         if isinstance(step, Repeat | Switch):
-            return _BUILDERS[type(step)](self, step, self.actions)
-        action = _BUILDERS[type(step)](self, step)
-        return action if isinstance(step, Free) else self.observe(step, action)
+            return _BUILDERS[type(step)](self, step, self._lines)
+        lines = _BUILDERS[type(step)](self, step)
+        if self.observe is None:
+            return lines
+        return [script.do(self.observe(step, script.function(lines, self.plan)))]
 
-    def _skip(self, step: Call) -> Action:
+    def _skip(self, step: Call) -> list[Line]:
         types = [self.plan.slots[slot].value.aval for slot in step.outputs]
 
         def skip(env: Env) -> None:
             env[span(step.outputs)] = [remote.handle(aval, step.site) for aval in types]
 
-        return skip
+        return [script.do(skip)]
 
-    def _run(self, step: Run) -> Action:
-        ready, plan = self.executable(step), self.plan
+    def _run(self, step: Run) -> list[Line]:
+        ready = self.executable(step)
         if not ready.is_ready:
             ready.compile()
-        call, read, outputs = ready.call, reader(step.inputs), span(step.outputs)
+        return [script.launch(ready.call, step)]
 
-        def run(env: Env) -> None:
-            try:
-                env[outputs] = call(*read(env))
-            except jax.errors.JaxRuntimeError as failure:
-                exhaustion.explain(failure, plan, step)
-                raise
-
-        return run
-
-    def _move(self, step: Move) -> Action:
+    def _move(self, step: Move) -> list[Line]:
         starts, finishes = [], []
         for old, new, t in zip(step.inputs, step.outputs, step.transfers, strict=True):
             if new in self._read_once and new not in self.specs:
@@ -191,30 +183,11 @@ class Loader:
                     self.specs.get(new) if t.spec is None else t.spec,
                 )
             # A move that is under way waits in its destination's slot.
-            starts += [(old, new, route.start)] if route.start else []
-            finishes.append((new if route.start else old, new, route.finish))
-        hops, plan = starts + finishes, self.plan
+            starts += [script.hop(new, route.start, old, step)] if route.start else []
+            finishes.append(script.hop(new, route.finish, new if route.start else old, step))
+        return starts + finishes
 
-        def move(env: Env) -> None:
-            try:
-                for old, new, hop in hops:
-                    env[new] = hop(env[old])
-            except jax.errors.JaxRuntimeError as failure:
-                exhaustion.explain(failure, plan, step)
-                raise
-
-        return move
-
-    def _free(self, step: Free) -> Action:
-        slots = step.slots
-
-        def free(env: Env) -> None:
-            for slot in slots:
-                env[slot] = None
-
-        return free
-
-    def _call(self, step: Call) -> Action:
+    def _call(self, step: Call) -> list[Line]:
         node, outputs = step.node, span(step.outputs)
 
         def call(env: Env) -> None:
@@ -224,51 +197,40 @@ class Loader:
                 for x, v in zip(results, node.outputs, strict=True)
             ]
 
-        return call
+        return [script.do(call)]
 
-    def _switch(self, step: Switch, build: Builder) -> Action:
-        arms = [(build(arm.steps), arm.results, _locals(arm)) for arm in step.arms]
-        (index,), outputs = step.inputs, span(step.outputs)
+    def _switch(self, step: Switch, build: Builder) -> list[Line]:
+        arms, (index,) = [], step.inputs
+        for arm in step.arms:
+            ending = script.assign(step.outputs, arm.results), *script.free(_locals(arm))
+            arms.append(script.function([*build(arm.steps), *ending], self.plan))
 
         def switch(env: Env) -> None:
-            chosen = int(np.asarray(env[index]))
-            actions, results, leftovers = arms[min(max(chosen, 0), len(arms) - 1)]
-            for action in actions:
-                action(env)
-            env[outputs] = [env[slot] for slot in results]
-            for slot in leftovers:
-                env[slot] = None
+            arms[min(max(int(np.asarray(env[index])), 0), len(arms) - 1)](env)
 
-        return switch
+        return [script.do(switch)]
 
-    def _repeat(self, step: Repeat, build: Builder) -> Action:
-        body, count = step.body, len(step.inputs)
-        carries, outputs, leftovers = span(body.params[:count]), span(step.outputs), _locals(body)
-        actions, results, params = build(body.steps), reader(body.results), body.params
-
-        def trips(env: Env) -> Iterator[None]:
-            while step.length is None and np.asarray(env[params[0]]):
-                yield
-            for env[params[-1]] in range(step.length or 0)[:: -1 if step.reverse else 1]:
-                yield
-
-        def repeat(env: Env) -> None:
-            env[carries] = [env[slot] for slot in step.inputs]
-            for _ in trips(env):
-                for action in actions:
-                    action(env)
-                env[carries] = results(env)
-            env[outputs] = env[carries]
-            for slot in leftovers:
-                env[slot] = None
-
-        return repeat
+    def _repeat(self, step: Repeat, build: Builder) -> list[Line]:
+        body, carries = step.body, step.body.params[: len(step.inputs)]
+        if step.length is None:
+            head = Line(f"while {{}}(env[{carries[0]}]):", np.asarray)
+        else:
+            trips = range(step.length)[:: -1 if step.reverse else 1]
+            head = Line(f"for env[{body.params[-1]}] in {{}}:", trips)
+        lines = [
+            script.assign(carries, step.inputs),
+            head,
+            *script.indented([*build(body.steps), script.assign(carries, body.results)]),
+            script.assign(step.outputs, carries),
+            *script.free(_locals(body)),
+        ]
+        # Python limits how deeply blocks can nest, so each loop is a function of its own.
+        return [script.do(script.function(lines, self.plan))]
 
 
-_BUILDERS: dict[type, Callable[..., Action]] = {
+_BUILDERS: dict[type, Callable[..., list[Line]]] = {
     Run: Loader._run,
     Move: Loader._move,
-    Free: Loader._free,
     Call: Loader._call,
     Switch: Loader._switch,
     Repeat: Loader._repeat,
@@ -296,7 +258,7 @@ class _Divided(Executable):
         )
 
     def compile(self) -> None:
-        main, actions = self._loader.plan.main, self._loader.main()
+        main, run = self._loader.plan.main, self._loader.main()
         constants, params, results = (
             self._loader.constants(),
             span(main.params),
@@ -306,8 +268,7 @@ class _Divided(Executable):
         def call(*args: Array) -> Sequence[Array]:
             env = constants.copy()
             env[params] = args
-            for action in actions:
-                action(env)
+            run(env)
             return results(env)
 
         self.call = call

@@ -99,18 +99,30 @@ def _upload(r: Request) -> Route:
 
 
 def _download(r: Request) -> Route:
-    """Reading an accelerator's own memory makes two more copies on the host. Pinned memory none."""
     device = r.start.device
-    can_pin = any(memory.kind == PINNED for memory in device.addressable_memories())
-    is_small = avals.nbytes(r.aval) < LARGE_BYTES
-    if device.platform == "cpu" or r.start.memory or (is_small and not can_pin):
+    if device.platform == "cpu" or r.start.memory:
         return Route(np.asarray)
-    pin = arrays.copier(avals.unsharded(r.aval), device, PINNED) if can_pin else None
+    if avals.nbytes(r.aval) >= LARGE_BYTES:
+        return _staged(r.aval, device)
+    way = _as_any_array if thread.in_callback else _quickest_way(device)
+    return way(r.aval, device)
+
+
+def _as_any_array(aval: Aval, device: Device) -> Route:
+    return Route(np.asarray)
+
+
+def _directly(aval: Aval, device: Device) -> Route:
+    return Route(arrays.read)
+
+
+def _staged(aval: Aval, device: Device) -> Route:
+    """Reading an accelerator's own memory makes two more copies on the host. Pinned memory none."""
+    can_pin = any(memory.kind == PINNED for memory in device.addressable_memories())
+    pin = arrays.copier(avals.unsharded(aval), device, PINNED) if can_pin else None
 
     def start(x: Array) -> Array:
-        if type(x) is not arrays.Concrete or arrays.has_host_copy(x):
-            return x
-        if is_small and (thread.in_callback or not _pinning_small_arrays_pays(device)):
+        if type(x) is not arrays.Concrete or arrays.has_host_copy(x) or thread.in_callback:
             return x
         if pin:
             return pin(x)
@@ -123,17 +135,17 @@ def _download(r: Request) -> Route:
 
 
 @functools.cache
-def _pinning_small_arrays_pays(device: Device) -> bool:
-    """For these only latency counts. That differs by backend, so it is measured, once."""
+def _quickest_way(device: Device) -> Callable[[Aval, Device], Route]:
+    """For small arrays only latency counts. That differs by backend, so it is measured, once."""
     aval = jax.core.ShapedArray((8,), np.float32)
-    put, pin = arrays.putter(aval, device, None), arrays.copier(aval, device, PINNED)
+    put, ways = arrays.putter(aval, device, None), (_as_any_array, _directly, _staged)
 
-    def seconds(start: Hop) -> float:
-        x = put(np.zeros(aval.shape, aval.dtype)).block_until_ready()
-        return timeit.timeit(lambda: np.asarray(start(x)), number=1)
+    def seconds(way: Callable[[Aval, Device], Route]) -> float:
+        x, read = put(np.zeros(aval.shape, aval.dtype)).block_until_ready(), way(aval, device)
+        return timeit.timeit(lambda: read(x), number=1)
 
     with arrays.explicit_transfers():
-        return min(map(seconds, [pin] * 5)) < min(map(seconds, [_unchanged] * 5))
+        return min(ways * 9, key=seconds)
 
 
 def _between_devices(r: Request) -> Route:
