@@ -182,6 +182,68 @@ def test_the_optimizer_starts_before_the_backward_pass_ends(cpu, home):
     assert_same(f(ws, park(ws), x), step(ws, ws, x, jax.named_scope("plain")), 1e-3)
 
 
+def adam(ws, state, gradients):
+    mean, square, count = state
+    mean, square = 0.9 * mean + 0.1 * gradients, 0.99 * square + jnp.log1p(gradients**2)
+    step = mean / (1 - 0.9 ** (count + 1)) / (jnp.sqrt(square) + 1)
+    return ws - step, (mean, square, count + 1)
+
+
+def clipped(ws, state, gradients):
+    return adam(ws, state, gradients / jnp.linalg.norm(gradients))
+
+
+def with_a_report(ws, state, gradients):
+    return adam(ws, state, gradients), gradients, (gradients * ws).sum(), 2 * state[0]
+
+
+def across_layers(ws, state, gradients):
+    return adam(ws, state, gradients[::-1]), ws - gradients.mean(0)
+
+
+def by_layer(ws, state, gradients):
+    norms = jnp.sqrt((gradients**2).sum((1, 2), keepdims=True))
+    mean = state[0].astype(jnp.bfloat16) + jnp.log1p(gradients**2).astype(jnp.bfloat16)
+    return ws - gradients / norms * jnp.arange(len(ws))[:, None, None], mean.astype(jnp.float32)
+
+
+def updating(update, network, fetch=fetch, on=devplace.on("cpu")):  # noqa: B008
+    return lambda ws, state, x: on(update)(ws, state, jax.grad(network)(ws, x, fetch))
+
+
+def adams_state(ws):
+    return jnp.sin(ws), ws**2, jnp.float32(2)
+
+
+@pytest.mark.parametrize("network", [scanned, scaled, checkpointed])
+@pytest.mark.parametrize("donated", [(), (0, 1)])
+def test_the_optimizer_updates_each_layer_of_a_scan_in_its_trip(network, donated, xla, cpu):
+    ws, x = normal(11, 256, 256) / 16, normal(3, 256)
+    args = jax.tree.map(jnp.copy, park((ws, adams_state(ws))))
+    f = devplace.jit(lambda *args: park(updating(adam, network)(*args)), donate_argnums=donated)
+    plan, want = f.plan(*args, x), updating(adam, network, same, same)(ws, adams_state(ws), x)
+    xla.forget()
+    assert_same(f(*args, x), want, 1e-3)
+    assert xla.on_cpu("log_plus_one.*<1x256x256") and not xla.where("log_plus_one.*<11x")
+    # The old state and the new weights, the new moments unless they are in place, and some rows.
+    assert plan.peak_bytes[cpu] < (11 * (4 if donated else 6) + 10) * LAYER
+    if not donated:
+        assert_same(args, (ws, adams_state(ws)))
+
+
+@pytest.mark.parametrize(
+    "update, is_in_loop",
+    [(clipped, False), (with_a_report, True), (across_layers, False), (by_layer, True)],
+)
+def test_only_what_treats_layers_independently_goes_into_the_scan(update, is_in_loop, xla):
+    ws, x = normal(11, 256, 256) / 16, normal(3, 256)
+    want = updating(update, scanned, same, same)(ws, adams_state(ws), x)
+    xla.forget()
+    got = devplace.jit(updating(update, scanned))(*park((ws, adams_state(ws))), x)
+    assert bool(xla.where("log_plus_one.*<1x256x256")) == is_in_loop
+    assert_same(got, want, 1e-2)
+
+
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.gelu, jax.nn.relu])
 def test_cuts_hold_little_more_than_one_program(activation, home):
     def gradient(placed):

@@ -93,6 +93,8 @@ class Node:
     obeyed: Tag | None = None
     """The tag that chose the site, if one did."""
     batch: Batch | None = None
+    apart: bool = False
+    """Whether it shares a segment only with others that say so."""
 
     @property
     def is_left_home(self) -> bool:

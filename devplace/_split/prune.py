@@ -28,11 +28,13 @@ def prune(graph: Graph) -> Graph:
         if not isinstance(node, Control):
             return node
         used = [v in live for v in node.outputs]
-        node = node.replace(outputs=(*compress(node.outputs, used),))
+        outputs, sites = (*compress(node.outputs, used),), (*compress(node.sites, used),)
+        node = node.replace(outputs=outputs, sites=sites)
         if not isinstance(node, Loop):
             return node.replace(graphs=tuple(sweep(arm, used, ()) for arm in node.bodies))
         body = sweep(node.body, used, [*compress(node.body.params, [*used, True])])
-        return node.replace(inputs=(*compress(node.inputs, used),), graphs=(body,))
+        inputs = (*compress(node.inputs, used),)
+        return node.replace(inputs=inputs, graphs=(body,), first_sites=sites)
 
     return sweep(graph, [True] * len(graph.results), graph.params)
 

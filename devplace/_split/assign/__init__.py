@@ -6,6 +6,7 @@ from typing import NamedTuple
 from devplace._core.sites import Location, Site
 from devplace._split.assign import meshes, obey, parks, rebuild, transfers
 from devplace._split.assign.dtypes import Refuge
+from devplace._split.assign.fold import fold_updates
 from devplace._split.assign.follow import Pull, follow
 from devplace._split.assign.mirror import mirror
 from devplace._split.assign.refetch import refetch
@@ -60,4 +61,5 @@ def assign(
         destinations.append(want._replace(site=want.site.keeping(result.aval)))
 
     graph = transfers.drop_needless(graph, policy, made_at, [d.site for d in destinations])
+    graph = fold_updates(graph) if policy.holds_values else graph
     return rebuild.materialize(policy.refine(graph), [d.site for d in destinations]), destinations
