@@ -1,9 +1,12 @@
+import collections
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import LOG1P, X, assert_same, away, refused, total
+from support import LOG1P, X, assert_same, away, normal, refused, total
 
 import devplace
 
@@ -114,3 +117,31 @@ def test_a_round_trip_works_under_a_foreign_jit(xla):
     f = devplace.jit(lambda x: devplace.transfer(jnp.log1p(devplace.transfer(x, "cpu")), "default"))
     assert_same(jax.jit(f)(X), np.log1p(X))
     assert xla.on_cpu()
+
+
+def linearized(f):
+    return lambda x, n: jax.linearize(lambda x: f(x, n), x)[1](x)
+
+
+@pytest.mark.parametrize("derivative", [jax.grad, linearized])
+def test_under_vmap_each_arm_of_a_branch_keeps_its_derivative(derivative, home, cpu, cpu1):
+    def f(x, n, move=devplace.transfer):
+        arms = [
+            lambda: move(jnp.sin(move(x, cpu)), "home"),
+            lambda: move(jnp.exp(move(x, cpu1)), "home"),
+            lambda: jnp.tanh(x),
+        ]
+        return jax.lax.switch(n, arms).sum()
+
+    x, n = normal(3, 4), jnp.arange(3)
+    placed = devplace.jit(jax.vmap(derivative(f)))
+    products = collections.Counter(
+        segment.device
+        for segment in placed.plan(x, n).segments
+        for node in segment.nodes
+        if node.name == "mul"
+    )
+    assert products[cpu] == products[cpu1] == 1 and products[home] >= 1
+    assert placed(x, n).device == home
+    plain = functools.partial(f, move=lambda x, _: x)
+    assert_same(placed(x, n), jax.vmap(derivative(plain))(x, n))

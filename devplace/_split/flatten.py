@@ -68,6 +68,7 @@ class _Flattener:
         self._nodes: list[Node] = []
         self._tables: dict[Hashable, Value] = {}
         self._from_tables: set[Value] = set()
+        self._stopped: dict[Value, Value] = {}
 
     def graph(self, params: Sequence[Value], fill: Callable[[], Sequence[Value]]) -> Graph:
         outer, self._nodes = self._nodes, []
@@ -116,6 +117,8 @@ class _Flattener:
             **fields,
         )
         self._nodes.append(node)
+        if isinstance(node, Op) and node.name == "stop_gradient":
+            self._stopped[node.outputs[0]] = node.inputs[0]
         variable = [v for v in node.inputs if v.literal is None]
         if variable and self._from_tables.issuperset(variable):
             self._from_tables.update(node.outputs)
@@ -139,6 +142,8 @@ class _Flattener:
         if any(puts_of(eqn)):
             moved = (self._put(*pair, context) for pair in zip(inputs, puts_of(eqn), strict=True))
             return [self._in_memory(v, aval, context) for v, aval in zip(moved, types, strict=True)]
+        if self._has_transfers and self._is_mask(eqn, inputs):
+            return inputs[-1:]
         contents = survey.survey_eqn(eqn)
         must_open = survey.bodies(eqn) and (
             self._must_open(contents, inputs, context)
@@ -148,6 +153,16 @@ class _Flattener:
         if opened is None:
             return self._add(Op, context, types, inputs=tuple(inputs), eqn=eqn, summary=contents)
         return opened
+
+    def _is_mask(self, eqn: Eqn, inputs: list[Value]) -> bool:
+        """Whether this is `select_n(chosen, stop_gradient(x), x)`, which is `x` by now.
+
+        Under `vmap`, JAX does that to the operands of each arm of a `cond`. Left in, it would pass
+        the site of one transfer on to all that the arm reads.
+        """
+        if eqn.primitive is not lax.select_n_p or len(inputs) != 3:
+            return False
+        return self._stopped.get(inputs[1]) is inputs[2] and eqn.outvars[0].aval == inputs[2].aval
 
     def _waits_for_operands(self, program: Program) -> bool:
         """Under a foreign jit, a region's backward pass computes some residuals again. That work
@@ -362,17 +377,18 @@ def _plain(aval: Aval) -> Aval:
 def _take(xs: jax.Array, i: jax.Array) -> jax.Array:
     sizes = (1, *xs.shape[1:])
     return lax.squeeze(
-        lax.dynamic_slice(xs, _corner(xs, i), sizes, allow_negative_indices=False), [0]
+        lax.dynamic_slice(xs, corner(xs, i), sizes, allow_negative_indices=False), [0]
     )
 
 
 def _put(ys: jax.Array, y: jax.Array, i: jax.Array) -> jax.Array:
     return lax.dynamic_update_slice(
-        ys, lax.expand_dims(y, [0]), _corner(ys, i), allow_negative_indices=False
+        ys, lax.expand_dims(y, [0]), corner(ys, i), allow_negative_indices=False
     )
 
 
-def _corner(stack: jax.Array, i: jax.Array) -> list[ArrayLike]:
+def corner(stack: jax.Array, i: jax.Array) -> list[ArrayLike]:
+    """Where row `i` of a stack starts."""
     return [i, *[np.int32(0)] * (stack.ndim - 1)]
 
 

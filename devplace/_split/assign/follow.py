@@ -118,6 +118,8 @@ class _Follower:
     def _placed(self, node: Node) -> tuple[Node, Pull]:
         """The node at its site, and the pull of its outputs."""
         pulling = [v for v in node.inputs if self.found[v].pull]
+        if _is_join(node):
+            pulling = [*node.inputs[1:]] if self._joined(node.inputs[1:]).pull else []
         returned = [v for v in pulling if self.found[v].pull is Pull.RETURNED]
         is_free = node.reason is not Reason.TAG or node.is_left_home
         if (
@@ -179,10 +181,18 @@ class _Follower:
         return node.replace(graphs=(body,))
 
     def _branch(self, node: Branch) -> Node:
-        """An output pulls only if it pulls to the same site in all arms."""
         arms = tuple(map(self.graph, node.bodies))
         for i, output in enumerate(node.outputs):
-            choices = [self.found[arm.results[i]] for arm in arms]
-            agree = len({choice.site for choice in choices}) == 1
-            self.found[output] = min(choices, key=lambda c: c.pull) if agree else self._nowhere
+            self.found[output] = self._joined([arm.results[i] for arm in arms])
         return node.replace(graphs=arms)
+
+    def _joined(self, results: Sequence[Value]) -> Whereabouts:
+        """A branch's output pulls only if it pulls to the same site in all arms."""
+        choices = [self.found[result] for result in results]
+        agree = len({choice.site for choice in choices}) == 1
+        return min(choices, key=lambda c: c.pull) if agree else self._nowhere
+
+
+def _is_join(node: Node) -> bool:
+    """Under `vmap`, all arms of a `cond` run, and a `select_n` on its index picks the results."""
+    return isinstance(node, Op) and node.name == "select_n" and node.inputs[0].aval.dtype != bool

@@ -6,7 +6,7 @@ transposed transfer, and give its site to the operations that feed it.
 """
 
 from devplace._core.sites import Site
-from devplace._split.graph import Graph, Node, Reason, Send, Value, each_node
+from devplace._split.graph import Graph, Node, Op, Reason, Send, Value, each_node
 from devplace._split.policy import Policy
 
 
@@ -28,7 +28,9 @@ def mirror(graph: Graph, policy: Policy) -> Graph:
                 wanted.update({result: wanted[v] for result, v in pairs if v in wanted})
                 walk_back(body)
             if site:
-                wanted.update(dict.fromkeys(node.inputs, site))
+                # A mask may serve other derivatives too, as it does all of a batched `cond`'s arm.
+                is_masked = isinstance(node, Op) and node.name == "select_n"
+                wanted.update(dict.fromkeys(node.inputs[is_masked:], site))
 
     def place(node: Node) -> Node:
         return node.replace(site=chosen[node], reason=Reason.FOLLOWS) if node in chosen else node
