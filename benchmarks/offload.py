@@ -116,12 +116,13 @@ def moved(steps, fetching):
 
 def timing(trainers, up, down):
     ours, calls = trainers["devplace"], dict(trainers)
-    computing = interleaved({"": ours}, 2.0, 3)[""].median
-    # The two directions of a link can be busy at once, so there are two ways to count its time.
+    computing = interleaved({"": ours}, 2.0, 7)[""].median
+    # In the first case moving takes as long as computing. The second is harder: the link's two
+    # directions can be busy at once, and the busier one alone takes that long.
     slowed = {"both ways together": up + down, "the busier way alone": max(up, down)}
     slowed = slowed if display.is_stand_in() else {}
     calls |= {name: lambda n=nbytes: ours(n / computing) for name, nbytes in slowed.items()}
-    times = interleaved(calls, 2.0, 5)
+    times = interleaved(calls, 2.0, 11)
     median = {name: found.median for name, found in times.items()}
     rows = [
         row(f"time, against {name}", median["devplace"], median[name], short_time)
@@ -130,8 +131,8 @@ def timing(trainers, up, down):
     ]
     longer = max(computing, median["devplace"])
     return rows + [
-        row(f"time, with {name} as slow as the work", median[name], longer, short_time, MOST_TIME)
-        for name in slowed
+        row(f"time, with {name} as slow as the work", median[name], longer, short_time, limit)
+        for name, limit in zip(slowed, [MOST_TIME, None], strict=False)
     ]
 
 

@@ -10,7 +10,10 @@ from jax import lax
 from support import assert_same, normal, python, unplaced
 
 import devplace
-from devplace._run import lanes, workers
+from devplace._run import lanes, launch, workers
+from devplace._run.executables import Options
+from devplace._run.orchestrator import Loader
+from devplace._split.steps import Move, Run
 
 on_cpu = devplace.on("cpu")
 
@@ -182,3 +185,32 @@ def test_a_lane_fills_one_buffer_ahead_and_no_more():
             running.submit(job(fetch, (), (0,), "link", is_large=True), env)
             running.submit(job(compute, (0,), (), "device"), env)
     assert ahead == [1] * 199 + [0]
+
+
+def test_a_layer_computes_while_the_last_ones_activations_leave(home):
+    """The layer's input is parked with its results, and must not hold the next layer up."""
+    started, waited, changed = [], [], threading.Condition()
+
+    class Stalling(Loader):
+        def observe(self, step, action):
+            def stalled(env):
+                with changed:
+                    if isinstance(step, Run) and "tanh" in step.segment.primitives:
+                        started.append(None)
+                        changed.notify_all()
+                    if isinstance(step, Move) and step.transfers[0].source == home:
+                        ahead = min(len(waited) + 2, 6)
+                        waited.append(changed.wait_for(lambda: len(started) >= ahead, 30))
+                action(env)
+
+            return stalled
+
+    def layer(h, _):
+        product = h @ h
+        new = jnp.tanh(product)
+        return new, devplace.transfer((product, h), "cpu")
+
+    x = normal(512, 512)
+    plan = devplace.jit(lambda x: lax.scan(layer, x, length=6)).plan(x)
+    launch.Launcher(Stalling(plan, Options()), [x])([x])
+    assert waited == [True] * 6

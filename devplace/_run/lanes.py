@@ -132,7 +132,9 @@ class Lanes:
             if not job.joins:
                 sets.append([])
             sets[-1] += [[task], *(y.readers for y in task.outputs)]
-            first.update(*sets[0])
+            # A step that also reads the set in between, as one that sends a carry off with the
+            # next results does, is waited for when that set's turn comes.
+            first.update(set().union(*sets[0]).difference(*sets[1]))
         if job.has_effects:
             first.add(self._last_effect)
             self._last_effect = task

@@ -42,7 +42,9 @@ def _is_short(node: Op) -> bool:
         and min(sides) >= _TERMS.start
         and math.prod(sides) <= _MOST_ENTRIES
         and {left.dtype.name, right.dtype.name, result.dtype.name} in ({"float32"}, {"float64"})
-        and isinstance(node.eqn.params["precision"], tuple | None)  # An algorithm says how to round.
+        and isinstance(
+            node.eqn.params["precision"], tuple | None
+        )  # An algorithm says how to round.
         and not result.weak_type
     )
 
