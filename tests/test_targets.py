@@ -94,3 +94,11 @@ def test_device_put_to_a_mesh_of_one_cpu_is_a_transfer(xla, cpu):
     there = jax.NamedSharding(jax.sharding.Mesh(np.array([cpu]), "i"), jax.P())
     f = devplace.jit(lambda x: jnp.log1p(jax.device_put(jnp.tanh(x), there)))
     assert f(X).devices() == {cpu} and xla.on_cpu() and xla.at_home()
+
+
+@pytest.mark.parametrize("wrong, right", [("gup", "gpu"), ("cudaa:1", "cuda"), ("hom", "home")])
+def test_a_misspelt_alternative_warns(wrong, right):
+    with pytest.warns(UserWarning, match=f"Is it '{right}'") as caught:
+        devplace.on(f"{wrong}|cpu")
+    assert [warning.filename for warning in caught] == [__file__]
+    devplace.on("xpu|neuron|mps|cpu")  # Warnings are errors in these tests.

@@ -4,6 +4,7 @@ import difflib
 import functools
 import re
 import shutil
+import warnings
 from typing import TypeAlias
 
 import jax
@@ -18,12 +19,15 @@ Target: TypeAlias = str | Device | Mesh
 
 FORM = 'a target is written as "cpu", "gpu:1" or "home", and alternatives as "gpu:1|gpu|cpu"'
 _NAME = re.compile(r"([a-z_]\w*)(?::([0-9]+))?", re.ASCII)
+_USUAL = {"cpu", "gpu", "tpu", "metal", "home", "default", *GPU_BACKENDS}
 
 
 def check(target: object) -> None:
     """Refuse what can never be a target. This starts no backend."""
     if isinstance(target, str) and "|" in target and not is_well_formed(target):
         raise error(f"{target!r} is malformed: {FORM}.")
+    if isinstance(target, str) and "|" in target:
+        _warn_of_misspellings(target)
     if isinstance(target, str | jax.Device) or (isinstance(target, Mesh) and not target.empty):
         return
     hint = 'write @devplace.on("cpu")' if callable(target) else 'pass "cpu", "gpu:1" or the like'
@@ -32,6 +36,15 @@ def check(target: object) -> None:
     raise error(
         f"a target is a string, a jax.Device or a Mesh of devices, but got {target!r}; {hint}."
     )
+
+
+def _warn_of_misspellings(target: str) -> None:
+    """Any name may be a backend on some machine, so one that is missing here is simply skipped."""
+    for name in {choice.partition(":")[0] for choice in str(plain(target)).split("|")} - _USUAL:
+        near = [usual for usual in _USUAL if sorted(usual) == sorted(name)]
+        if near := near or difflib.get_close_matches(name, _USUAL, cutoff=0.8):
+            message = f"{name!r} in the target {target!r} is no usual backend. Is it {near[0]!r}?"
+            warnings.warn_explicit(message, UserWarning, *Source.here().line)
 
 
 def plain(target: Target) -> Target:
