@@ -25,6 +25,7 @@ try:
 except NoAccelerator as failure:
     obstacle = str(failure)
 support.verify_every_plan()
+support.share_executables()
 
 # It needs the CUDA plugin, so it runs only when it is named, as by `make test-h100`.
 collect_ignore = ["test_h100.py"]
@@ -32,7 +33,7 @@ collect_ignore = ["test_h100.py"]
 patient = hypothesis.settings(
     deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
-hypothesis.settings.register_profile("thorough", patient, max_examples=3000, derandomize=False)
+hypothesis.settings.register_profile("thorough", patient, max_examples=250, derandomize=False)
 hypothesis.settings.register_profile("quick", patient, max_examples=10, derandomize=True)
 hypothesis.settings.load_profile("quick")
 

@@ -52,6 +52,9 @@ OPERATIONS = {
     "where": lambda a, b, n: jnp.where(n > 1, real(a), real(b)),
     "stop": lambda a, b, n: lax.stop_gradient(a),
     "solve": lambda a, b, n: jnp.linalg.solve(jnp.eye(3) + jnp.outer(real(a), real(a)), real(b)),
+    "batch": lambda a, b, n: jax.vmap(OPERATIONS["solve"], (0, None, None))(
+        jnp.stack([real(a), real(b), real(a) / 2]), b, n
+    ).mean(0),
     "int": lambda a, b, n: n * 3 % 4,
     "bool": lambda a, b, n: n % 2 == 0,
     "bfloat16": lambda a, b, n: n.astype(jnp.bfloat16) / 2,
@@ -86,6 +89,7 @@ def blocks(depth):
     nested = st.one_of(
         st.tuples(st.just("scan"), st.integers(0, 3), st.booleans(), body),
         st.tuples(st.just("switch"), body, body),
+        st.tuples(st.just("streamed"), st.booleans(), blocks(0)),
         st.tuples(st.sampled_from(["loop", "jit", "checkpoint", "custom_jvp", "custom_vjp"]), body),
     )
     return st.lists(st.one_of(_leaves, region, nested), min_size=1, max_size=3)
@@ -201,6 +205,27 @@ class Interpreter:
         carry, ys = lax.scan(step, real(values[-1]), xs, reverse=reverse)
         return [ys.sum(0), carry]
 
+    def _streamed(self, values, n, reverse, body):
+        """A step of training, with the layers and their update on the CPU."""
+        if self.depth or self.way != "devplace.jit" or self.in_custom_rule:
+            return self._scan(values, n, 3, reverse, body)
+        move = (lambda x, d: devplace.transfer(x, self.targets[d])) if self.targets else _stay
+        inner = dataclasses.replace(self, derivatives=("reverse", *self.derivatives))
+        *_, a, b = map(real, [values[0], *values])
+
+        def loss(layers):
+            def step(h, w):
+                return inner.result(body, [*values, h * move(w, 0)], n), None
+
+            return lax.scan(step, b, layers, reverse=reverse)[0].sum()
+
+        layers, moment = move(jnp.outer(b, a), 1), move(jnp.outer(a, b), 1)
+        gradient, on = jax.grad(loss)(layers), self._on(1)[1]
+        with on or contextlib.nullcontext():
+            moment = 0.9 * moment + gradient
+            results = [(layers - MARKERS[1](moment)).sum(0), moment[1]]
+        return [move(x, 0) for x in results]
+
     def _loop(self, values, n, body):
         trips = 2 if "reverse" in self.derivatives else n[0] % 3
         return [
@@ -298,9 +323,9 @@ def _transformed(f, names):
 
 
 @st.composite
-def cases(draw):
+def cases(draw, depth=3, extra=st.just([])):  # noqa: B008
     region = st.tuples(st.just("block"), st.integers(1, 2), blocks(0))
-    block = draw(st.permutations([draw(region), *draw(blocks(3))]))
+    block = draw(st.permutations([draw(region), *draw(extra), *draw(blocks(depth))]))
     stack = draw(st.lists(st.sampled_from(list(TRANSFORMATIONS)), max_size=3))
     cut = draw(st.integers(0, len(stack)))
     return Case(

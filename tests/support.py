@@ -1,5 +1,6 @@
 """Shared by the tests: what XLA compiled, and programs with and without their annotations."""
 
+import collections
 import contextlib
 import gc
 import os
@@ -52,6 +53,23 @@ def verify_every_plan():
         return plan
 
     launch.split = bridge.split = slices.split = checked
+
+
+def share_executables():
+    """Have XLA compile equal modules once. Tests empty JAX's caches, and mostly compile."""
+    real, recent = compiler.backend_compile_and_load, collections.OrderedDict()
+
+    def shared(backend, module, devices, options, callbacks=None):
+        if callbacks:
+            return real(backend, module, devices, options, callbacks)
+        key = backend, str(module), tuple(devices), options.SerializeAsString()
+        found = recent.pop(key, None) or real(backend, module, devices, options, callbacks)
+        recent[key] = found
+        if len(recent) > 1000:
+            recent.popitem(last=False)
+        return found
+
+    compiler.backend_compile_and_load = shared
 
 
 class Compilations:

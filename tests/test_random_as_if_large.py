@@ -9,10 +9,13 @@ import jax
 import programs
 import pytest
 import test_random_programs as plain
-from hypothesis import given
+from hypothesis import event, given
+from hypothesis import strategies as st
 
 from devplace._core import costs
+from devplace._run import lanes, slices
 from devplace._split import overlap, recompute
+from devplace._split.assign import fold, views
 
 
 def two_slices(eqn, cost):
@@ -20,12 +23,24 @@ def two_slices(eqn, cost):
     return 2 if is_batch and eqn.invars[0].aval.shape[costs.batch_axis(eqn)] > 1 else 1
 
 
-@contextlib.contextmanager
+def counted(owner, name, label):
+    """A change that has `--hypothesis-show-statistics` say how many programs call a function."""
+    function = getattr(owner, name)
+    return owner, name, lambda *args: (event(label), function(*args))[1]
+
+
+@pytest.fixture
 def as_if_large():
     ours = [module for name, module in sys.modules.items() if name.startswith("devplace.")]
     changes = [(module, "LARGE_BYTES", 1) for module in ours if "LARGE_BYTES" in vars(module)]
     changes += [(recompute, "_WORTHWHILE_BYTES", 0), (costs, "slices_of", two_slices)]
     changes += [(overlap, "_gain", lambda body, trips: 1), (overlap, "_HAND_OFF", 0)]
+    changes += [
+        counted(lanes.Lanes, "__enter__", "runs on lanes"),
+        counted(slices.InSlices, "__init__", "has slices"),
+        counted(views, "_slicer", "streams"),
+        counted(fold._Body, "finish", "updates in the backward loop"),
+    ]
     with contextlib.ExitStack() as stack:
         for change in changes:
             stack.enter_context(mock.patch.object(*change))
@@ -34,9 +49,14 @@ def as_if_large():
         yield
 
 
+BATCH = st.tuples(st.just("block"), st.just(1), st.just([("operation", "batch", 0, 1)]))
+STREAM = st.tuples(st.just("streamed"), st.booleans(), programs.blocks(0))
+CASES = programs.cases(depth=2, extra=st.lists(BATCH | STREAM, max_size=1))
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("as_if_large")
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
-@given(programs.cases().map(lambda case: dataclasses.replace(case, way="devplace.jit")))
+@given(CASES.map(lambda case: dataclasses.replace(case, way="devplace.jit")))
 def test_a_random_program_is_unchanged_when_all_of_it_counts_as_large(case):
-    with as_if_large():
-        plain.test_a_random_program_is_unchanged_but_for_where_it_runs.hypothesis.inner_test(case)
+    plain.test_a_random_program_is_unchanged_but_for_where_it_runs.hypothesis.inner_test(case)

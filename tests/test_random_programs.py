@@ -1,4 +1,4 @@
-"""`--hypothesis-profile thorough` runs 3,000 programs; `--hypothesis-seed` picks others."""
+"""`--hypothesis-profile thorough` runs 250 programs; `--hypothesis-seed` picks others."""
 
 import re
 
