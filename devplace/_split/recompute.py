@@ -2,7 +2,7 @@
 
 Within one program XLA fuses `1 - y` into its reader, and keeps only `y`. Across a cut it cannot,
 and both would be kept until the backward pass. So at each site the cheapest set of values is kept,
-and later segments there repeat the elementwise operations that give the rest.
+and later segments there repeat the elementwise operations and transposes that give the rest.
 """
 
 from collections import defaultdict
@@ -65,8 +65,5 @@ def recomputed(
 
 def _is_cheap(node: Node) -> bool:
     is_plain = isinstance(node, Op) and not node.effects and not node.site.makes_views
-    return (
-        is_plain
-        and node.role is not Role.REBUILT
-        and costs.is_elementwise(node.contents.primitives)
-    )
+    is_light = costs.is_elementwise(node.contents.primitives - {"transpose"})
+    return is_plain and node.role is not Role.REBUILT and is_light
