@@ -323,10 +323,10 @@ def _transformed(f, names):
 
 
 @st.composite
-def cases(draw, depth=3, extra=st.just([])):  # noqa: B008
+def cases(draw, depth=3, transformations=3, extra=st.just([])):  # noqa: B008
     region = st.tuples(st.just("block"), st.integers(1, 2), blocks(0))
     block = draw(st.permutations([draw(region), *draw(extra), *draw(blocks(depth))]))
-    stack = draw(st.lists(st.sampled_from(list(TRANSFORMATIONS)), max_size=3))
+    stack = draw(st.lists(st.sampled_from(list(TRANSFORMATIONS)), max_size=transformations))
     cut = draw(st.integers(0, len(stack)))
     return Case(
         block, stack[:cut], draw(st.sampled_from(list(WAYS))), stack[cut:], draw(st.booleans())
