@@ -8,7 +8,7 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from support import X, assert_same, away, both_jits, in_child, normal, total
+from support import X, assert_same, away, both_jits, in_child, normal, python, total
 
 import devplace
 from devplace._compat import arrays
@@ -133,3 +133,24 @@ def test_state_in_pinned_memory(middle, home):
         ("device", True),
         ("pinned_host", True),
     ]
+
+
+@pytest.mark.slow
+def test_a_deleted_argument_is_an_error_on_every_route():
+    printed = python("""
+        import conftest, devplace, jax, jax.numpy as jnp
+        away = devplace.on("cpu")(jnp.sin)
+        calls = [away, devplace.jit(away), devplace.jit(lambda x: (x, away(1.0)))]
+        calls += [lambda x, t=t: devplace.transfer(x, t) for t in ("cpu", "cpu:1")]
+        for size in (4, 2**16):
+            for start in ("default", "cpu"):
+                for call in calls[:-2] + calls[-1 if start == "cpu" else -2:]:
+                    x = devplace.transfer(jnp.ones(size), start) + 1
+                    call(x), x.delete()
+                    try:
+                        jax.block_until_ready(call(x))
+                        print("silent")
+                    except (RuntimeError, ValueError) as error:
+                        print("deleted" in str(error))
+    """)
+    assert printed.split() == ["True"] * 18

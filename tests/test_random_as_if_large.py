@@ -51,7 +51,11 @@ def as_if_large():
 
 BATCH = st.tuples(st.just("block"), st.just(1), st.just([("operation", "batch", 0, 1)]))
 STREAM = st.tuples(st.just("streamed"), st.booleans(), programs.blocks(0))
-CASES = programs.cases(depth=2, transformations=2, extra=st.lists(BATCH | STREAM, max_size=1))
+CASES = programs.cases(
+    depth=2, transformations=2, extra=st.lists(BATCH | STREAM, max_size=1)
+).filter(
+    lambda case: len(str(case.block)) < 300  # A few huge ones would take most of the time.
+)
 
 
 @pytest.mark.slow

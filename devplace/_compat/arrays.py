@@ -85,7 +85,7 @@ def putter(aval: Aval, device: Device, memory: str | None) -> Callable[[Any], Ar
     It takes a NumPy array, or an array on another device of the same client.
     """
     put, sharding, devices = xla_client.batched_device_put, sharding_on(device, memory), [device]
-    return lambda x: put(aval, sharding, [x], devices, False, enable_x64=True)
+    return lambda x: put(aval, sharding, [_alive(x)], devices, False, enable_x64=True)
 
 
 def copier(aval: Aval, device: Device, memory: str | None) -> Callable[[Any], Array]:
@@ -95,12 +95,19 @@ def copier(aval: Aval, device: Device, memory: str | None) -> Callable[[Any], Ar
         sharding_on(device, memory),
     )
     how = [sharding._internal_device_list], [sharding], [xla_client.ArrayCopySemantics.ALWAYS_COPY]
-    return lambda x: Concrete(aval, sharding, copy([x], *how), False, _skip_checks=True)
+    return lambda x: Concrete(aval, sharding, copy([_alive(x)], *how), False, _skip_checks=True)
+
+
+def _alive(x: Any) -> Any:
+    """Raise JAX's error for a deleted array, for which the calls here would crash or say little."""
+    if type(x) is Concrete:
+        x._check_if_deleted()
+    return x
 
 
 def alias(x: Any, committed: bool) -> Array:
     """Another array object for the same single-device buffer."""
-    return Concrete(x.aval, x.sharding, [x], committed, _skip_checks=True)
+    return Concrete(x.aval, x.sharding, [_alive(x)], committed, _skip_checks=True)
 
 
 def has_host_copy(x: Any) -> bool:
