@@ -16,7 +16,7 @@ PACKAGES_h100 = jax==0.12.1 jax-cuda13-pjrt==0.12.1 jax-cuda13-plugin==0.12.1 \
 comma := ,
 extras = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])
 
-.PHONY: demo test test-slow test-h100 lint report
+.PHONY: demo test test-slow test-h100 lint notebooks report
 
 demo: $(VENV)-demo/ready
 	$(VENV)-demo/bin/devplace demo
@@ -35,6 +35,11 @@ lint: $(VENV)-dev/ready
 	$(VENV)-dev/bin/ruff check .
 	$(VENV)-dev/bin/ruff format --check .
 	$(VENV)-dev/bin/mypy
+
+# Each runs in a scratch folder, where it leaves its pictures. Its outputs are stored in it.
+notebooks: $(VENV)-dev/ready
+	scratch=$$(mktemp -d) && cp notebooks/*.ipynb $$scratch && \
+		$(VENV)-dev/bin/jupyter execute --inplace $$scratch/*.ipynb && cp $$scratch/*.ipynb notebooks
 
 report: $(VENV)-dev/ready
 	$(VENV)-dev/bin/python benchmarks/report.py $(REPORT)

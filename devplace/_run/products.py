@@ -42,9 +42,8 @@ def _is_short(node: Op) -> bool:
         and min(sides) >= _TERMS.start
         and math.prod(sides) <= _MOST_ENTRIES
         and {left.dtype.name, right.dtype.name, result.dtype.name} in ({"float32"}, {"float64"})
-        and isinstance(
-            node.eqn.params["precision"], tuple | None
-        )  # An algorithm says how to round.
+        # Any other precision is an algorithm, which says how to round.
+        and isinstance(node.eqn.params["precision"], tuple | None)
         and not result.weak_type
     )
 
