@@ -222,3 +222,13 @@ def test_regions_that_differ_in_a_scalar_share_an_executable(xla):
         1,
     ]
     assert_same(got, program(unplaced)(X))
+
+
+def test_a_plan_shows_a_decomposition_only_where_it_runs():
+    def f(a):
+        u, s, vt = jnp.linalg.svd(a, full_matrices=False)
+        return ((u * jnp.tanh(s)) @ vt).sum()
+
+    for only in ("svd", None):
+        plan = devplace.jit(jax.grad(devplace.on("cpu", only=only)(f))).plan(jnp.ones((32, 6)))
+        assert sum("svd" in line for line in str(plan).splitlines()) == 1

@@ -37,5 +37,8 @@ def test_a_random_program_is_unchanged_but_for_where_it_runs(case):
         # A marker may be dead code. One that survives XLA's optimizations must have run somewhere.
         if re.search(rf" {pattern.removeprefix('stablehlo.')}\(", reference.as_text()):
             assert xla.where(pattern)
-        by_callback = target in jax.devices("cpu") and case.way != "devplace.jit"
-        assert xla.where(pattern) <= {target, *[private_cpu()] * by_callback}
+        allowed = {target}
+        if target in jax.devices("cpu"):
+            allowed.add(private_cpu(one_thread=True))  # Slices run there.
+            allowed.update([private_cpu()] * (case.way != "devplace.jit"))
+        assert xla.where(pattern) <= allowed

@@ -73,7 +73,8 @@ def test_a_stack_and_its_gradient_stay_where_it_lives(network, keep, xla, home, 
 
 def test_fetching_to_home_does_not_make_the_cpu_home(home):
     f = devplace.jit(lambda ws, x: scanned(ws, x, lambda w: devplace.transfer(w, "home")))
-    assert f(park(normal(3, 8, 8)), normal(8)).device == home
+    for batch in (normal(8), np.ones(8, np.float32)):
+        assert f(park(normal(3, 8, 8)), batch).device == home
 
 
 def test_a_memory_map_is_sliced_in_place(tmp_path, xla):

@@ -114,11 +114,11 @@ class Budget:
     def to_paste(self, items: Sequence[Item], arguments: Sequence[str]) -> Iterator[str]:
         """The annotations that do by hand what `applied` does."""
         if arguments:
-            yield f'devplace.transfer(x, "cpu")  # before the call, for {_listed(arguments)}'
-            yield 'devplace.transfer(x, "home")  # where those are read; in a loop, on the slice'
+            yield f'big = devplace.transfer(big, "cpu")  # before the call, with big for {_listed(arguments)}'
+            yield 'big = devplace.transfer(big, "home")  # where it is read; in a loop, its slice'
         for kind, code, place in (
             (Kind.RESIDUALS, 'with devplace.on("home", residuals="cpu"):', "around"),
-            (Kind.STACKS, 'devplace.transfer(y, "cpu")', "on the outputs of the scan at"),
+            (Kind.STACKS, 'out = devplace.transfer(out, "cpu")', "on each output of the scan at"),
         ):
             for line in self.lines(items, kind):
                 yield f"{code}  # {place} {short_lines([line])}"
@@ -128,7 +128,7 @@ class Budget:
             tree = self._call.out_tree
             paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
             names = [printable(f"result{keystr(paths[i][0])}") for i in positions]
-            yield f'devplace.transfer(y, "cpu")  # on {_listed(names)}'
+            yield f'out = devplace.transfer(out, "cpu")  # before returning, with out for {_listed(names)}'
 
     @staticmethod
     def lines(items: Sequence[Item], kind: Kind) -> list[str]:

@@ -7,6 +7,7 @@ from devplace._core import boundary, sites, survey
 from devplace._core.errors import error
 from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Location, Site
+from devplace._core.survey import Trait
 
 
 def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Location:
@@ -42,6 +43,10 @@ def of_call(program: Program, arguments: Sequence[Location]) -> Location:
     targets = targets_of(program)
     demanded = () if program.tag and program.tag.is_total else boundary.demanded(program.jaxpr)
     asked = [Location(site, True) for site in demanded if site not in targets]
+    if HOME in targets and Trait.TRANSFERS in survey.survey(program.jaxpr).traits:
+        # The program fetches from the CPU to home, so a NumPy batch must not leave the CPU as home.
+        uploaded = Location(sites.default())
+        arguments = [uploaded if at.site == HOST else at for at in arguments]
     return choose([*arguments, *asked], targets)
 
 

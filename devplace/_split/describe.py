@@ -95,7 +95,10 @@ def name_of_op(node: Op) -> str:
     notable = sorted(inside & costs.DECOMPOSITIONS) or sorted(inside & {"scan", "while"})
     if notable or len(inside) == 1:
         return "+".join(notable or inside)
-    return str(node.eqn.params.get("name", node.eqn.primitive.name)).strip("_")
+    name = str(node.eqn.params.get("name", node.eqn.primitive.name)).strip("_")
+    if name in costs.DECOMPOSITIONS and inside:  # JAX's function of that name, but for its core.
+        return "dot_general" if "dot_general" in inside else min(inside)
+    return name
 
 
 def _real_work(segment: Segment) -> Sequence[Node]:
