@@ -114,7 +114,8 @@ class Budget:
     def to_paste(self, items: Sequence[Item], arguments: Sequence[str]) -> Iterator[str]:
         """The annotations that do by hand what `applied` does."""
         if arguments:
-            yield f'big = devplace.transfer(big, "cpu")  # before the call, with big for {_listed(arguments)}'
+            which = _listed(arguments)
+            yield f'big = devplace.transfer(big, "cpu")  # before the call, for {which}'
             yield 'big = devplace.transfer(big, "home")  # where it is read; in a loop, its slice'
         for kind, code, place in (
             (Kind.RESIDUALS, 'with devplace.on("home", residuals="cpu"):', "around"),
@@ -128,7 +129,7 @@ class Budget:
             tree = self._call.out_tree
             paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
             names = [printable(f"result{keystr(paths[i][0])}") for i in positions]
-            yield f'out = devplace.transfer(out, "cpu")  # before returning, with out for {_listed(names)}'
+            yield f'out = devplace.transfer(out, "cpu")  # before returning, for {_listed(names)}'
 
     @staticmethod
     def lines(items: Sequence[Item], kind: Kind) -> list[str]:
