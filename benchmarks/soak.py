@@ -114,17 +114,19 @@ def interruptions(count):
     """Ctrl-C at random moments of a plan; the next call must be right."""
     light = functools.partial(devplace.jit(model(on_cpu)), normal(2, 6, 6) / 4)
     calls = [(call, call()) for call in (light, heavy_call()[0])]
-    rng = np.random.default_rng(0)
+    rng, lost = np.random.default_rng(0), 0
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     for i in range(count):
         call, want = calls[i % 2]
         try:
             signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-2 if i % 2 else 3e-3))
-            while True:
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
                 call()
+            time.sleep(0.01)  # The signal is on its way, unless something has swallowed it.
+            lost += 1
         except KeyboardInterrupt:
             common.assert_close(call(), want, 1e-6)
-    return count
+    return f"{count - lost:,} recoveries, {lost} lost"
 
 
 def main(seconds):
@@ -136,7 +138,7 @@ def main(seconds):
     }
     rows = [[work, f"{megabytes:+.1f} MB"] for work, megabytes in leaks.items()]
     rows.append([f"8 threads for {seconds:g} s", f"{threads(seconds):,} right answers"])
-    rows.append(["interrupted calls", f"{interruptions(1000):,} recoveries"])
+    rows.append(["interrupted calls", interruptions(1000)])
     common.report(["work", "outcome"], rows, range(1, 2))
     return max(leaks.values()) > 30
 

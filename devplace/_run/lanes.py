@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import heapq
 import itertools
+import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -79,7 +80,8 @@ class Lanes:
 
     def __init__(self, slots: int) -> None:
         self._slots, self._numbers = slots, itertools.count()
-        self._changed = threading.Condition()
+        # Not a `threading.Condition`: Ctrl-C in the middle of its Python code corrupts its lock.
+        self._lock, self._news = threading.Lock(), queue.SimpleQueue[None]()
         self._ready: dict[Hashable, list[tuple[int, _Task]]] = {}  # For each lane that is busy.
         self._order: dict[_Task, int] = {}  # The unfinished tasks.
         self._large: dict[Hashable, deque[list[list[_Task]]]] = defaultdict(
@@ -112,7 +114,7 @@ class Lanes:
             task.is_done = True
             return
         self._wait_until(lambda: len(self._order) < _MOST_UNFINISHED)
-        with self._changed:
+        with self._lock:
             self._order[task] = next(self._numbers)
             for earlier in (t for t in first if not t.is_done):
                 earlier.followers.append(task)
@@ -144,8 +146,8 @@ class Lanes:
         self._wait_until(lambda: all(task is None or task.is_done for task in tasks))
 
     def _wait_until(self, is_over: Callable[[], bool]) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._failure or is_over())
+        while not (self._failure or is_over()):
+            self._news.get()
         if self._failure:
             raise self._failure
 
@@ -163,19 +165,23 @@ class Lanes:
                     self._run(task)
                     self._finish(task)
         except BaseException as failure:
-            with self._changed:
+            with self._lock:
                 self._failure = self._failure or failure
-                self._changed.notify_all()
+            self._wake_caller()
+
+    def _wake_caller(self) -> None:
+        if self._news.empty():
+            self._news.put(None)
 
     def _next(self, lane: Hashable) -> _Task | None:
-        with self._changed:
+        with self._lock:
             if self._ready[lane] and not self._failure:
                 return heapq.heappop(self._ready[lane])[1]
             del self._ready[lane]
             return None
 
     def _finish(self, task: _Task) -> None:
-        with self._changed:
+        with self._lock:
             task.is_done = True
             del self._order[task]
             for follower in task.followers:
@@ -183,7 +189,7 @@ class Lanes:
                 if not follower.waits_for:
                     self._queue(follower)
             task.followers.clear()
-            self._changed.notify_all()
+        self._wake_caller()
 
     def _run(self, task: _Task) -> None:
         job, env = task.job, list[object]([None] * self._slots)
