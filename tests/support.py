@@ -62,7 +62,9 @@ def share_executables():
     def shared(backend, module, devices, options, callbacks=None):
         if callbacks:
             return real(backend, module, devices, options, callbacks)
-        key = backend, str(module), tuple(devices), options.SerializeAsString()
+        # A test may put a compiler of its own in the client's place.
+        compile_with = vars(type(backend))["compile_and_load"]
+        key = backend, compile_with, str(module), tuple(devices), options.SerializeAsString()
         found = recent.pop(key, None) or real(backend, module, devices, options, callbacks)
         recent[key] = found
         if len(recent) > 1000:
