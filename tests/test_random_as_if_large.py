@@ -23,30 +23,32 @@ def two_slices(eqn, cost):
     return 2 if is_batch and eqn.invars[0].aval.shape[costs.batch_axis(eqn)] > 1 else 1
 
 
-def counted(owner, name, label):
-    """A change that has `--hypothesis-show-statistics` say how many programs call a function."""
+def noted(labels, owner, name, label):
+    """A change that adds `label` to `labels` when a function is called, on whatever thread."""
     function = getattr(owner, name)
-    return owner, name, lambda *args: (event(label), function(*args))[1]
+    return owner, name, lambda *args: (labels.add(label), function(*args))[1]
 
 
 @pytest.fixture
 def as_if_large():
+    """Switches the mechanisms on, and yields the set that collects the names of those used."""
+    used = set()
     ours = [module for name, module in sys.modules.items() if name.startswith("devplace.")]
     changes = [(module, "LARGE_BYTES", 1) for module in ours if "LARGE_BYTES" in vars(module)]
     changes += [(recompute, "_WORTHWHILE_BYTES", 0), (costs, "slices_of", two_slices)]
     changes += [(overlap, "_gain", lambda body, trips: 1), (overlap, "_HAND_OFF", 0)]
     changes += [
-        counted(lanes.Lanes, "__enter__", "runs on lanes"),
-        counted(slices.InSlices, "__init__", "has slices"),
-        counted(views, "_slicer", "streams"),
-        counted(fold._Body, "finish", "updates in the backward loop"),
+        noted(used, lanes.Lanes, "__enter__", "runs on lanes"),
+        noted(used, slices.InSlices, "__init__", "has slices"),
+        noted(used, views, "_slicer", "streams"),
+        noted(used, fold._Body, "finish", "updates in the backward loop"),
     ]
     with contextlib.ExitStack() as stack:
         for change in changes:
             stack.enter_context(mock.patch.object(*change))
         stack.callback(jax.clear_caches)
         jax.clear_caches()
-        yield
+        yield used
 
 
 BATCH = st.tuples(st.just("block"), st.just(1), st.just([("operation", "batch", 0, 1)]))
@@ -59,8 +61,10 @@ CASES = programs.cases(
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("as_if_large")
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
-@given(CASES.map(lambda case: dataclasses.replace(case, way="devplace.jit")))
-def test_a_random_program_is_unchanged_when_all_of_it_counts_as_large(case):
+@given(case=CASES.map(lambda case: dataclasses.replace(case, way="devplace.jit")))
+def test_a_random_program_is_unchanged_when_all_of_it_counts_as_large(as_if_large, case):
+    as_if_large.clear()
     plain.test_a_random_program_is_unchanged_but_for_where_it_runs.hypothesis.inner_test(case)
+    for label in as_if_large:
+        event(label)  # For `--hypothesis-show-statistics`. Only the test's own thread may call it.
