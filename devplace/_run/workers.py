@@ -5,19 +5,20 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent import futures
 from typing import TypeVar
 
 import threadpoolctl
 
 T = TypeVar("T")
 
-_idle: list["queue.SimpleQueue[_Work]"] = []
-_Work = tuple[futures.Future[None], Callable[[], None]]
+_Work = tuple[Callable[[], None], Callable[[BaseException | None], None] | None]
+_idle: list[queue.SimpleQueue[_Work]] = []
 
 
-def start(work: Callable[[], None]) -> futures.Future[None]:
-    """Run a function on an idle thread, or else on a new one.
+def start(
+    work: Callable[[], None], then: Callable[[BaseException | None], None] | None = None
+) -> None:
+    """Run a function on an idle thread, or else on a new one. `then` gets its error, or None.
 
     Work never waits for a thread, so a callback that calls devplace again cannot deadlock.
     """
@@ -26,21 +27,51 @@ def start(work: Callable[[], None]) -> futures.Future[None]:
     except IndexError:
         inbox = queue.SimpleQueue()
         threading.Thread(target=_serve, args=(inbox,), name="devplace", daemon=True).start()
-    inbox.put((future := futures.Future[None](), work))
-    return future
+    inbox.put((work, then))
 
 
-def _serve(inbox: "queue.SimpleQueue[_Work]") -> None:
+def _serve(inbox: queue.SimpleQueue[_Work]) -> None:
     while True:
-        (future, work), failure = inbox.get(), None
+        (work, then), failure = inbox.get(), None
         try:
             work()
         except BaseException as caught:
             failure = caught
         del work
         _idle.append(inbox)
-        future.set_exception(failure) if failure else future.set_result(None)
-        del future, failure
+        if then:
+            then(failure)
+        del then, failure
+
+
+class Team:
+    """Functions that one thread starts on others, and waits for.
+
+    Futures would do the same, but they wait on a `threading.Condition`, whose lock is corrupted
+    by Ctrl-C in the middle of its Python code.
+    """
+
+    def __init__(self) -> None:
+        self.started, self.outcomes = 0, list[BaseException | None]()
+        self._news = queue.SimpleQueue[BaseException | None]()
+
+    def start(self, work: Callable[[], None]) -> None:
+        start(work, self._news.put)
+        self.started += 1
+
+    def wait(self, *, all_but: int = 0, seconds: float | None = None) -> bool:
+        """Wait for the functions to end. Give False if none has for so many seconds."""
+        try:
+            while self.started - len(self.outcomes) > all_but:
+                self.outcomes.append(self._news.get(timeout=seconds))
+        except queue.Empty:
+            return False
+        return True
+
+    def raise_any_error(self) -> None:
+        for outcome in self.outcomes:
+            if outcome is not None:
+                raise outcome
 
 
 def for_each(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
@@ -58,13 +89,15 @@ def for_each(work: Callable[[T], None], items: Iterable[T], threads: int) -> Non
         finally:
             todo.clear()
 
-    others = [start(take) for _ in range(min(threads, len(todo)) - 1)]
+    others = Team()
     try:
+        for _ in range(min(threads, len(todo)) - 1):
+            others.start(take)
         take()
     finally:
-        futures.wait(others)
-    for other in others:
-        other.result()
+        todo.clear()
+        others.wait()
+    others.raise_any_error()
 
 
 @functools.cache
