@@ -114,16 +114,19 @@ def has_host_copy(x: Any) -> bool:
     return x._npy_value is not None
 
 
-_READ = "_to_np_array_did_copy"
-if not hasattr(Concrete, _READ):
-    _READ = "_single_device_array_to_np_array_did_copy"
+READS = [
+    name
+    for name in ("_to_np_array_did_copy", "_single_device_array_to_np_array_did_copy")
+    if hasattr(Concrete, name)
+]
+"""The methods by which this version of JAX copies an array to the host."""
 
 
 def read(x: Any) -> HostArray:
     """`np.asarray` for an array on an accelerator, without the Python on the way there."""
     if type(x) is not Concrete or x._npy_value is not None or x.is_deleted():
         return np.asarray(x)
-    return getattr(x, _READ)()[0]
+    return getattr(x, READS[0])()[0]
 
 
 def devices_in_order(sharding: jax.sharding.Sharding) -> tuple[Device, ...]:

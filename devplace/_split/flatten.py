@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from devplace._compat import arrays, jaxprs, sources
 from devplace._compat.types import AnyArray, Array, Atom, Aval, Eqn, Jaxpr
@@ -21,6 +20,7 @@ from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
+from devplace._split import rows
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Python, Role, Send, Value
 from devplace._split.policy import Policy
 from devplace._split.prune import prune
@@ -273,8 +273,8 @@ class _Flattener:
             state = [
                 self._counted(eqn, i, init[i], index, inner) or carries[i] for i in range(num_carry)
             ]
-            rows = [take(stack, x.aval) for stack, x in zip(stacks, xs, strict=True)]
-            made = self.inline(eqn.params["jaxpr"], [*consts, *state, *rows], inner)
+            slices = [take(stack, x.aval) for stack, x in zip(stacks, xs, strict=True)]
+            made = self.inline(eqn.params["jaxpr"], [*consts, *state, *slices], inner)
             return made[:num_carry] + [*map(put, carries[num_carry:], made[num_carry:])]
 
         def finished(stack: Value, like: Aval) -> Value:
@@ -375,21 +375,11 @@ def _plain(aval: Aval) -> Aval:
 
 
 def _take(xs: jax.Array, i: jax.Array) -> jax.Array:
-    sizes = (1, *xs.shape[1:])
-    return lax.squeeze(
-        lax.dynamic_slice(xs, corner(xs, i), sizes, allow_negative_indices=False), [0]
-    )
+    return lax.squeeze(rows.take(xs, i), [0])
 
 
 def _put(ys: jax.Array, y: jax.Array, i: jax.Array) -> jax.Array:
-    return lax.dynamic_update_slice(
-        ys, lax.expand_dims(y, [0]), corner(ys, i), allow_negative_indices=False
-    )
-
-
-def corner(stack: jax.Array, i: jax.Array) -> list[ArrayLike]:
-    """Where row `i` of a stack starts."""
-    return [i, *[np.int32(0)] * (stack.ndim - 1)]
+    return rows.put(ys, lax.expand_dims(y, [0]), i)
 
 
 def _where(active: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

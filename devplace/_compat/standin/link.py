@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from devplace._compat import private
+from devplace._compat.arrays import READS
 from devplace._compat.private import array, config, pjit, pxla, stages, xla_client
 from devplace._compat.standin import identity
 
@@ -141,10 +142,8 @@ def _watched(real_read: Callable[[Any], Any]) -> Callable[[Any], tuple[np.ndarra
 
 def _watch_reads() -> None:
     cls = array.ArrayImpl
-    # Which of these JAX calls depends on its version.
-    for name in ("_to_np_array_did_copy", "_single_device_array_to_np_array_did_copy"):
-        if hasattr(cls, name):
-            setattr(cls, name, _watched(getattr(cls, name)))
+    for name in READS:
+        setattr(cls, name, _watched(getattr(cls, name)))
     if SEES_EVERY_READ:
         real_buffer = cls.__buffer__
 

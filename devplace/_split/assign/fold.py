@@ -8,13 +8,10 @@ gradients is then never made. `_split/updates.py` does the like for layers that 
 
 from collections.abc import Callable, Mapping, Sequence
 
-from jax import lax
-
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import Array
 from devplace._core import avals, survey
-from devplace._split import axes
-from devplace._split.flatten import corner
+from devplace._split import axes, rows
 from devplace._split.graph import Graph, Loop, Node, Op, Role, Value, inside, recipe
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.prune import prune
@@ -160,12 +157,8 @@ class _Body:
         self._nodes, self._index = list(loop.body.nodes), loop.body.params[-1]
 
     def read(self, stack: Value, held_in: Value) -> None:
-        def take(xs: Array, i: Array) -> Array:
-            sizes = (1, *xs.shape[1:])
-            return lax.dynamic_slice(xs, corner(xs, i), sizes, allow_negative_indices=False)
-
         if stack not in self._rows:
-            self._rows[stack] = self._add(self._put, take, held_in, self._index)
+            self._rows[stack] = self._add(self._put, rows.take, held_in, self._index)
 
     def compute(self, node: Op, alignment: axes.Alignment) -> None:
         def apply(*args: Array) -> Array:
@@ -177,14 +170,10 @@ class _Body:
 
     def finish(self, carries: Sequence[Value], stacks: Sequence[Value]) -> Graph:
         """The body, which also writes the rows of some stacks into new carries."""
-
-        def put(ys: Array, y: Array, i: Array) -> Array:
-            return lax.dynamic_update_slice(ys, y, corner(ys, i), allow_negative_indices=False)
-
         # In one program with the reads of a stack, XLA would copy it whole in order to write a row.
         like = self._put.replace(apart=True)
         results = [
-            self._add(like, put, carry, self._rows[stack], self._index)
+            self._add(like, rows.put, carry, self._rows[stack], self._index)
             for carry, stack in zip(carries, stacks, strict=True)
         ]
         return Graph(
