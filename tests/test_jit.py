@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import pickle
+import sys
 import weakref
 from unittest import mock
 
@@ -12,7 +13,7 @@ from jax import lax
 from support import LOG1P, X, assert_same, away, both_jits, live_bytes, refused
 
 import devplace
-from devplace._run import launch
+from devplace._run import compiling, launch
 
 
 def mixed(x):
@@ -125,6 +126,26 @@ def test_donation(xla):
     address = x.unsafe_buffer_pointer()
     assert f(x, y).unsafe_buffer_pointer() == address
     assert (x.is_deleted(), y.is_deleted()) == (True, False)
+
+
+@pytest.mark.parametrize("donated", [0, 1, (0, 1)])
+def test_a_donated_array_may_also_be_another_argument(donated):
+    def f(a, b):
+        return jnp.tanh(a), b + away(jnp.tanh(a)) + away(b)
+
+    x = jnp.arange(3.0)
+    want = f(x, x)
+    assert_same(devplace.jit(f, donate_argnums=donated)(x, x), want)
+    assert x.is_deleted()
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compilation_is_counted_on_a_terminal_only(is_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(compiling, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    devplace.jit(lambda x: jnp.tanh(away(jnp.sin(x))))(jnp.ones(17 + is_terminal))
+    shown = capsys.readouterr().err
+    assert ("3 of 3 segments" in shown and shown.endswith("\r\x1b[K")) if is_terminal else not shown
 
 
 def test_dead_values_are_freed_between_segments():

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections import Counter
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
@@ -105,17 +106,18 @@ class Launcher:
         }
         self._shardings = list((chosen | dict(filter(_is_settled, out_shardings))).items())
         self._arrange = arrange
-        self._has_more = bool(self._shardings or self._commits or self._refs or donated)
+        self._must_prepare = bool(self._refs or arrange or donated)
+        self._must_finish = bool(self._shardings or self._commits or self._refs or donated)
 
     def __call__(self, args: Sequence[Array], is_checked: bool = False) -> list[Array]:
         if not is_checked and traces.is_checking():
             with arrays.explicit_transfers():
                 return self._debug(args) if traces.is_debugging() else self(args, True)
         env = self._constants.copy()
-        env[self._params] = self._values(args) if self._refs or self._arrange else args
+        env[self._params] = self._values(args) if self._must_prepare else args
         self._run(env)
         results = [*self._results(env)]
-        return self._finish(args, results) if self._has_more else results
+        return self._finish(args, results) if self._must_finish else results
 
     def _values(self, args: Sequence[Array]) -> list[Array]:
         """The arrays that the plan starts from."""
@@ -127,6 +129,12 @@ class Launcher:
                 f"{self.loader.plan.name} got the same Ref twice, or both closes over it and got it"
                 " as an argument. As with jax.jit, give it each Ref in one way only."
             )
+        if self._donated and len({*map(id, values)}) < len(values):
+            # One array in two roles must outlive its donation, until the other has been read.
+            uses = Counter(map(id, values))
+            for i in self._donated:
+                if uses[id(values[i])] > 1 and isinstance(values[i], jax.Array):
+                    values[i] = copied(values[i])
         return values
 
     def _finish(self, args: Sequence[Array], results: list[Array]) -> list[Array]:
