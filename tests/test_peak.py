@@ -75,6 +75,13 @@ def test_the_peak_is_known_from_shapes_and_does_not_grow_with_streamed_depth(hom
     assert peaks(10_000)[cpu] == 10_000 * layer
 
 
+def test_an_unused_device_holds_nothing(home, cpu, cpu1):
+    peaks = devplace.jit(away).plan(normal(8)).peak_bytes
+    assert set(peaks) == {home, cpu} and peaks[cpu1] == 0
+    with pytest.raises(KeyError, match="takes a device"):
+        peaks["gpu"]
+
+
 def test_assert_memory_says_what_is_alive():
     plan = devplace.jit(lambda x: x * away(jnp.tanh(x).sum())).plan(normal(500, 500))
     assert_memory(plan, "home", max_bytes=3_100_000)

@@ -25,6 +25,13 @@ class Measured(Protocol):
     def scratch_bytes(self) -> int: ...
 
 
+class _Peaks(dict[Device, int]):
+    def __missing__(self, key: object) -> int:
+        if not isinstance(key, jax.Device):
+            raise KeyError(f"peak_bytes takes a device, such as jax.devices()[0], not {key!r}")
+        return 0
+
+
 @record
 class Plan:
     """What a call does: the segments that it runs, and the arrays that it moves between them.
@@ -69,9 +76,9 @@ class Plan:
         """For each device, the most that a call holds there at once.
 
         That counts arguments, constants, values between segments, and XLA's temporaries. To learn
-        the last, the segments are compiled. Nothing is run.
+        the last, the segments are compiled. Nothing is run. A device that is not used gives 0.
         """
-        return {device: self.peak_on(device).nbytes for device in self.replay.devices()}
+        return _Peaks({device: self.peak_on(device).nbytes for device in self.replay.devices()})
 
     @functools.cached_property
     def replay(self) -> Replay:
