@@ -235,6 +235,20 @@ def test_autoplace_fits_unrolled_layers_and_their_update(home):
     assert_same(advice.fun(ws, x), jax.jit(step)(ws, x), 1e-3)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "wrap, name",
+    [
+        (lambda f: f, "result['ws']"),
+        (devplace.orchestrate, "updated array of type f32[48,128,128]"),
+    ],
+)
+def test_autoplace_names_results_as_the_user_knows_them(wrap, name):
+    step = wrap(jax.jit(lambda ws, x: {"ws": train(ws, x)}))
+    advice = devplace.autoplace(step, normal(48, 128, 128) / 11, normal(4, 128), max_bytes=2e6)
+    assert advice.lines[-1].endswith(name)
+
+
 def test_autoplace_says_when_nothing_fits_or_nothing_is_needed():
     advice = devplace.autoplace(lambda x: x @ x, jnp.ones((256, 256)), max_bytes=1000)
     assert not advice.memory.fits and not advice.lines and "f32[256,256]" in str(advice)

@@ -134,7 +134,7 @@ def _for_memory(study: _Study, budget: Budget, limit: int) -> Advice:
     for i in budget.arguments(items):
         operands[i] = routes.move(operands[i], Location(targets.resolve("cpu"), True))
     (after,) = prices.time_programs({0: budget.program(items)}, {0: operands}).values()
-    lines = [*budget.to_paste(items, names)]
+    lines = [*budget.to_paste(items, names, plain)]
     return Advice(
         placed if can_apply else plain, [], lines, home.name, math.inf, after, None, memory
     )

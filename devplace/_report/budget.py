@@ -16,12 +16,13 @@ from jax.tree_util import keystr
 
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import Array
-from devplace._core import targets
+from devplace._core import avals, targets
 from devplace._core.program import Program
 from devplace._core.sites import Location, Site
 from devplace._core.text import printable
 from devplace._format.words import short_lines
 from devplace._mark.jit import Method
+from devplace._mark.orchestrate import Orchestrated
 from devplace._mark.subjects import Function, Subject, trace
 from devplace._mark.tracing import Call
 from devplace._report.parking import Item, Kind, Parking
@@ -111,7 +112,9 @@ class Budget:
         operands: Sequence[Array] = self._call.args
         return [names.get(id(operands[i]), f"array {i}") for i in self.arguments(items)]
 
-    def to_paste(self, items: Sequence[Item], arguments: Sequence[str]) -> Iterator[str]:
+    def to_paste(
+        self, items: Sequence[Item], arguments: Sequence[str], plain: Subject
+    ) -> Iterator[str]:
         """The annotations that do by hand what `applied` does."""
         if arguments:
             which = _listed(arguments)
@@ -126,10 +129,16 @@ class Budget:
         if lines := ["{}:{}".format(*line) for line in self._parking.lines_on_cpu(items)]:
             yield f'with devplace.on("cpu"):  # around {short_lines(lines)}'
         if positions := self._parking.parked_results(items):
-            tree = self._call.out_tree
-            paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
-            names = [printable(f"result{keystr(paths[i][0])}") for i in positions]
-            yield f'out = devplace.transfer(out, "cpu")  # before returning, for {_listed(names)}'
+            which = self._result_names(positions, plain)
+            yield f'out = devplace.transfer(out, "cpu")  # before returning, for {which}'
+
+    def _result_names(self, positions: Sequence[int], plain: Subject) -> str:
+        if isinstance(plain, Orchestrated):  # The library has its own tree of results and state.
+            types = (avals.describe(self._call.program.jaxpr.out_avals[i]) for i in positions)
+            return f"each result or updated array of type {_listed([*dict.fromkeys(types)])}"
+        tree = self._call.out_tree
+        paths = jax.tree.leaves_with_path(tree.unflatten(range(tree.num_leaves)))
+        return _listed([printable(f"result{keystr(paths[i][0])}") for i in positions])
 
     @staticmethod
     def lines(items: Sequence[Item], kind: Kind) -> list[str]:
