@@ -29,3 +29,5 @@ def test_a_notebook_runs(path, tmp_path):
     env = os.environ | {"PYTHONPATH": str(manual.ROOT)}
     nbclient.NotebookClient(notebook, timeout=300).execute(cwd=str(tmp_path), env=env)
     assert all(cell.outputs for cell in notebook.cells[2:] if cell.cell_type == "code")
+    shown = str([cell.get("outputs") for cell in notebook.cells])
+    assert re.search(r"In\[\d+\]:\d", shown) and not re.search(r"\d\.py:", shown)

@@ -1,6 +1,7 @@
 """Short forms of numbers and source lines."""
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -14,11 +15,18 @@ def short_lines(lines: Iterable[str], most: int = 4) -> str:
     files = defaultdict(list)
     for line in lines:
         file, _, number = line.rpartition(":")
-        files[printable(os.path.basename(file))].append(number)
+        files[printable(_short_file(file))].append(number)
     return " ".join(
         f"{file}:{','.join(numbers) if len(numbers) <= most else f'{numbers[0]}-{numbers[-1]}'}"
         for file, numbers in files.items()
     )
+
+
+def _short_file(file: str) -> str:
+    """A file's own name. A notebook's cell is a file named by a hash, and is shown as `In[3]`."""
+    shell = "IPython" in sys.modules and sys.modules["IPython"].get_ipython()
+    cell = shell and shell.compile.format_code_name(file)
+    return cell[1] if cell else os.path.basename(file)
 
 
 def short_bytes(count: float) -> str:
