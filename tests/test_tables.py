@@ -124,7 +124,10 @@ def test_scanning_over_a_table_and_closing_over_a_key(jit, xla):
     assert_same(got, want)
 
 
-@pytest.mark.skipif(not jaxprs.hoists_constants(), reason="this JAX embeds an accelerator's tables")
+@pytest.mark.skipif(
+    not jaxprs.hoisted(jax.make_jaxpr(lambda x: x + np.ones(9999, np.float32))(1.0)),
+    reason="this JAX embeds an accelerator's tables",
+)
 @pytest.mark.parametrize(
     "place", [devplace.jit, devplace.on("cpu", only="log1p"), devplace.on("default")]
 )

@@ -11,7 +11,7 @@ from jax.interpreters import ad, partial_eval
 from jax.interpreters.mlir import lower_fun
 
 from devplace._compat import private
-from devplace._compat.private import config, core, discharge, effects, mlir, pe
+from devplace._compat.private import core, discharge, effects, mlir, pe
 from devplace._compat.types import Array, Atom, Aval, Effect, Eqn, Jaxpr, Params
 
 _state = private.Module("jax._src.state.types")
@@ -198,13 +198,8 @@ def positional_effects(jaxpr: Jaxpr) -> Any:
 
 
 def hoisted(jaxpr: Jaxpr) -> list[tuple[Array, Aval]]:
-    """The constants, at any depth, that `jax.jit` would pass in where it `hoists_constants`."""
+    """The constants, at any depth, that `jax.jit` passes in. Older JAX embeds them all."""
     return core.jaxpr_const_args(jaxpr)
-
-
-def hoists_constants() -> bool:
-    """Whether `jax.jit` passes closed-over arrays to an executable instead of embedding them."""
-    return config.use_simplified_jaxpr_constants.value
 
 
 def is_ref(aval: Aval) -> bool:

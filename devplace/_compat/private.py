@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-TESTED = ("0.10.2", "0.11.2", "0.12.1")
+TESTED = ("0.10.2", "0.11.2", "0.12.1", "0.12.2")
 
 
 class Module:

@@ -78,7 +78,7 @@ class Program:
         jaxpr. So `tables` is a jaxpr that holds them.
         """
         on_cpu = self.tag and self.tag.is_total and self.tag.site.is_cpu
-        if on_cpu or not jaxprs.hoists_constants() or sites.default().is_cpu:
+        if on_cpu or sites.default().is_cpu:
             return {"program": self}
         tables = [x for x, aval in jaxprs.hoisted(self.jaxpr) if avals.is_table(x, aval)]
         return {"program": self} | ({"tables": jaxprs.trace(lambda: tables, [])} if tables else {})
