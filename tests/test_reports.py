@@ -195,6 +195,10 @@ def deep(ws, x):
     return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, ws)[0].sum()
 
 
+def by_index(ws, x):
+    return lax.fori_loop(0, len(ws), lambda i, h: jnp.tanh(h @ ws[i]), x).sum()
+
+
 def train(ws, x):
     return ws - 0.1 * jax.grad(deep)(ws, x)
 
@@ -203,6 +207,7 @@ def train(ws, x):
     "fun, width, rows, arguments, parks",
     [
         (jax.grad(deep), 128, 4, ["ws"], False),
+        (by_index, 128, 4, ["ws"], False),
         pytest.param(train, 128, 4, ["ws"], False, marks=pytest.mark.slow),
         pytest.param(train, 16, 2048, [], True, marks=pytest.mark.slow),
     ],

@@ -46,6 +46,10 @@ def in_a_loop(a):
     return lax.scan(lambda c, _: (jnp.linalg.inv(spd(c * scale)), c[:, 0]), a, length=2)
 
 
+def carried_from_the_start(a):
+    return lax.fori_loop(0, 2, lambda _, c: jnp.linalg.qr(c)[1] ** 2, a)
+
+
 def in_a_branch(a):
     return lax.cond(a.sum() > -1e9, lambda: jnp.linalg.eigvalsh(spd(a)), lambda: a[:, 0])
 
@@ -69,6 +73,7 @@ PROGRAMS = {
         jnp.linalg.svdvals(a @ a[0]) * jax.random.normal(jax.random.key(0))
     ),
     "in a loop": in_a_loop,
+    "an argument that a loop carries": carried_from_the_start,
     "in a branch": in_a_branch,
     "with a sum between": with_a_sum_between,
     "with the row number": with_the_row_number,

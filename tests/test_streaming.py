@@ -305,3 +305,9 @@ def test_a_carried_buffer_is_copied_once_and_then_updated_in_place(f):
     assert all(s.donated for s in writers[-1:]) and 1 <= len(copies) + len(writers) - 1 <= 2
     assert_same(devplace.jit(f)(x), jax.jit(f)(x))
     np.testing.assert_array_equal(x, before)
+
+
+def test_a_plan_lists_the_small_slices_of_host_data_that_are_fetched(home):
+    f = devplace.jit(lambda rows: lax.map(lambda row: jnp.tanh(fetch(row)), rows))
+    plan = f.plan(np.ones((5, 7), np.float32))
+    assert [(t.nbytes, t.destination) for t in plan.transfers] == [(28, home)]

@@ -161,13 +161,13 @@ def _check_outputs(options: argparse.Namespace) -> None:
     for path in paths:
         if not _is_writable(path):
             raise UsageError(
-                f"cannot write {path}. Give a file in a folder that exists and is writable."
+                f"cannot write to '{path}'. Give a file in a folder that exists and is writable."
             )
     if options.plot:
         display.check_image_path(options.plot)
         display.new_figure(1, 1)
     if not 0 <= options.seconds < math.inf:
-        raise UsageError(f"--seconds must be zero or more, but got {options.seconds}.")
+        raise UsageError(f"--seconds must be finite and zero or more, but got {options.seconds}.")
 
 
 def _sweep(

@@ -40,3 +40,8 @@ def passes(name_stack: Any) -> tuple[int, int]:
     transforms = [s.name for s in name_stack.stack if isinstance(s, source_info.Transform)]
     scopes = [s.name for s in name_stack.stack if isinstance(s, source_info.Scope)]
     return transforms.count("transpose"), scopes.count("rematted_computation")
+
+
+def has_derivative(name_stack: Any) -> bool:
+    transforms = (s.name for s in name_stack.stack if isinstance(s, source_info.Transform))
+    return not {"jvp", "transpose"}.isdisjoint(transforms)

@@ -8,6 +8,9 @@ from devplace._core import avals
 HEAVY = 1e7
 """The cost from which work is worth running beside other work: about a millisecond on a CPU."""
 
+FLOPS_PER_BYTE = 100
+"""About what a CPU computes while one byte goes to an accelerator and back."""
+
 _EACH_SLICE = HEAVY / 25
 """What launching one slice costs."""
 

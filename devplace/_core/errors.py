@@ -94,6 +94,11 @@ class Source:
             backward, recomputing = backward + found[0], recomputing + found[1]
         return backward > recomputing
 
+    @property
+    def is_differentiated(self) -> bool:
+        """Whether the equation belongs to a derivative, or to the forward pass of one."""
+        return any(s.info and sources.has_derivative(s.info.name_stack) for s in self._chain())
+
     def __str__(self) -> str:
         return f"{self.line[0]}:{self.line[1]}"
 

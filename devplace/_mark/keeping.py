@@ -10,20 +10,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devplace._compat import transforms
+from devplace._compat import jaxprs, transforms
 from devplace._compat.types import Atom, Eqn, Jaxpr
 from devplace._core import avals, costs, cuts, survey
 from devplace._core.primitives import placed_p, python_p, transfer_p
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._mark.replay import variables
+from devplace._split.fetched import is_light
 
 _FAR_LARGER = 4
 """A residual of this many times the region's inputs and outputs together does not go home."""
 _FAR_LARGER_IN_ALL = 16
 _NEGLIGIBLE_BYTES = 1024
-_FLOPS_PER_BYTE = 100
-"""About what a CPU computes while one byte goes to an accelerator and back."""
 _LONGEST_CHAIN = 12
 """The most operations in a row that are computed again from parked values, all alive at once."""
 
@@ -98,7 +97,7 @@ def _is_costly(eqn: Eqn) -> bool:
     if not _COSTLY.isdisjoint(contents.primitives):
         return True
     is_product = not _PRODUCTS.isdisjoint(contents.primitives)
-    return is_product and contents.cost > _FLOPS_PER_BYTE * written
+    return is_product and contents.cost > costs.FLOPS_PER_BYTE * written
 
 
 def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice:
@@ -154,7 +153,7 @@ def to_park(forward: Forward, wanted: Sequence[Atom]) -> Choice:
 def without_fetched(forward: Forward, wanted: Sequence[Atom]) -> Choice:
     """Keep nothing that a transfer brought to an accelerator: the backward pass fetches it again.
 
-    That includes casts and views of such a value, and a scan's stack of them.
+    That includes the results of light work on such a value, and a scan's stack of them.
     """
     inputs, makers = set(forward.jaxpr.invars), dict[Atom, Eqn]()
     fetched, copies = set[Atom](), set[Atom]()
@@ -162,12 +161,18 @@ def without_fetched(forward: Forward, wanted: Sequence[Atom]) -> Choice:
         for value in () if whole.effects else whole.outvars:
             can_prune = survey.bodies(whole) and Trait.TRANSFERS in survey.survey_eqn(whole).traits
             eqn = transforms.pruned(forward.jaxpr, whole, value) if can_prune else whole
-            if not _only_moves(eqn):
-                continue
-            operands = forward.varying(eqn.invars)
-            if _fetches(eqn) or not fetched.isdisjoint(operands):
+            operands, only_moves = forward.varying(eqn.invars), _moves(eqn, _is_view)
+            is_fetched = _fetches(eqn) or not fetched.isdisjoint(operands)
+            others = [v for v in operands if v not in inputs and v not in copies]
+            if not only_moves:
+                # Work that also reads something as large, or a second fetch, makes activations.
+                sizes = sorted(avals.nbytes(v.aval) for v in {*operands} if v in fetched)[:-1]
+                rest = sum(sizes) + sum(avals.nbytes(v.aval) for v in others)
+                if rest >= avals.nbytes(value.aval) or not _moves(eqn, _is_light):
+                    continue
+            if is_fetched:
                 fetched.add(value)
-            elif not all(v in inputs or v in copies for v in operands):
+            elif others:
                 continue
             copies.add(value)
             makers[value] = eqn
@@ -179,18 +184,28 @@ def without_fetched(forward: Forward, wanted: Sequence[Atom]) -> Choice:
     )
 
 
-def _only_moves(eqn: Eqn) -> bool:
-    """Whether an equation computes nothing but indices, and sends nothing away to stay there."""
+def _moves(eqn: Eqn, allows: Callable[[Eqn], bool]) -> bool:
+    """Whether an equation sends nothing away to stay there, and does only allowed work."""
     if eqn.primitive is transfer_p:
         to = eqn.params["to"]
         return to is None or bool(eqn.params.get("parking")) or _fetches(eqn)
+    if eqn.primitive.name == "scan" and allows is not _is_view:
+        first, count = jaxprs.scan_counts(eqn)
+        if any(v.aval.shape for v in eqn.invars[first : first + count]):
+            return False  # It would run the whole network again.
     if eqn.primitive is placed_p or eqn.primitive.name in ("scan", "jit", "closed_call"):
-        return all(_only_moves(inner) for body in survey.bodies(eqn) for inner in body.eqns)
-    if survey.bodies(eqn) or not is_repeatable(eqn):
-        return False
-    return eqn.primitive.name in _VIEWS or all(
-        avals.is_array(v.aval) and not v.aval.shape for v in (*eqn.invars, *eqn.outvars)
-    )
+        return all(_moves(inner, allows) for body in survey.bodies(eqn) for inner in body.eqns)
+    return is_repeatable(eqn) and allows(eqn)
+
+
+def _is_view(eqn: Eqn) -> bool:
+    """Whether an equation computes nothing but indices."""
+    scalars = (avals.is_array(v.aval) and not v.aval.shape for v in (*eqn.invars, *eqn.outvars))
+    return not survey.bodies(eqn) and (eqn.primitive.name in _VIEWS or all(scalars))
+
+
+def _is_light(eqn: Eqn) -> bool:
+    return _is_view(eqn) or is_light(eqn, survey.survey_eqn(eqn))
 
 
 def _fetches(eqn: Eqn) -> bool:

@@ -94,7 +94,10 @@ class Advice:
                 f" {before} on {self.home}, and at best {after}:"
             )
             yield memory.alive
-            yield "Try a smaller batch, devplace.chunked or jax.checkpoint."
+            yield display.paragraph(
+                "Try a smaller batch, devplace.chunked or jax.checkpoint. If a large constant is"
+                " listed, make it an argument, which can then be kept on the CPU."
+            )
 
     def _verdict(self) -> str:
         before, after = _show(self.before), _show(self.after)

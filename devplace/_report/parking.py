@@ -164,11 +164,23 @@ class Parking:
         self, eqn: Eqn, args: Sequence[Array], far: Sequence[bool], sent: Sequence[bool]
     ) -> list[Array]:
         fixed, carried = jaxprs.scan_counts(eqn)
-        whole = self._fetched(args[: fixed + carried], far[: fixed + carried])
+        jaxpr = replay.opened(eqn.params["jaxpr"], _open)
+        # A constant of which each trip reads a part, such as `ws[i]`, stays where it is.
+        indexed = {v for v, is_far in zip(jaxpr.invars[:fixed], far, strict=False) if is_far}
+        indexed -= {*replay.variables(jaxpr.outvars)}
+        for inner in jaxpr.eqns:
+            indexed -= {*replay.variables(inner.invars[_takes_part(inner) :])}
+        needed = [is_far and v not in indexed for v, is_far in zip(jaxpr.invars, far, strict=True)]
+        whole = self._fetched(args[: fixed + carried], needed[: fixed + carried])
 
         def body(carry: list[Array], slices: list[Array]) -> tuple[list[Array], list[Array]]:
-            slices = self._fetched(slices, far[len(whole) :])
-            outputs = jaxprs.evaluate(eqn.params["jaxpr"], *whole[:fixed], *carry, *slices)
+            values, slices = replay.Values(jaxpr), self._fetched(slices, far[len(whole) :])
+            values.update(zip(jaxpr.invars, [*whole[:fixed], *carry, *slices], strict=True))
+            for inner in jaxpr.eqns:
+                values.run(inner)
+                if not indexed.isdisjoint(replay.variables(inner.invars)):
+                    values.update({v: self._fetch(values[v]) for v in inner.outvars})
+            outputs = values.read(jaxpr.outvars)
             return outputs[:carried], self._parked(outputs[carried:], sent[carried:])
 
         counts = {name: eqn.params[name] for name in ("length", "reverse")}
@@ -178,3 +190,8 @@ class Parking:
 
 def _is_scan(eqn: Eqn) -> bool:
     return eqn.primitive.name == "scan"
+
+
+def _takes_part(eqn: Eqn) -> bool:
+    is_view = eqn.primitive.name in VIEWS
+    return is_view and sum(avals.size(v.aval) for v in eqn.outvars) < avals.size(eqn.invars[0].aval)

@@ -246,6 +246,7 @@ def _as_callback() -> Iterator[None]:
 def transfer_error(source: Source | None = None) -> Exception:
     return error(
         "a jax.jit keeps all of its values on one device, so it cannot honour this transfer."
-        " Use devplace.jit in its place, or devplace.on to place the computation instead.",
+        " Nor can a lax loop or cond that is called eagerly. Use devplace.jit in its place or"
+        " around it, or devplace.on to place the computation instead.",
         source,
     )

@@ -264,10 +264,22 @@ class _Divided(Executable):
             span(main.params),
             reader(main.results),
         )
+        # An argument may come as a NumPy array, which only a launch can take as it is.
+        handled = {
+            *main.results,
+            *(s for x in main.steps if not isinstance(x, Run) for s in x.reads),
+        }
+        uploads = [
+            (slot, routes.route(value.aval, sites.HOST, self.segment.site))
+            for slot, value in zip(main.params, self.segment.inputs, strict=True)
+            if slot in handled
+        ]
 
         def call(*args: Array) -> Sequence[Array]:
             env = constants.copy()
             env[params] = args
+            for slot, upload in uploads:
+                env[slot] = upload(env[slot]) if isinstance(env[slot], np.ndarray) else env[slot]
             run(env)
             return results(env)
 

@@ -24,12 +24,15 @@ def _slice(params: Params, x: HostArray) -> HostArray:
     return x[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
 
 
-_OPERATIONS: dict[str, Callable[..., HostArray]] = {
+_OPERATIONS: dict[str, Callable[..., HostArray | list[HostArray]]] = {
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,
     "reshape": lambda params, x: x.transpose(params["dimensions"] or range(x.ndim)).reshape(
         params["new_sizes"]
     ),
+    "rev": lambda params, x: np.flip(x, params["dimensions"]),
+    "split": lambda params, x: np.split(x, np.cumsum(params["sizes"])[:-1], params["axis"]),
+    "unstack": lambda params, x: list(np.moveaxis(x, params["axis"], 0)),
     "squeeze": lambda params, x: x.squeeze(params["dimensions"]),
     "transpose": lambda params, x: x.transpose(params["permutation"]),
     # The rest is the arithmetic that turns a loop's counter into an index.
@@ -48,13 +51,12 @@ def take_views(segment: Segment, *args: AnyArray) -> Sequence[HostArray]:
         if isinstance(node, Op):
             operands = [np.asarray(env.get(v, v.literal)) for v in node.inputs]
             operation = _OPERATIONS.get(node.name)
-            env[node.outputs[0]] = (
-                operation(node.eqn.params, *operands) if operation else _by_jax(node, operands)
-            )
+            made = operation(node.eqn.params, *operands) if operation else _by_jax(node, operands)
+            env.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
     return [np.asarray(env[v]) for v in segment.outputs]
 
 
-def _by_jax(node: Op, operands: list[HostArray]) -> AnyArray:
+def _by_jax(node: Op, operands: list[HostArray]) -> list[AnyArray]:
     """An index can also be a rebuilt constant of any other kind."""
     with traces.top_level(), jax.default_device(sites.beside_host().handle):
-        return jaxprs.apply(node.eqn.primitive, operands, node.eqn.params)[0]
+        return [*jaxprs.apply(node.eqn.primitive, operands, node.eqn.params)]

@@ -21,6 +21,7 @@ from devplace._core.program import Program
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 from devplace._split import rows
+from devplace._split.fetched import Fetched
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Python, Role, Send, Value
 from devplace._split.policy import Policy
 from devplace._split.prune import prune
@@ -69,6 +70,7 @@ class _Flattener:
         self._tables: dict[Hashable, Value] = {}
         self._from_tables: set[Value] = set()
         self._stopped: dict[Value, Value] = {}
+        self._fetched = Fetched(policy)
 
     def graph(self, params: Sequence[Value], fill: Callable[[], Sequence[Value]]) -> Graph:
         outer, self._nodes = self._nodes, []
@@ -117,6 +119,8 @@ class _Flattener:
             **fields,
         )
         self._nodes.append(node)
+        if self._has_transfers:
+            self._fetched.note(node)
         if isinstance(node, Op) and node.name == "stop_gradient":
             self._stopped[node.outputs[0]] = node.inputs[0]
         variable = [v for v in node.inputs if v.literal is None]
@@ -148,6 +152,7 @@ class _Flattener:
         must_open = survey.bodies(eqn) and (
             self._must_open(contents, inputs, context)
             or self._policy.opens(primitive.name, contents)
+            or self._fetched.are_hidden_by(eqn, contents, inputs, context.source)
         )
         opened = self._open(eqn, inputs, context) if must_open else None
         if opened is None:
@@ -261,13 +266,13 @@ class _Flattener:
                 self._by_stack(like, inner),
                 Role.WORK if stack not in xs else Role.REBUILT,
             )
-            row = self._glue(_take, [stack, index], there, role=role, stacks=True)
+            row = self._glue(rows.take_slice, [stack, index], there, role=role, stacks=True)
             return self._in_memory(row, like, there)
 
         def put(stack: Value, row: Value) -> Value:
             row = self._in_memory(row, stack.aval, self._by_stack(row.aval, inner))
             fields = dict(role=Role.BOOKKEEPING, leaders=(row,), stacks=True)
-            return self._glue(_put, [stack, row, index], inner, **fields)
+            return self._glue(rows.put_slice, [stack, row, index], inner, **fields)
 
         def body() -> list[Value]:
             state = [
@@ -372,14 +377,6 @@ class _Flattener:
 
 def _plain(aval: Aval) -> Aval:
     return aval.update(weak_type=False, memory_space=jax.memory.Space.Device)
-
-
-def _take(xs: jax.Array, i: jax.Array) -> jax.Array:
-    return lax.squeeze(rows.take(xs, i), [0])
-
-
-def _put(ys: jax.Array, y: jax.Array, i: jax.Array) -> jax.Array:
-    return rows.put(ys, lax.expand_dims(y, [0]), i)
 
 
 def _where(active: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:

@@ -17,6 +17,8 @@ from devplace._core.tags import Tag
 
 T = TypeVar("T")
 
+FILLS = frozenset({"broadcast_in_dim", "empty", "empty2", "iota"})
+
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
 def record(cls: type[T]) -> type[T]:
@@ -100,6 +102,12 @@ class Node:
     def is_left_home(self) -> bool:
         """Whether it is at home for want of anything else, or by `on("home")`."""
         return self.reason is Reason.HOME or (self.obeyed is not None and self.obeyed.site is HOME)
+
+    @property
+    def is_on_accelerator(self) -> bool:
+        """Whether it is in a region that runs whole on a local accelerator, as with `device=`."""
+        tag, site = self.obeyed, self.site
+        return tag is not None and tag.only is None and site.is_local and not site.is_cpu
 
     @property
     def why(self) -> str:
@@ -223,6 +231,16 @@ class Graph:
         made = {*self.params, *(v for node in self.nodes for v in node.outputs)}
         read = [*(v for node in self.nodes for v in node.reads), *self.results]
         return unique(v for v in read if v not in made)
+
+    @functools.cached_property
+    def blanks(self) -> frozenset[Value]:
+        """What is made from nothing, as an arm's results are for another arm's residuals."""
+        blank = {v for v in self.results if v.literal is not None}
+        for node in self.nodes:
+            is_fill = isinstance(node, Op) and node.name in FILLS
+            if is_fill and all(v.literal is not None or v in blank for v in node.inputs):
+                blank.update(node.outputs)
+        return frozenset(blank)
 
     @functools.cached_property
     def effects(self) -> frozenset[Effect]:

@@ -1,11 +1,21 @@
-"""Reading and writing row `i` of a stack. The row keeps the stack's first axis, with length 1."""
+"""Reading and writing row `i` of a stack, and the nodes that do so."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from jax import Array, lax
+from jax import lax
 from jax.typing import ArrayLike
+
+from devplace._compat import arrays, jaxprs
+from devplace._compat.types import Array, Atom
+from devplace._core import survey
+from devplace._split.graph import Node, Op, Value
 
 
 def take(stack: Array, i: Array) -> Array:
+    """The row, which keeps the stack's first axis with length 1."""
     sizes = (1, *stack.shape[1:])
     return lax.dynamic_slice(stack, _corner(stack, i), sizes, allow_negative_indices=False)
 
@@ -14,5 +24,52 @@ def put(stack: Array, row: Array, i: Array) -> Array:
     return lax.dynamic_update_slice(stack, row, _corner(stack, i), allow_negative_indices=False)
 
 
+def take_slice(stack: Array, i: Array) -> Array:
+    """The row without that axis, as a scan's body sees it."""
+    return lax.squeeze(take(stack, i), [0])
+
+
+def put_slice(stack: Array, x: Array, i: Array) -> Array:
+    return put(stack, lax.expand_dims(x, [0]), i)
+
+
 def _corner(stack: Array, i: Array) -> list[ArrayLike]:
     return [i, *[np.int32(0)] * (stack.ndim - 1)]
+
+
+def is_take(node: Node | None) -> bool:
+    """Whether a node is one of the two that take a trip's slice from a scan's input."""
+    return isinstance(node, Op) and node.stacks and not node.leaders
+
+
+def is_put(node: Node | None) -> bool:
+    """Whether a node is one of the two that put a trip's value into a scan's output."""
+    return isinstance(node, Op) and node.stacks and bool(node.leaders)
+
+
+def nodes_of(
+    function: Callable[..., Array], inputs: Sequence[Value], like: Node, **fields: Any
+) -> list[Op]:
+    """The nodes of a function that binds a few plain primitives. The last makes its result.
+
+    They have the line, the site and all else of another node, except for these `fields`.
+    """
+    jaxpr = jaxprs.trace(lambda *args: [function(*args)], [v.aval for v in inputs])
+    values, nodes = dict(zip(jaxpr.invars, inputs, strict=True)), []
+    shared: dict[str, Any] = {
+        field.name: getattr(like, field.name) for field in dataclasses.fields(Node)
+    }
+
+    def read(atom: Atom) -> Value:
+        if isinstance(atom, jaxprs.Literal):
+            return Value(atom.aval, literal=arrays.constant(atom.val, atom.aval))
+        return values[atom]
+
+    for eqn in jaxpr.eqns:
+        values.update({v: Value(v.aval) for v in eqn.outvars})
+        eqn = eqn.replace(source_info=like.source.info or eqn.source_info)
+        own: dict[str, Any] = dict(
+            inputs=(*map(read, eqn.invars),), outputs=(*map(read, eqn.outvars),)
+        )
+        nodes.append(Op(eqn=eqn, summary=survey.survey_eqn(eqn), **(shared | own | fields)))
+    return nodes

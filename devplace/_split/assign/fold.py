@@ -8,9 +8,8 @@ gradients is then never made. `_split/updates.py` does the like for layers that 
 
 from collections.abc import Callable, Mapping, Sequence
 
-from devplace._compat import arrays, jaxprs
 from devplace._compat.types import Array
-from devplace._core import avals, survey
+from devplace._core import avals
 from devplace._split import axes, rows
 from devplace._split.graph import Graph, Loop, Node, Op, Role, Value, inside, recipe
 from devplace._split.policy import LARGE_BYTES
@@ -184,15 +183,5 @@ class _Body:
 
     def _add(self, like: Op, operation: Callable[..., Array], *inputs: Value) -> Value:
         """Add a node for a function that binds one primitive, at the site and line of another."""
-        jaxpr = jaxprs.trace(lambda *args: [operation(*args)], [v.aval for v in inputs])
-        (eqn,), given = jaxpr.eqns, dict(zip(jaxpr.invars, inputs, strict=True))
-        eqn, output = eqn.replace(source_info=like.eqn.source_info), Value(eqn.outvars[0].aval)
-        operands = (
-            Value(v.aval, literal=arrays.constant(v.val, v.aval))
-            if isinstance(v, jaxprs.Literal)
-            else given[v]
-            for v in eqn.invars
-        )
-        fields = dict(eqn=eqn, summary=survey.survey_eqn(eqn), leaders=())
-        self._nodes.append(like.replace(inputs=tuple(operands), outputs=(output,), **fields))
-        return output
+        self._nodes += rows.nodes_of(operation, inputs, like, stacks=like.stacks)
+        return self._nodes[-1].outputs[0]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from devplace._core import sites
 from devplace._core.errors import error
 from devplace._core.sites import HOST, UNPLACED, Location, Site
-from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value
+from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value, walk
 from devplace._split.policy import Policy
 
 
@@ -35,30 +35,41 @@ class Whereabouts(NamedTuple):
     """Whether this is an argument or a stack that lives away from home, or a view of one."""
 
 
-VIEWS = frozenset({"dynamic_slice", "gather", "reshape", "slice", "squeeze", "transpose"})
-_UNDO_VIEWS = VIEWS | {"add_any", "broadcast_in_dim", "dynamic_update_slice", "pad", "scatter-add"}
+VIEWS = frozenset("dynamic_slice gather reshape rev slice split squeeze transpose unstack".split())
+_UNDO_VIEWS = VIEWS.union(
+    "add_any broadcast_in_dim concatenate dynamic_update_slice pad scatter-add stack".split()
+)
 
 
-def is_view(node: Op) -> bool:
-    """Whether a node only picks out elements, at no site that the user chose."""
-    return node.name in VIEWS and (
-        node.reason is not Reason.TAG or node.is_left_home or node.stacks
-    )
+def is_view(node: Op, whole: Whereabouts) -> bool:
+    """Whether a node only picks out elements of an array, and may do so where that is kept."""
+    is_free = node.reason is not Reason.TAG or node.is_left_home or node.stacks
+    return node.name in VIEWS and (is_free or (node.is_on_accelerator and whole.site.is_cpu))
 
 
 def follow(
     graph: Graph, policy: Policy, arguments: Sequence[Location]
 ) -> tuple[Graph, dict[Value, Whereabouts]]:
     """The graph with a site on every node, and what was learned of each value."""
-    follower = _Follower(policy)
+    follower = _Follower(policy, _transferred(graph))
     for param, at in zip(graph.params, arguments, strict=True):
         is_away = at.committed and at.site.processor != policy.home.site
         follower.found[param] = Whereabouts(at.site.processor, holds_on=is_away)
     return follower.graph(graph), follower.found
 
 
+def _transferred(graph: Graph) -> set[Value]:
+    """The values that are transferred, or of which a view is."""
+    found = set[Value]()
+    for node in reversed([*walk(graph.nodes)]):
+        is_view = isinstance(node, Op) and node.name in VIEWS and not found.isdisjoint(node.outputs)
+        found.update(node.inputs[:1] if is_view or (isinstance(node, Send) and node.to) else ())
+    return found
+
+
 class _Follower:
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, transferred: set[Value]) -> None:
+        self._transferred, self._parked = transferred, set[Value]()
         self._policy, self._nowhere = policy, Whereabouts(policy.home.site)
         self._loops = 0
         self.found: dict[Value, Whereabouts] = defaultdict(lambda: self._nowhere)
@@ -102,9 +113,11 @@ class _Follower:
     def _of_op(self, node: Op, pull: Pull) -> Whereabouts:
         if node.stacks and node.leaders:
             return self.found[node.leaders[0]]  # A stack is filled where its slices are.
-        if not is_view(node) or (pull and not node.stacks):
+        whole = self._where(node.inputs[0]) if node.name in VIEWS else self._nowhere
+        # In `transfer(ws[i])` only the slice moves, even if `i` follows another transfer.
+        is_streamed = whole.site.is_cpu and not whole.pull and node.outputs[0] in self._transferred
+        if not is_view(node, whole) or (pull and not node.stacks and not is_streamed):
             return Whereabouts(node.site, pull)
-        whole = self._where(node.inputs[0])
         is_part = self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes
         if is_part and whole.site.is_cpu and not whole.pull:
             return whole._replace(holds_on=True)
@@ -121,7 +134,7 @@ class _Follower:
         if _is_join(node):
             pulling = [*node.inputs[1:]] if self._joined(node.inputs[1:]).pull else []
         returned = [v for v in pulling if self.found[v].pull is Pull.RETURNED]
-        is_free = node.reason is not Reason.TAG or node.is_left_home
+        is_free = node.reason is not Reason.TAG or node.is_left_home or node.is_on_accelerator
         if (
             returned
             and is_free
@@ -146,6 +159,7 @@ class _Follower:
     def _send(self, node: Send) -> Node:
         """Work out where a transfer goes. One that goes nowhere is left `UNPLACED`."""
         value, *beside = node.inputs
+        self._parked.update(node.outputs if node.parking == "out" else ())
         here, like = self._where(value), self._where(beside[0]) if beside else None
         pull = Pull.COTANGENT if node.backward else Pull.SENT
         if node.to:
@@ -183,7 +197,15 @@ class _Follower:
     def _branch(self, node: Branch) -> Node:
         arms = tuple(map(self.graph, node.bodies))
         for i, output in enumerate(node.outputs):
-            self.found[output] = self._joined([arm.results[i] for arm in arms])
+            results = [arm.results[i] for arm in arms]
+            real = [arm.results[i] for arm in arms if arm.results[i] not in arm.blanks] or results
+            # These belong where they are, though other arms give a blank or share the output.
+            if parked := [v for v in results if v in self._parked]:
+                results = parked
+                self._parked.add(output)
+            elif self._joined(real).pull is Pull.RETURNED or not output.nbytes:  # Or an anchor.
+                results = real
+            self.found[output] = self._joined(results)
         return node.replace(graphs=arms)
 
     def _joined(self, results: Sequence[Value]) -> Whereabouts:

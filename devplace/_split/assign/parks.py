@@ -6,8 +6,10 @@ shows that some are alive anyway, like an argument, or can be fetched again, lik
 
 from devplace._core.errors import error
 from devplace._core.sites import Site
+from devplace._split import rows
 from devplace._split.assign.follow import VIEWS
 from devplace._split.graph import (
+    FILLS,
     Graph,
     Loop,
     Node,
@@ -20,8 +22,6 @@ from devplace._split.graph import (
     walk,
 )
 from devplace._split.policy import Policy
-
-_FROM_NOTHING = {"broadcast_in_dim", "iota"}
 
 
 def drop_pointless(graph: Graph, policy: Policy) -> Graph:
@@ -40,16 +40,6 @@ def drop_pointless(graph: Graph, policy: Policy) -> Graph:
     return each_node(graph, lambda n: inside(n, _gathered) if isinstance(n, Loop) else n)
 
 
-def _is_slice(node: Node) -> bool:
-    """Whether a node is one of the two that take a trip's slice from a scan's input."""
-    return isinstance(node, Op) and node.stacks and not node.leaders
-
-
-def _is_stacking(node: Node) -> bool:
-    """Whether a node is one of the two that put a trip's value into a scan's output."""
-    return isinstance(node, Op) and node.stacks and bool(node.leaders)
-
-
 def _is_view(node: Node) -> bool:
     return isinstance(node, Op) and node.name in VIEWS
 
@@ -60,7 +50,7 @@ def _computed_with(graph: Graph) -> set[Value]:
     found = {*graph.results, *(v for node in nodes for body in node.bodies for v in body.results)}
     for node in reversed(nodes):
         is_send = isinstance(node, Send)
-        if _is_slice(node) or (isinstance(node, Send) and node.to):
+        if rows.is_take(node) or (isinstance(node, Send) and node.to):
             continue
         if not (is_send or _is_view(node)) or not found.isdisjoint(node.outputs):
             found.update(node.inputs[:1] if is_send else node.inputs)
@@ -89,15 +79,15 @@ def _gathered(body: Graph) -> Graph:
 
     The work between is then one segment, which can run while the next trip's values travel.
     """
-    read = {*body.results, *(v for n in body.nodes if not _is_stacking(n) for v in n.reads)}
+    read = {*body.results, *(v for n in body.nodes if not rows.is_put(n) for v in n.reads)}
     early = set[Value]()
 
     def rank(node: Node) -> int:
         way = node.parking if isinstance(node, Send) else None
-        if _is_slice(node) or (way == "back" and node.inputs[0] in early and not node.after):
+        if rows.is_take(node) or (way == "back" and node.inputs[0] in early and not node.after):
             early.update(node.outputs)
             return 0
-        if _is_stacking(node):
+        if rows.is_put(node):
             return 3
         return 2 if way == "out" and node.outputs[0] not in read else 1
 
@@ -140,9 +130,9 @@ class _Dropper:
             return value in self._arguments or value.literal is not None or value.table is not None
         if value in self._stacked:
             return self._is_kept_anyway(self._stacked[value], target)
-        if isinstance(node, Op) and node.name in _FROM_NOTHING:
+        if isinstance(node, Op) and node.name in FILLS:
             return all(v.literal is not None for v in node.inputs)
-        return _is_slice(node) or self._was_fetched(value, target)
+        return rows.is_take(node) or self._was_fetched(value, target)
 
     def _was_fetched(self, value: Value, target: Site) -> bool:
         """Whether a value is a transfer, or a cast or view of one, that can be made again."""
@@ -183,7 +173,7 @@ class _Dropper:
                 continue
             value, index = node.leaders[0], None
             self._stacked[stack] = value
-            while (node := self._makers.get(value)) and _is_slice(node):
+            while (node := self._makers.get(value)) and rows.is_take(node):
                 value, *indices = node.inputs
                 if index := next(iter(indices), None):
                     break

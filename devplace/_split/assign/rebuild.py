@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from devplace._core.errors import Source
 from devplace._core.sites import UNPLACED, Site
 from devplace._split.graph import (
+    FILLS,
     Control,
     Copy,
     Graph,
@@ -24,7 +25,7 @@ from devplace._split.graph import (
     rebuilt_values,
 )
 
-_ALWAYS = {"broadcast_in_dim", "iota", "platform_index", "empty"}
+_ALWAYS = FILLS | {"platform_index"}
 _LAYOUT = {"reshape", "transpose", "squeeze", "stop_gradient"}
 _FROM_NOTHING = _LAYOUT | {"convert_element_type", "add", "eq"}  # As in `jnp.eye`.
 _INDEXING = {"add", "sub", "mul", "lt", "select_n", "convert_element_type"}
@@ -40,7 +41,8 @@ def choose_roles(graph: Graph) -> Graph:
         elif isinstance(node, Op):
             name, at_home = node.name, node.reason is Reason.HOME
             is_cheap = name in _ALWAYS or (name in _LAYOUT and at_home)
-            is_index = name in _INDEXING and node.is_left_home and _is_count(node.outputs[0])
+            is_free = node.is_left_home or node.is_on_accelerator
+            is_index = name in _INDEXING and is_free and _is_count(node.outputs[0])
             if is_cheap or (needs_nothing and (name in _FROM_NOTHING or is_index)):
                 node = node.replace(role=Role.REBUILT)
             elif name == "add_any" and at_home:

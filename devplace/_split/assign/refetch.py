@@ -2,118 +2,129 @@
 
 JAX saves `transfer(w, "gpu")` for the backward pass like any other value, so by the end of the
 forward pass every layer's weights would be on the GPU. In a scan it even stacks them there. This
-pass points the backward pass at a fresh copy of the transfer instead.
+pass points their readers at fresh copies instead. The stacks are then dead code.
 """
 
-from collections.abc import Mapping, MutableMapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import NamedTuple
 
 from devplace._core.sites import UNPLACED
-from devplace._split.assign.follow import VIEWS, Whereabouts
-from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, inside, recipe, renamed, walk
+from devplace._split import rows
+from devplace._split.assign.follow import Whereabouts
+from devplace._split.assign.origins import Instance, Origins, Path
+from devplace._split.assign.remake import Recipes, is_fetch
+from devplace._split.assign.saving import Saver
+from devplace._split.graph import Control, Graph, Node, Send, Value, renamed, walk
 from devplace._split.policy import LARGE_BYTES
 
 Found = MutableMapping[Value, Whereabouts]
 
-_CHEAP = VIEWS | set("add broadcast_in_dim convert_element_type lt mul neg select_n sub".split())
+_PATIENCE = 4
+"""A copy serves later readers until this many times the largest fetch has arrived since its use."""
 
 
 def refetch(graph: Graph, found: Found) -> Graph:
-    return _fetch_again(_without_fetched_stacks(graph, found), found)
+    sends = [n for n in walk(graph.nodes) if isinstance(n, Send) and n.site is not UNPLACED]
+    if not sends:
+        return graph
+    origins = Origins(graph)
+    whole = _Whole(origins, Saver(origins, found), found, {})
+    return whole.saver.finished(_Rewriter(whole, (), {}).rewritten(graph), whole.originals)
 
 
-def _is_fetch(node: Node, found: Found) -> bool:
-    is_send = isinstance(node, Send) and node.site is not UNPLACED
-    return is_send and not node.site.is_cpu and found[node.inputs[0]].site.is_cpu
+class _Whole(NamedTuple):
+    origins: Origins
+    saver: Saver
+    found: Found
+    originals: dict[Node, Node]
+    """What each rewritten loop or branch was before."""
 
 
-def _is_cheap(node: Node) -> bool:
-    return isinstance(node, Send) or (isinstance(node, Op) and node.name in _CHEAP)
+class _Rewriter:
+    """Rewrites one graph: the program, a loop's body or an arm."""
 
+    def __init__(self, whole: _Whole, path: Path, names: dict[Value, Value]) -> None:
+        self._whole, self._path, self._names = whole, path, names
+        self._origins, self._found = whole.origins, whole.found
+        self._recipes = Recipes(whole.origins, whole.found, path)
+        self._nodes: list[Node] = []
+        self._copies: dict[Instance, tuple[Value, int]] = {}
+        self._arrived = self._largest = 0
 
-def _repeat(nodes: Sequence[Node], names: dict[Value, Value], found: Found) -> list[Node]:
-    """Copies of some nodes for the backward pass. `names` gains their outputs."""
-    copies = []
-    for node in nodes:
-        node, outputs = renamed(node, names), tuple(Value(v.aval) for v in node.outputs)
-        found.update({new: found[old] for old, new in zip(node.outputs, outputs, strict=True)})
-        names.update(zip(node.outputs, outputs, strict=True))
-        copies.append(node.replace(outputs=outputs, backward=True, after=()))
-    return copies
-
-
-def _rename_in(graph: Graph, names: Mapping[Value, Value]) -> Graph:
-    nodes = (inside(renamed(n, names), lambda body: _rename_in(body, names)) for n in graph.nodes)
-    return graph.having(nodes, (names.get(v, v) for v in graph.results))
-
-
-def _fetch_again(graph: Graph, found: Found) -> Graph:
-    last_forward = {v: i for i, n in enumerate(graph.nodes) if not n.backward for v in n.reads}
-    last_forward.update(dict.fromkeys(graph.results, len(graph.nodes)))
-    fetched: dict[Value, Node] = {}  # Also what is made cheaply from one such value.
-    names: dict[Value, Value] = {}
-    nodes: list[Node] = []
-    last_fetch = -1
-    for i, node in enumerate(graph.nodes):
-        node = inside(node, lambda body: _fetch_again(body, found))
-        variables = [v for v in node.inputs if v.literal is None]
-        if node.backward:
+    def rewritten(self, graph: Graph) -> Graph:
+        last_use = {v: i for i, n in enumerate(graph.nodes) if not n.backward for v in n.reads}
+        last_use.update(dict.fromkeys(graph.results, len(graph.nodes)))
+        last_fetch, fetched = -1, self._recipes.fetched
+        for i, node in enumerate(graph.nodes):
             # With no other fetch since its last use, keeping a value holds nothing up.
-            stale = [v for v in node.reads if v in fetched and last_forward.get(v, 0) < last_fetch]
-            needed = [n for n in recipe(stale, fetched)[0] if n.outputs[0] not in names]
-            nodes += _repeat(needed, names, found)
-            node = inside(renamed(node, names), lambda body: _rename_in(body, names))
-        elif _is_fetch(node, found) and node.inputs[0].nbytes >= LARGE_BYTES:
-            fetched[node.outputs[0]], last_fetch = node, i
-        elif isinstance(node, Op) and _is_cheap(node) and len(variables) == 1:
-            fetched.update(dict.fromkeys(node.outputs if variables[0] in fetched else (), node))
-        nodes.append(node)
-    return graph.having(nodes)
+            busy = {v for v in node.reads if v in fetched and last_use.get(v, 0) >= last_fetch}
+            reads = (v for v in node.reads if node.backward or v not in fetched)
+            names = dict(self._remade((v for v in reads if v not in busy), node))
+            self._nodes.append(self._reading(node, names))
+            if rows.is_take(node):
+                # All of a trip's fetches come first, so that its work is one segment.
+                self._names.update(self._remade(node.outputs, node))
+            if node.backward:
+                continue
+            if is_fetch(node, self._found) and node.inputs[0].nbytes >= LARGE_BYTES:
+                fetched.update(node.outputs)
+                last_fetch = i
+            elif not fetched.isdisjoint(node.inputs):
+                fetched.update(filter(self._recipes.can_repeat, node.outputs))
+        return graph.having(self._nodes, (self._names.get(v, v) for v in graph.results))
 
+    def _reading(self, node: Node, copies: dict[Value, Value]) -> Node:
+        if not isinstance(node, Control):
+            return renamed(renamed(node, copies), self._names) if copies or self._names else node
+        names = self._names | copies
+        graphs = tuple(
+            _Rewriter(self._whole, (*self._path, (node, i)), {**names}).rewritten(body)
+            for i, body in enumerate(node.bodies)
+        )
+        rewritten = renamed(node, names).replace(graphs=graphs)
+        self._whole.originals[rewritten] = node
+        return rewritten
 
-def _without_fetched_stacks(graph: Graph, found: Found) -> Graph:
-    """Where a stack's slices are fetches, its readers make those themselves. It is then dead."""
-    recipes: dict[Value, tuple[list[Node], Value]] = {}
-    for loop in walk(graph.nodes):
-        if isinstance(loop, Loop) and loop.length is not None:
-            recipes.update(_stack_recipes(loop, found))
+    def _remade(self, values: Iterable[Value], reader: Node) -> Iterator[tuple[Value, Value]]:
+        for value in values:
+            if value in self._names:
+                continue
+            origin = self._origins.of(value, {}, self._path)
+            if origin.value is value and value not in self._recipes.fetched:
+                continue
+            if self._recipes.is_worthwhile(origin) and reader.source.is_differentiated:
+                yield value, self._make(origin, reader)
 
-    def visit(graph: Graph) -> Graph:
-        nodes: list[Node] = []
-        slices: dict[Value, Value] = {}
-        for node in graph.nodes:
-            node = inside(node, visit)
-            source = (
-                node.inputs[0] if isinstance(node, Op) and node.stacks and node.inputs else None
+    def _make(self, instance: Instance, reader: Node) -> Value:
+        """A value that holds an instance here. The nodes that it needs are added."""
+        copy, used = self._copies.get(instance, (None, 0))
+        if copy is None or self._arrived - used > _PATIENCE * self._largest:
+            copy = self._make_anew(instance, reader)
+        self._copies[instance] = copy, self._arrived
+        return copy
+
+    def _make_anew(self, instance: Instance, reader: Node) -> Value:
+        make = functools.partial(self._make, reader=reader)
+        if self._recipes.of(instance) is None:
+            if self._recipes.is_visible(instance):
+                return self._names.get(instance.value, instance.value)
+            indices = {loop: make(index) for loop, index in instance.trips}
+            value, nodes = self._whole.saver.load(instance.value, indices, self._path)
+            self._nodes += (node.replace(backward=reader.backward) for node in nodes)
+            return value
+        node = self._origins.makers[instance.value]
+        inputs = tuple(map(make, self._recipes.operands(instance)))
+        copies = {v: Value(v.aval) for v in node.outputs}
+        self._found.update({copy: self._found[v] for v, copy in copies.items()})
+        if is_fetch(node, self._found):
+            self._arrived += instance.value.nbytes
+            self._largest = max(self._largest, instance.value.nbytes)
+        for value, copy in copies.items():
+            self._copies[instance._replace(value=value)] = copy, self._arrived
+        self._nodes.append(
+            node.replace(
+                inputs=inputs, outputs=(*copies.values(),), backward=reader.backward, after=()
             )
-            if source in recipes and source and _is_take(node):
-                steps, index = recipes[source]
-                nodes += _repeat(steps, {index: node.inputs[1]}, found)
-                slices[node.outputs[0]] = nodes[-1].outputs[0]
-            elif source in slices and source:
-                # A slice is taken in two steps. The second, which drops the axis, is replaced.
-                made = nodes.pop()
-                found[node.outputs[0]] = found[made.outputs[0]]
-                nodes.append(made.replace(outputs=node.outputs))
-            else:
-                nodes.append(node)
-        return graph.having(nodes)
-
-    return visit(graph) if recipes else graph
-
-
-def _is_take(node: Node) -> bool:
-    return isinstance(node, Op) and node.name == "dynamic_slice"
-
-
-def _stack_recipes(loop: Loop, found: Found) -> dict[Value, tuple[list[Node], Value]]:
-    """For the stacks that need not be kept: the nodes that make a slice, and their index."""
-    body, index = loop.body, loop.body.params[-1]
-    cheap = {v: node for node in body.nodes if _is_cheap(node) for v in node.outputs}
-    filled = {n.outputs[0]: n.leaders for n in body.nodes if isinstance(n, Op) and n.stacks}
-    recipes = {}
-    for result, stack in zip(body.results, loop.outputs, strict=True):
-        steps, roots = recipe(filled.get(result, ()), cheap)
-        is_free = set(roots) == {index} or any(_is_fetch(node, found) for node in steps)
-        if steps and is_free and set(roots) <= {index, *body.free}:
-            recipes[stack] = steps, index
-    return recipes
+        )
+        return copies[instance.value]

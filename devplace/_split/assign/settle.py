@@ -125,6 +125,11 @@ class _Settler:
     def _meeting_place(self, node: Branch, arms: list[Graph], i: int) -> Site:
         """Where the arms leave an output. State that an arm passes through stays where it is."""
         first, *rest = (self._waits_at(arm.results[i]) for arm in arms)
+        if self._policy.holds_values and (found := self._found[node.outputs[i]]).pull:
+            return found.site
+        real = {self._waits_at(a.results[i]) for a in arms if a.results[i] not in a.blanks}
+        if self._policy.holds_values and len(real) == 1 and node.source.is_differentiated:
+            return real.pop()  # One arm's residual stays where it is.
         passed = (arm.results[i] for arm in arms if arm.results[i] in arm.free)
         states = [
             self.made_at[v] for v in passed if v in self.made_at and self._policy.holds_values

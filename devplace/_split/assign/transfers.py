@@ -27,6 +27,8 @@ def drop_needless(
             return True  # Only a move of its own can split it as asked.
         if not is_array or send.site in (UNPLACED, made_at.get(value)):
             return False
+        if value not in made_at and not is_invariant:
+            return True  # An upload of host data is in the plan only if it was asked for.
         # A CPU has room to hold what a loop would send it on every trip.
         is_cheap = value.nbytes < LARGE_BYTES or (is_invariant and send.site.is_cpu)
         return not (is_cheap and readers[sent] <= {send.site})

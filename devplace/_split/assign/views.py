@@ -42,7 +42,7 @@ def _passes_on(node: Node, found: Mapping[Value, Whereabouts]) -> bool:
     """Whether a node is a view, or a transfer that moves nothing."""
     if isinstance(node, Send):
         return node.site in (UNPLACED, found[node.inputs[0]].site)
-    return isinstance(node, Op) and is_view(node)
+    return isinstance(node, Op) and bool(node.inputs) and is_view(node, found[node.inputs[0]])
 
 
 def _slicer(source: Site, root: Value, chain: list[Op]) -> Site:

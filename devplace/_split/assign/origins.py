@@ -1,0 +1,94 @@
+"""Where a residual comes from.
+
+A backward loop reads slices of the stacks that a forward loop filled in, and a backward `cond`
+reads what the same arm gave before. This looks through both, to the value that the user computed.
+"""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from devplace._split import rows
+from devplace._split.graph import Branch, Control, Graph, Loop, Node, Op, Value
+
+Path = tuple[tuple[Control, int], ...]
+"""The loops and branches around something, outermost first, each with the number of its body."""
+
+
+class Instance(NamedTuple):
+    """A value as it was on one trip of each loop that has ended around it."""
+
+    value: Value
+    trips: tuple[tuple[Loop, "Instance"], ...] = ()
+    """Each of those loops, with the index of the trip."""
+
+
+class Origins:
+    def __init__(self, graph: Graph) -> None:
+        self.makers: dict[Value, Node] = {}
+        self._paths: dict[Value, Path] = {}
+        self._index(graph, ())
+
+    def _index(self, graph: Graph, path: Path) -> None:
+        self._paths.update(dict.fromkeys(graph.params, path))
+        for node in graph.nodes:
+            self.makers.update(dict.fromkeys(node.outputs, node))
+            self._paths.update(dict.fromkeys(node.outputs, path))
+            if isinstance(node, Control):
+                for i, body in enumerate(node.bodies):
+                    self._index(body, (*path, (node, i)))
+
+    def path(self, value: Value) -> Path:
+        return self._paths.get(value, ())
+
+    def is_visible(self, instance: Instance, reader: Path) -> bool:
+        path = self.path(instance.value)
+        return not instance.trips and reader[: len(path)] == path
+
+    def stacked(self, loop: Loop) -> dict[Value, Value]:
+        """The outputs of a loop that are stacks, each with the value that a trip puts there."""
+        puts = zip(loop.outputs, map(self.makers.get, loop.body.results), loop.carries, strict=True)
+        return {
+            stack: put.leaders[0]
+            for stack, put, carry in puts
+            if isinstance(put, Op) and rows.is_put(put) and put.inputs[0] is carry
+        }
+
+    def of(self, value: Value, trips: Mapping[Loop, Instance], reader: Path) -> Instance:
+        """The origin of a value on some trips, for a reader that knows which arms it is in."""
+        node, path = self.makers.get(value), self.path(value)
+        for loop, index in trips.items():
+            if value is loop.body.params[-1]:
+                return index
+        found = None
+        if isinstance(node, Branch):
+            found = self._of_output(node, value, trips, reader)
+        elif node and rows.is_take(node):
+            found = self._of_slice(node, trips, reader)
+        if found and found.value.aval == value.aval:
+            return found
+        around = (c for c, _ in path if isinstance(c, Loop) and c in trips)
+        return Instance(value, tuple((loop, trips[loop]) for loop in around))
+
+    def _of_slice(
+        self, squeeze: Node, trips: Mapping[Loop, Instance], reader: Path
+    ) -> Instance | None:
+        take = self.makers.get(squeeze.inputs[0])
+        if take is None or len(squeeze.inputs) > 1 or not rows.is_take(take):
+            return None
+        stack, index = (self.of(v, trips, reader) for v in take.inputs[:2])
+        loop = self.makers.get(stack.value)
+        if not isinstance(loop, Loop) or not (row := self.stacked(loop).get(stack.value)):
+            return None
+        return self.of(row, {**dict(stack.trips), loop: index}, reader)
+
+    def _of_output(
+        self, branch: Branch, output: Value, trips: Mapping[Loop, Instance], reader: Path
+    ) -> Instance | None:
+        for depth, (around, arm) in enumerate(reader):
+            if not isinstance(around, Branch) or len(around.bodies) != len(branch.bodies):
+                continue
+            outer = reader[:depth]
+            if self.of(around.inputs[0], {}, outer) == self.of(branch.inputs[0], trips, outer):
+                result = branch.bodies[arm].results[branch.outputs.index(output)]
+                return self.of(result, trips, reader)
+        return None

@@ -1,0 +1,120 @@
+"""Streamed weights stay streamed under `grad`, however the layers and their loop are written."""
+
+import jax
+import jax.numpy as jnp
+import networks
+import numpy as np
+import pytest
+from jax import lax
+from networks import DEPTH, LAYER, WIDTH
+from support import assert_same, normal
+
+import devplace
+
+FORMS = [(layer, networks.scan) for layer in networks.LAYERS]
+FORMS += [(networks.plain, stack) for stack in networks.STACKS[1:]]
+FORMS += [(networks.adapted, networks.unrolled), (networks.skipped, networks.nested)]
+WAYS = {
+    "home": ("home", lambda home: {}),
+    "device": ("default", lambda home: {"device": home}),
+    "from the cpu": ("default", lambda home: {}),
+}
+
+
+def name(value):
+    return getattr(value, "__name__", None)
+
+
+def arguments(cpu):
+    return jax.device_put(normal(DEPTH, WIDTH, WIDTH) / 12, cpu), normal(2, WIDTH)
+
+
+def loss(layer, stack, target=None):
+    fetch = (lambda w: devplace.transfer(w, target)) if target else (lambda w: w)
+    return lambda ws, x: stack(layer, ws, x, fetch).sum()
+
+
+def check(layer, stack, argnum, way, home, cpu):
+    (target, options), (ws, x) = WAYS[way], arguments(cpu)
+    f = devplace.jit(jax.grad(loss(layer, stack, target), argnum), **options(home))
+    assert f.plan(ws, x).peak_bytes[home] < DEPTH * LAYER / 2
+    got, want = f(ws, x), jax.jit(jax.grad(loss(layer, stack), argnum))(np.asarray(ws), x)
+    scale = float(jnp.abs(want).max())
+    assert scale > 0
+    assert_same(np.asarray(got) / scale, np.asarray(want) / scale, 1e-2)
+
+
+@pytest.mark.parametrize(("layer", "stack"), FORMS, ids=name)
+def test_streaming_survives_a_gradient(layer, stack, home, cpu):
+    """Each form takes one of the ways here, in turn. The slow test below takes them all."""
+    number = FORMS.index((layer, stack))
+    argnum = 1 if stack is networks.penalized else number % 2
+    check(layer, stack, argnum, [*WAYS][number % 3], home, cpu)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("layer", "stack"), FORMS, ids=name)
+def test_streaming_survives_in_every_way(layer, stack, way, home, cpu):
+    # A second derivative stacks the cotangents of the weights: see docs/offloading.md.
+    for argnum in (1,) if stack is networks.penalized else (0, 1):
+        check(layer, stack, argnum, way, home, cpu)
+
+
+@pytest.mark.parametrize("layer", [networks.plain, networks.fused, networks.reused], ids=name)
+def test_frozen_weights_are_fetched_once_in_each_pass(layer, home, cpu):
+    plan = devplace.jit(jax.grad(loss(layer, networks.scan, "home"), 1)).plan(*arguments(cpu))
+    assert [(t.nbytes, t.destination) for t in plan.transfers] == [(LAYER, home)] * 2
+
+
+@pytest.mark.parametrize("layer", [networks.normalized, networks.adapted], ids=name)
+def test_a_gradient_around_the_jit_keeps_no_weights_either(layer, home, cpu):
+    _, backward = jax.vjp(devplace.jit(loss(layer, networks.scan, "home")), *arguments(cpu))
+    kept = [x for x in jax.tree.leaves(backward) if x.devices() == {home}]
+    assert 0 < sum(x.nbytes for x in kept) < 2 * LAYER
+    ws, x = arguments(cpu)
+    assert_same(
+        backward(1.0), jax.grad(loss(layer, networks.scan), (0, 1))(np.asarray(ws), x), 1e-3
+    )
+
+
+def test_weights_that_are_fetched_before_a_loop_are_not_fetched_in_it(home, cpu):
+    def recurrent(ws, x):
+        first, second = (devplace.transfer(w, "home") for w in ws)
+        return lax.fori_loop(0, 9, lambda _, h: jnp.tanh(h @ first) @ second, x).sum()
+
+    ws, x = arguments(cpu)
+    assert len(devplace.jit(jax.grad(recurrent, 1)).plan([ws[0], ws[1]], x).transfers) == 2
+
+
+def step(h, w):
+    return jnp.tanh(h * w) + jnp.sin(h) / 9
+
+
+def skip(h, w):
+    return -h
+
+
+def round_trip(h, w):
+    return devplace.transfer(devplace.transfer(h, "cpu"), "home") * w
+
+
+parked = devplace.on("home", residuals="cpu")
+PARKS = {
+    "around a cond": parked(lambda h, w: lax.cond(h[0, 0] > 0, step, skip, h, w)),
+    "in an arm": lambda h, w: lax.cond(h[0, 0] > 0, parked(step), skip, h, w),
+    "a round trip": round_trip,
+    "a round trip in an arm": lambda h, w: lax.cond(h[0, 0] > 0, round_trip, skip, h, w),
+}
+
+
+@pytest.mark.parametrize("form", PARKS)
+def test_parked_activations_are_stacked_on_the_cpu(form, home):
+    def network(ws, x):
+        return lax.scan(lambda h, w: (PARKS[form](h, w), None), x, ws)[0].sum()
+
+    ws, x, f = 1 + normal(DEPTH, WIDTH) / 9, normal(WIDTH, WIDTH), devplace.jit(jax.grad(network))
+    assert f.plan(ws, x).peak_bytes[home] < DEPTH * LAYER / 2
+    with devplace.override({"cpu": "home"}):
+        want = devplace.jit(jax.grad(network))(ws, x)
+    assert_same(f(ws, x), want, 1e-3)
