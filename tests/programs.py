@@ -213,18 +213,19 @@ class Interpreter:
         inner = dataclasses.replace(self, derivatives=("reverse", *self.derivatives))
         *_, a, b = map(real, [values[0], *values])
 
-        def loss(layers):
+        def loss(layers, b):
             def step(h, w):
-                return inner.result(body, [*values, h * move(w, 0)], n), None
+                w = move(w, 0)
+                return h * inner.result(body, [*values, h * w, w], n), None
 
             return lax.scan(step, b, layers, reverse=reverse)[0].sum()
 
         layers, moment = move(jnp.outer(b, a), 1), move(jnp.outer(a, b), 1)
-        gradient, on = jax.grad(loss)(layers), self._on(1)[1]
+        (gradient, b), on = jax.grad(loss, (0, 1))(layers, b), self._on(1)[1]
         with on or contextlib.nullcontext():
             moment = 0.9 * moment + gradient
             results = [(layers - MARKERS[1](moment)).sum(0), moment[1]]
-        return [move(x, 0) for x in results]
+        return [b, *(move(x, 0) for x in results)]
 
     def _loop(self, values, n, body):
         trips = 2 if "reverse" in self.derivatives else n[0] % 3

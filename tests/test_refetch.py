@@ -1,5 +1,7 @@
 """Streamed weights stay streamed under `grad`, however the layers and their loop are written."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import networks
@@ -76,6 +78,21 @@ def test_a_gradient_around_the_jit_keeps_no_weights_either(layer, home, cpu):
     assert_same(
         backward(1.0), jax.grad(loss(layer, networks.scan), (0, 1))(np.asarray(ws), x), 1e-3
     )
+
+
+@pytest.mark.parametrize("work", [jnp.sin, jnp.transpose], ids=name)
+def test_a_region_that_is_run_again_stays_apart_from_its_derivative(work, cpu):
+    def f(w, x, on, fetch):
+        w = fetch(w)
+        with on:
+            w = work(w)
+        return (w * (w @ x)).sum()
+
+    w, x = normal(5, 5), normal(5, 5, seed=1)
+    fetch = lambda w: devplace.transfer(w, "home")  # noqa: E731
+    placed = devplace.jit(lambda w, x: f(w, x, devplace.on("default"), fetch))
+    want = jax.grad(f, (0, 1))(w, x, contextlib.nullcontext(), lambda w: w)
+    assert_same(jax.grad(placed, (0, 1))(jax.device_put(w, cpu), x), want)
 
 
 def test_weights_that_are_fetched_before_a_loop_are_not_fetched_in_it(home, cpu):

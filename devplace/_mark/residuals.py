@@ -122,7 +122,7 @@ def recut(
         for v, x in zip(kept, args, strict=False):
             values[v] = unpark(x, tag) if tag and v in parked else x
         for eqn in flow.recipe(needed, choice):
-            values.run(eqn)
+            values.run(eqn, _apart(eqn) if eqn.primitive is placed_p else None)
         count = len(backward.invars)
         given = [values.read([wanted[i]])[0] if i in links else next(rest) for i in range(count)]
         return jaxprs.evaluate(backward, *given)
@@ -134,6 +134,12 @@ def recut(
         replay.just_in_time(later, range(len(kept), len(later.invars))),
         [position[id(v)] for v in kept],
     )
+
+
+def _apart(region: Eqn) -> Program:
+    """A region that `merge` will not join to a linear one, which could then not be transposed."""
+    jaxpr = jaxprs.trace_operation(placed_p, [v.aval for v in region.invars], region.params)
+    return Program(jaxpr, "again", (True,) * len(jaxpr.outvars))
 
 
 def _is_in(atom: Atom, found: set[Atom]) -> bool:
