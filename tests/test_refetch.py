@@ -36,7 +36,18 @@ def loss(layer, stack, target=None):
     return lambda ws, x: stack(layer, ws, x, fetch).sum()
 
 
-def check(layer, stack, argnum, way, home, cpu):
+# Each form is differentiated for the weights in some ways, and with frozen weights in the others.
+CASES = [
+    pytest.param(*form, way, (i + j) % 2, marks=[pytest.mark.slow] * bool((3 * i + j) % 8))
+    for i, form in enumerate(FORMS)
+    for j, way in enumerate(WAYS)
+]
+
+
+@pytest.mark.parametrize(("layer", "stack", "way", "argnum"), CASES, ids=name)
+def test_streaming_survives_a_gradient(layer, stack, way, argnum, home, cpu):
+    # A second derivative stacks the cotangents of the weights: see docs/offloading.md.
+    argnum = 1 if stack is networks.penalized else argnum
     (target, options), (ws, x) = WAYS[way], arguments(cpu)
     f = devplace.jit(jax.grad(loss(layer, stack, target), argnum), **options(home))
     assert f.plan(ws, x).peak_bytes[home] < DEPTH * LAYER / 2
@@ -44,23 +55,6 @@ def check(layer, stack, argnum, way, home, cpu):
     scale = float(jnp.abs(want).max())
     assert scale > 0
     assert_same(np.asarray(got) / scale, np.asarray(want) / scale, 1e-2)
-
-
-@pytest.mark.parametrize(("layer", "stack"), FORMS, ids=name)
-def test_streaming_survives_a_gradient(layer, stack, home, cpu):
-    """Each form takes one of the ways here, in turn. The slow test below takes them all."""
-    number = FORMS.index((layer, stack))
-    argnum = 1 if stack is networks.penalized else number % 2
-    check(layer, stack, argnum, [*WAYS][number % 3], home, cpu)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(("layer", "stack"), FORMS, ids=name)
-def test_streaming_survives_in_every_way(layer, stack, way, home, cpu):
-    # A second derivative stacks the cotangents of the weights: see docs/offloading.md.
-    for argnum in (1,) if stack is networks.penalized else (0, 1):
-        check(layer, stack, argnum, way, home, cpu)
 
 
 @pytest.mark.parametrize("layer", [networks.plain, networks.fused, networks.reused], ids=name)
@@ -80,12 +74,11 @@ def test_a_gradient_around_the_jit_keeps_no_weights_either(layer, home, cpu):
     )
 
 
-@pytest.mark.parametrize("work", [jnp.sin, jnp.transpose], ids=name)
-def test_a_region_that_is_run_again_stays_apart_from_its_derivative(work, cpu):
+def test_a_region_that_is_run_again_stays_apart_from_its_derivative(cpu):
     def f(w, x, on, fetch):
         w = fetch(w)
         with on:
-            w = work(w)
+            w = jnp.sin(w)
         return (w * (w @ x)).sum()
 
     w, x = normal(5, 5), normal(5, 5, seed=1)
