@@ -122,3 +122,12 @@ def test_a_region_as_the_whole_arm_of_a_branch(run, xla):
         got = run(lambda p, x: lax.cond(p, away, jnp.tanh, x))(True, x)
     assert_same(got, np.log1p(np.asarray(x)))
     assert xla.on_cpu() and got.sharding.is_equivalent_to(x.sharding, 2)
+
+
+@pytest.mark.parametrize("move", [lambda x, _: x, devplace.transfer], ids=["plain", "transfer"])
+def test_a_sharded_argument_reaches_an_inner_jit_when_home_is_off_its_mesh(move, xla, cpu):
+    x = jax.device_put(normal(4, 4) ** 2, jax.NamedSharding(mesh_of(AxisType.Explicit), P("i")))
+    inner = jax.jit(lambda x: jnp.log1p(x) * 2)
+    got = devplace.jit(lambda x: inner(move(inner(x), "cpu")), device="cpu")(x)
+    assert xla.where(LOG1P) == {cpu}
+    assert_same(got, np.log1p(np.log1p(np.asarray(x)) * 2) * 2)

@@ -20,6 +20,7 @@ WAYS = {
     "home": ("home", lambda home: {}),
     "device": ("default", lambda home: {"device": home}),
     "from the cpu": ("default", lambda home: {}),
+    "in a region": ("default", lambda home: {"device": home}),
 }
 
 
@@ -38,7 +39,7 @@ def loss(layer, stack, target=None):
 
 # Each form is differentiated for the weights in some ways, and with frozen weights in the others.
 CASES = [
-    pytest.param(*form, way, (i + j) % 2, marks=[pytest.mark.slow] * bool((3 * i + j) % 8))
+    pytest.param(*form, way, (i + j) % 2, marks=[pytest.mark.slow] * bool((5 * i + j) % 12))
     for i, form in enumerate(FORMS)
     for j, way in enumerate(WAYS)
 ]
@@ -49,7 +50,9 @@ def test_streaming_survives_a_gradient(layer, stack, way, argnum, home, cpu):
     # A second derivative stacks the cotangents of the weights: see docs/offloading.md.
     argnum = 1 if stack is networks.penalized else argnum
     (target, options), (ws, x) = WAYS[way], arguments(cpu)
-    f = devplace.jit(jax.grad(loss(layer, stack, target), argnum), **options(home))
+    streamed = loss(layer, stack, target)
+    streamed = devplace.on(home)(streamed) if way == "in a region" else streamed
+    f = devplace.jit(jax.grad(streamed, argnum), **options(home))
     assert f.plan(ws, x).peak_bytes[home] < DEPTH * LAYER / 2
     got, want = f(ws, x), jax.jit(jax.grad(loss(layer, stack), argnum))(np.asarray(ws), x)
     scale = float(jnp.abs(want).max())

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import LOG1P, X, assert_same, away, normal, refused, total
+from support import LOG1P, TANH, X, assert_same, away, normal, refused, total
 
 import devplace
 
@@ -16,12 +16,14 @@ moves = pytest.mark.parametrize(
 
 
 @moves
+@pytest.mark.parametrize("device", [None, "default"])
 @pytest.mark.parametrize("order", ["inside", "outside"])
-def test_work_follows_a_transfer_forward_and_backward(move, order, xla, home, cpu):
+def test_work_follows_a_transfer_forward_and_backward(move, order, device, xla, home, cpu):
     def f(x):
         return jnp.tanh(move(jnp.log1p(move(jnp.tanh(x), cpu))[1:], home)).sum()
 
-    got = (devplace.jit(jax.grad(f)) if order == "inside" else jax.grad(devplace.jit(f)))(X)
+    jit = devplace.jit(device=device)
+    got = (jit(jax.grad(f)) if order == "inside" else jax.grad(jit(f)))(X)
     assert got.devices() == {home}
     assert xla.where(f"{LOG1P}|stablehlo.pad") == {cpu} and xla.at_home()
     assert_same(got, jax.grad(lambda x: jnp.tanh(jnp.log1p(jnp.tanh(x))[1:]).sum())(X))
@@ -145,3 +147,16 @@ def test_under_vmap_each_arm_of_a_branch_keeps_its_derivative(derivative, home, 
     assert placed(x, n).device == home
     plain = functools.partial(f, move=lambda x, _: x)
     assert_same(placed(x, n), jax.vmap(derivative(plain))(x, n))
+
+
+def test_an_effect_with_no_results_runs_beside_a_transfer_when_home_is_the_cpu(xla, home, cpu):
+    seen = []
+
+    def f(x):
+        jax.debug.callback(seen.append, x[0])
+        return jnp.tanh(devplace.transfer(x, home))
+
+    assert_same(devplace.jit(f, device=cpu)(X), np.tanh(X))
+    jax.effects_barrier()
+    assert seen == [X[0]]
+    assert xla.where(TANH) == {home}

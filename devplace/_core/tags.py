@@ -24,6 +24,8 @@ class Tag:
     """The target as the user wrote it, if `override` has renamed it."""
     residuals: Site | None = None
     """Where the values that are saved for the backward pass wait."""
+    is_home: bool = False
+    """Whether it comes from `jit(device=...)`, which is a region only inside another jit."""
 
     @property
     def is_total(self) -> bool:

@@ -83,7 +83,7 @@ class Tracer:
         if self._device is None:
             return None
         site = bridge.reachable(targets.resolve(overrides.renamed(self._device)))
-        return Tag(site, written=overrides.as_written(self._device))
+        return Tag(site, written=overrides.as_written(self._device), is_home=True)
 
     def plain(self) -> Function:
         """A `jax.jit` of the function, which raises `NotPlain` where that would not do."""

@@ -56,9 +56,13 @@ class _Context:
 
 def flatten(program: Program, jaxpr: Jaxpr, policy: Policy, source: Source) -> Graph:
     """The graph of a program, given its jaxpr without `Ref`s."""
-    flattener = _Flattener(policy, Trait.TRANSFERS in survey.survey(jaxpr).traits)
+    has_transfers = Trait.TRANSFERS in survey.survey(jaxpr).traits
+    flattener = _Flattener(policy, has_transfers)
     params = tuple(map(Value, jaxpr.in_avals))
-    context = _Context(source).inside(program)
+    context, tag = _Context(source).inside(program), program.tag
+    is_home = tag and tag.is_home and policy.reach(tag.site) == policy.home.site
+    if is_home and has_transfers and policy.holds_values:
+        context = dataclasses.replace(context, tags=())  # In a region, no work follows a transfer.
     return prune(flattener.graph(params, lambda: flattener.inline(jaxpr, params, context)))
 
 

@@ -105,7 +105,7 @@ class Node:
 
     @property
     def is_on_accelerator(self) -> bool:
-        """Whether it is in a region that runs whole on a local accelerator, as with `device=`."""
+        """Whether it is in a region that runs whole on a local accelerator."""
         tag, site = self.obeyed, self.site
         return tag is not None and tag.only is None and site.is_local and not site.is_cpu
 

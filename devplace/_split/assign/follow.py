@@ -115,7 +115,8 @@ class _Follower:
             return self.found[node.leaders[0]]  # A stack is filled where its slices are.
         whole = self._where(node.inputs[0]) if node.name in VIEWS else self._nowhere
         # In `transfer(ws[i])` only the slice moves, even if `i` follows another transfer.
-        is_streamed = whole.site.is_cpu and not whole.pull and node.outputs[0] in self._transferred
+        is_transferred = not self._transferred.isdisjoint(node.outputs)
+        is_streamed = whole.site.is_cpu and not whole.pull and is_transferred
         if not is_view(node, whole) or (pull and not node.stacks and not is_streamed):
             return Whereabouts(node.site, pull)
         is_part = self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes
