@@ -110,3 +110,33 @@ def test_a_plain_jit_runs_a_region_on_its_own_mesh(xla):
     here = rows_of(jax.devices())
     jax.jit(devplace.on(here.mesh)(jnp.log1p))(jax.device_put(normal(4), here))
     assert xla.where(LOG1P) == here.device_set and not xla.where("callback")
+
+
+NEED_ONE_SPLIT = {
+    "update": lambda x: lax.dynamic_update_slice(jnp.zeros_like(x), x[:, :2], (0, 0)),
+    "cond": lambda x: lax.cond(x[:, 0].sum() > -99, jnp.sin, jnp.zeros_like, x),
+    "loop": lambda x: lax.fori_loop(0, 3, lambda _, h: jnp.sin(h), x),
+}
+
+
+@two_accelerators
+@pytest.mark.parametrize("name", NEED_ONE_SPLIT)
+@pytest.mark.parametrize("kinds", ["Explicit Explicit", "Auto Explicit", "Explicit Auto"])
+def test_either_mesh_may_have_explicit_axes(kinds, name, xla):
+    here, there = (
+        jax.sharding.Mesh(np.array(devices), "i", axis_types=(jax.sharding.AxisType[kind],))
+        for devices, kind in zip(
+            [jax.devices()[:2], jax.devices("cpu")], kinds.split(), strict=True
+        )
+    )
+
+    def f(x):
+        return jnp.log1p(NEED_ONE_SPLIT[name](x) ** 2).sum()
+
+    with jax.set_mesh(here):
+        x, region = jax.device_put(normal(4, 4), jax.P("i")), devplace.on(there)(f)
+        got = devplace.jit(jax.grad(region))(x), jax.grad(devplace.jit(region))(x)
+        devplace.jit(jax.grad(region)).lower(x).compile()
+        assert xla.where(LOG1P) == set(there.devices)
+        assert_same(got, (jax.grad(f)(x),) * 2)
+    assert got[0].sharding.is_equivalent_to(x.sharding, 2)

@@ -72,19 +72,36 @@ def _node(
         if not keep_mesh or _is_for_another_mesh(node):
             if eqn.primitive.name in _ONLY_SHARDING and Trait.MESHED in node.contents.traits:
                 return args
-            stack.enter_context(traces.ambient_mesh(node.site.mesh if keep_mesh else None))
+            mesh = (traces.current_mesh() or node.site.mesh) if keep_mesh else None
+            stack.enter_context(traces.ambient_mesh(mesh))
             params = {k: None if isinstance(p, jax.NamedSharding) else p for k, p in params.items()}
         return jaxprs.apply(eqn.primitive, args, params)
 
 
+def mesh_for(segment: Segment, mesh: Mesh) -> Mesh:
+    """The segment's `mesh`, but with Auto axes unless the segment was traced for that mesh.
+
+    Explicit axes demand that operands are split alike, which JAX checked only for the traced mesh.
+    """
+    nodes = [*walk(segment.nodes)]
+    types = (v.aval for node in nodes for v in (*node.inputs, *node.outputs))
+    is_named = any(avals.is_meshed(a) and a.sharding.mesh == mesh.abstract_mesh for a in types)
+    if is_named or any("shard_map" in node.contents.primitives for node in nodes):
+        return mesh
+    return mesh.update(axis_types=(jax.sharding.AxisType.Auto,) * len(mesh.axis_names))
+
+
 def _is_for_another_mesh(node: Op) -> bool:
-    """Whether an operation on a mesh was traced with the shardings of a different one."""
+    """Whether an operation on a mesh was traced for a different one. Ask in its own context."""
     here = node.site.mesh
     if here is None or node.name == "shard_map":
         return False
+    if traces.current_mesh() not in (None, here):  # See `mesh_for`.
+        return True
     types = (v.aval.sharding for v in node.outputs if avals.is_meshed(v.aval))
     params = node.eqn.params.values()
     meshes = {s.mesh for s in (*types, *params) if isinstance(s, jax.NamedSharding)}
+    meshes.add(jax.sharding.get_abstract_mesh())
     return any(
         set(mesh.devices.flat) != set(here.devices.flat)
         if isinstance(mesh, Mesh)

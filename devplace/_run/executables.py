@@ -8,20 +8,20 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 from jax.stages import Compiled, Lowered
 
 from devplace._compat import arrays, jits, lowering, traces
-from devplace._compat.types import Array, Aval
+from devplace._compat.types import Array, Aval, Mesh
 from devplace._core import avals
 from devplace._core.cache import Shared
 from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Local, Remote, Sharded, Site
-from devplace._run import products, remote, views
-from devplace._run.emit import emit, explaining_failure
+from devplace._run import meshes, products, remote, views
+from devplace._run.emit import emit, explaining_failure, mesh_for
 from devplace._split import describe
 from devplace._split.identity import key_of
 from devplace._split.steps import Run, Segment
@@ -140,18 +140,26 @@ class _OnMesh(Executable):
     """The shardings of the arguments are XLA's choice, so `jax.jit` dispatches on them."""
 
     @functools.cached_property
+    def _own(self) -> Mesh:
+        return cast(Mesh, self.segment.site.mesh)
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
+        return mesh_for(self.segment, self._own)
+
+    @functools.cached_property
     def _jitted(self) -> jax.stages.Wrapped:
         return self._jit(lambda *args: emit(self.segment, args, keep_mesh=True))
 
     def lower_for(self, shardings: Sequence[jax.sharding.Sharding | None]) -> list[Lowered]:
         """Once this is compiled, `jax.jit` finds it for arguments with these shardings."""
         types = [
-            avals.typed(v.aval, sharding) if sharding else v.aval
+            avals.typed(v.aval, meshes.with_axes_of(self._mesh, sharding)) if sharding else v.aval
             for v, sharding in zip(self.segment.inputs, shardings, strict=True)
         ]
         with (
             traces.top_level(),
-            traces.ambient_mesh(self.segment.site.mesh),
+            traces.ambient_mesh(self._mesh),
             jax.enable_x64(self.x64),
             explaining_failure([self.segment]),
         ):
@@ -159,11 +167,14 @@ class _OnMesh(Executable):
 
     def call(self, *args: Array) -> Sequence[Array]:
         with (
-            traces.ambient_mesh(self.segment.site.mesh),
+            traces.ambient_mesh(self._mesh),
             jax.enable_x64(self.x64),
             explaining_failure([self.segment]),
         ):
-            return self._jitted(*args)
+            if self._mesh == self._own:
+                return self._jitted(*args)
+            outputs = self._jitted(*(meshes.relabelled(x, self._mesh) for x in args))
+            return [meshes.relabelled(y, self._own) for y in outputs]
 
 
 class _InAnotherProcess(Executable):

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from devplace._compat import sharding, traces
 from devplace._compat.types import Array, Aval, HostArray, Mesh
@@ -62,8 +63,23 @@ def onto(
     return move
 
 
+def with_axes_of(mesh: Mesh, old: Sharding | None) -> Sharding | None:
+    """A sharding with the axes Auto or Explicit as in `mesh`, if that is its mesh otherwise."""
+    if not isinstance(old, jax.NamedSharding) or old.mesh.axis_names != mesh.axis_names:
+        return old
+    return old.update(mesh=mesh) if old.mesh.update(axis_types=mesh.axis_types) == mesh else old
+
+
+def relabelled(x: Array, mesh: Mesh) -> Array:
+    """The same for an array. No data moves."""
+    old = getattr(x, "sharding", None)
+    return x if (new := with_axes_of(mesh, old)) == old else jax.device_put(x, new)
+
+
 def _spec_of(x: Array, aval: Aval, mesh: Mesh) -> jax.P:
     old = getattr(x, "sharding", None)
+    if mesh.are_all_axes_explicit and aval.sharding.mesh == mesh.abstract_mesh:
+        return aval.sharding.spec
     if isinstance(old, jax.NamedSharding) and old.mesh.axis_sizes == mesh.axis_sizes:
         names = dict(zip(old.mesh.axis_names, mesh.axis_names, strict=True))
         return jax.P(*jax.tree.map(names.get, [*old.spec]))
