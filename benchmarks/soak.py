@@ -50,7 +50,7 @@ def heavy_model(place, fetch):
 
     def f(ws, x):
         h = lax.scan(lambda h, w: (jnp.tanh(h @ fetch(w)), None), x, ws)[0]
-        return h.sum() + place(jnp.linalg.svdvals)(x.reshape(-1, 32, 32)).sum()
+        return h.sum() + place(jnp.linalg.svdvals)(jnp.tile(x, 8).reshape(-1, 32, 32)).mean()
 
     return jax.value_and_grad(f)
 
@@ -60,7 +60,10 @@ def heavy_call():
     ws, x = normal(4, 256, 256) / 16, normal(256, 256)
     f = devplace.jit(heavy_model(on_cpu, lambda w: devplace.transfer(w, "home")))
     want = jax.jit(heavy_model(lambda f: f, lambda w: w))(ws, x)
-    return functools.partial(f, devplace.transfer(ws, "cpu"), x), jax.device_get(want)
+    ws = devplace.transfer(ws, "cpu")
+    if not any(segment.has_heavy_batch for segment in f.plan(ws, x).segments):
+        raise RuntimeError("the heavy model's batch is too light to be sliced")
+    return functools.partial(f, ws, x), jax.device_get(want)
 
 
 def warm_heavy_calls():
@@ -119,7 +122,7 @@ def interruptions(count):
     for i in range(count):
         call, want = calls[i % 2]
         try:
-            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 2e-2 if i % 2 else 3e-3))
+            signal.setitimer(signal.ITIMER_REAL, rng.uniform(1e-5, 6e-2 if i % 2 else 3e-3))
             while signal.getitimer(signal.ITIMER_REAL)[0]:
                 call()
             time.sleep(0.01)  # The signal is on its way, unless something has swallowed it.
