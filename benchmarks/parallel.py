@@ -140,8 +140,9 @@ def with_gradient(f):
 
 
 CPU, SERIAL = "one jit on the CPU", "in series"
-# Older JAX threads a batch itself, so there slices can only keep up.
-SLICED, DEMO = (1.05, 1.05) if lowering.THREADS_BATCHES else (0.7, 0.65)
+# Where JAX threads a batch itself, the peer has every core too, and slices can only keep up.
+PEER_HAS_THREADS = lowering.BATCHES_CAN_DEADLOCK or lowering.THREADS_BATCHES_WELL
+SLICED, DEMO = (1.05, 1.05) if PEER_HAS_THREADS else (0.7, 0.65)
 ROWS = [
     ("grad of pinv, 4096x7x64", CPU, DEMO, pinv_gradient),
     ("the same under jax.jit", CPU, None, case(pinv_gradient, jax.jit)),

@@ -13,6 +13,7 @@ from jax import lax
 from support import SVD, assert_same, everywhere, normal, python, refused, total, unplaced
 
 import devplace
+from devplace._compat import lowering
 from devplace._core import cores, costs
 from devplace._run import slices, workers
 
@@ -30,10 +31,10 @@ def test_a_batch_and_its_derivative_are_sliced(run, xla):
     def gradient(on):
         return jax.grad(total(lambda x: jnp.tanh(on("cpu")(jnp.linalg.pinv)(jnp.tanh(x)))))
 
-    x = normal(1001, 7, 64)
+    x = normal(1201, 9, 64)  # With 7 rows the products would be written out.
     got = run(gradient(devplace.on))(x)
-    assert lapack_batches(xla) == {"63"} and xla.on_cpu(SVD) and xla.at_home()
-    assert xla.where("dot_general.*tensor<63x")
+    assert lapack_batches(xla) == {"38"} and xla.on_cpu(SVD) and xla.at_home()
+    assert xla.where("dot_general.*tensor<38x")
     assert_same(got, jax.jit(gradient(unplaced))(devplace.transfer(x, "cpu")), 1e-3)
 
 
@@ -115,13 +116,13 @@ def is_batch(eqn):
 
 def test_results_do_not_depend_on_the_number_of_cores(monkeypatch):
     monkeypatch.setattr(cores, "available", lambda: 128)
-    x, found = normal(256, 32, 32), {}
+    x, found = normal(448, 32, 32), {}
     f = devplace.jit(on_cpu(lambda x: jnp.linalg.eigh(spd(x))))
     for threads in ("1", "3", ""):
         monkeypatch.setenv("DEVPLACE_THREADS", threads)
         found[f.plan(x).segments[0].threads] = [np.asarray(y).tobytes() for y in f(x)]
-    assert list(found) == [1, 3, 16] and found[1] == found[3] == found[16]
-    assert "(16 threads)" in str(f.plan(x))
+    assert list(found) == [1, 3, 32] and found[1] == found[3] == found[32]
+    assert "(32 threads)" in str(f.plan(x))
     for bad in ("0", "two", "-1", "1.5"):
         monkeypatch.setenv("DEVPLACE_THREADS", bad)
         with refused("DEVPLACE_THREADS must be a positive whole number"):
@@ -145,12 +146,12 @@ def test_slices_share_threads_while_blas_has_one(monkeypatch):
 
         return watched
 
-    f, x = devplace.jit(on_cpu(jnp.linalg.svdvals)), normal(256, 32, 32)
+    f, x = devplace.jit(on_cpu(jnp.linalg.svdvals)), normal(448, 32, 32)
     f(x)
     monkeypatch.setattr(slices.InSlices, "watch", staticmethod(watch))
     with threadpoolctl.threadpool_limits(2):
         f(x)
-        assert seen == [{1}] * 16 and blas_threads() == {2}
+        assert seen == [{1}] * 32 and blas_threads() == {2}
         monkeypatch.setattr(slices.InSlices, "watch", None)
         with ThreadPoolExecutor(4) as pool:
             list(pool.map(f, [x] * 8))
@@ -176,12 +177,17 @@ def test_small_work_and_a_few_large_matrices_stay_whole(shape):
     assert [segment.has_heavy_batch for segment in plan.segments] == [False]
 
 
+def test_a_light_batch_is_left_to_jax_where_that_threads_it_well(xla):
+    devplace.jit(on_cpu(jnp.linalg.svdvals))(normal(128, 32, 32))
+    assert lapack_batches(xla) == {"128" if lowering.THREADS_BATCHES_WELL else "8"}
+
+
 def test_float64_is_sliced_too(xla):
     with jax.enable_x64(True):
-        x = jnp.asarray(np.random.default_rng(0).normal(size=(256, 32, 32)))
+        x = jnp.asarray(np.random.default_rng(0).normal(size=(448, 32, 32)))
         got = devplace.jit(on_cpu(jnp.linalg.svdvals))(x)
     np.testing.assert_allclose(got, np.linalg.svdvals(np.asarray(x)), rtol=1e-9, atol=1e-12)
-    assert lapack_batches(xla) == {"16"}
+    assert lapack_batches(xla) == {"14"}
 
 
 @pytest.mark.slow

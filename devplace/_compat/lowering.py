@@ -19,8 +19,11 @@ _CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi"}
 FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
 """Whether XLA's CPU compiler drops `optimization_barrier` before it fuses."""
 
-THREADS_BATCHES = jax.__version_info__ < (0, 11, 1)
-"""Whether JAX itself shares a batch of LAPACK calls out to XLA's threads."""
+BATCHES_CAN_DEADLOCK = jax.__version_info__ < (0, 11, 1)
+"""Whether a batch of LAPACK calls holds one of XLA's threads while it waits for the others."""
+
+THREADS_BATCHES_WELL = jax.__version_info__ >= (0, 12, 2)
+"""Whether JAX itself runs such a batch on all the cores, as fast as slices do and with no wait."""
 
 
 def lower_with_devices(primitive: Any, rule: Callable[..., Any]) -> None:

@@ -2,6 +2,7 @@
 
 import math
 
+from devplace._compat import lowering
 from devplace._compat.types import Eqn
 from devplace._core import avals
 
@@ -13,6 +14,10 @@ FLOPS_PER_BYTE = 100
 
 _EACH_SLICE = HEAVY / 25
 """What launching one slice costs."""
+
+_WORTH_SLICING = (20 if lowering.THREADS_BATCHES_WELL else 4) * HEAVY
+"""The cost from which a batch is sliced. Where JAX threads it anyway, slices gain only by the work
+around it, and in a light batch launching them costs more than that."""
 
 DECOMPOSITIONS = frozenset(
     "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd"
@@ -75,7 +80,7 @@ def slices_of(eqn: Eqn, cost: float) -> int:
     A batch of products is no reason to, since XLA shares it out to its own threads.
     """
     name = eqn.primitive.name
-    if name not in DECOMPOSITIONS or cost < 4 * HEAVY:
+    if name not in DECOMPOSITIONS or cost < _WORTH_SLICING:
         return 1
     shape = eqn.invars[0].aval.shape
     axis = batch_axis(eqn) if all(isinstance(n, int) for n in shape) else None

@@ -150,7 +150,7 @@ def kind_for(segment: Segment) -> type[Executable] | None:
     """How a segment on a CPU must be run, if not in the ordinary way."""
     if segment.batch_size:
         return InSlices
-    if not (lowering.THREADS_BATCHES and segment.site.is_local and segment.site.is_cpu):
+    if not (lowering.BATCHES_CAN_DEADLOCK and segment.site.is_local and segment.site.is_cpu):
         return None
     waiting = hazards.pooled_calls(segment)
     has_python = any("callback" in name or "debug" in name for name in segment.primitives)
