@@ -140,9 +140,8 @@ def with_gradient(f):
 
 
 CPU, SERIAL = "one jit on the CPU", "in series"
-# Where JAX threads a batch itself, the peer has every core too, and slices can only keep up.
-PEER_HAS_THREADS = lowering.BATCHES_CAN_DEADLOCK or lowering.THREADS_BATCHES_WELL
-SLICED, DEMO = (1.05, 1.05) if PEER_HAS_THREADS else (0.7, 0.65)
+# The budgets are for current versions of JAX. On 0.10.2 slices need only lose nothing.
+SLICED, DEMO = (1.05, 1.05) if lowering.BATCHES_CAN_DEADLOCK else (0.7, 0.65)
 ROWS = [
     ("grad of pinv, 4096x7x64", CPU, DEMO, pinv_gradient),
     ("the same under jax.jit", CPU, None, case(pinv_gradient, jax.jit)),
