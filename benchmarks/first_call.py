@@ -11,7 +11,7 @@ from jax import lax
 import devplace
 from devplace._cli import demo
 from devplace._core import sites
-from devplace._mark.subjects import trace
+from devplace._jit.subjects import trace
 from devplace._run import homes
 from devplace._split.policy import Policy
 from devplace._split.split import split

@@ -23,7 +23,7 @@ from devplace._compat import arrays, jits, standin
 from devplace._format.words import short_bytes
 from devplace._report import display
 from devplace._report.timing import interleaved, short_time
-from devplace._split.steps import Move, Repeat
+from devplace._split.cut.steps import Move, Repeat
 
 LAYERS, STEPS = 48, 3
 SMALL = dict(width=192, vocabulary=1024, batch=2, length=64)

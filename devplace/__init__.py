@@ -5,12 +5,12 @@ from devplace._chunks.chunked import chunked as chunked
 from devplace._chunks.jacfwd import jacfwd as jacfwd
 from devplace._core.errors import PlacementError as PlacementError
 from devplace._core.overrides import override as override
-from devplace._mark import rules as _rules  # noqa: F401  Importing it registers them.
-from devplace._mark.jit import jit as jit
-from devplace._mark.nojit import nojit as nojit
-from devplace._mark.on import on as on
-from devplace._mark.orchestrate import orchestrate as orchestrate
-from devplace._mark.transfer import transfer as transfer
+from devplace._jit.jit import jit as jit
+from devplace._jit.orchestrate import orchestrate as orchestrate
+from devplace._nojit.nojit import nojit as nojit
+from devplace._on import rules as _rules  # noqa: F401  Importing it registers them.
+from devplace._on.on import on as on
+from devplace._on.transfer import transfer as transfer
 from devplace._report.autoplace import autoplace as autoplace
 from devplace._report.profile import profile as profile
 

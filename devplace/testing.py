@@ -9,8 +9,8 @@ from devplace._core.errors import error
 from devplace._core.sites import HOME, Site
 from devplace._core.targets import Target
 from devplace._format import words
+from devplace._split.cut.steps import Call, walk
 from devplace._split.plan import Plan
-from devplace._split.steps import Call, walk
 
 __all__ = ["assert_memory", "assert_runs_on", "assert_transfers", "simulate_accelerator"]
 

@@ -24,7 +24,7 @@ from devplace._cli.workloads import WORKLOADS
 from devplace._compat import arrays
 from devplace._run import executables
 from devplace._run.executables import Options
-from devplace._split.steps import Run, walk
+from devplace._split.cut.steps import Run, walk
 
 away = devplace.on("cpu")
 

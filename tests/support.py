@@ -20,8 +20,8 @@ from jax._src import compiler
 import devplace
 from devplace._compat import sources
 from devplace._run import bridge, launch, slices
+from devplace._split.cut.verify import verify
 from devplace._split.split import split
-from devplace._split.verify import verify
 
 TESTS = pathlib.Path(__file__).parent
 X = np.array([0.5, 1.0, 2.0, 3.0], np.float32)

@@ -6,7 +6,7 @@ from jax import lax
 from support import X, assert_same, away, check, everywhere, live_bytes, total
 
 import devplace
-from devplace._split import steps
+from devplace._split.cut import steps
 
 
 def scan(f, **options):

@@ -13,7 +13,7 @@ import devplace
 from devplace._run import lanes, launch, workers
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader
-from devplace._split.steps import Move, Run
+from devplace._split.cut.steps import Move, Run
 
 on_cpu = devplace.on("cpu")
 

@@ -13,7 +13,7 @@ from devplace._compat import arrays
 from devplace._run import launch
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader
-from devplace._split.steps import Run
+from devplace._split.cut.steps import Run
 from devplace.testing import assert_memory
 
 

@@ -9,8 +9,8 @@ from jax import lax
 from support import X, assert_same, away, normal, total, unplaced
 
 import devplace
-from devplace._split import steps
-from devplace._split.verify import verify
+from devplace._split.cut import steps
+from devplace._split.cut.verify import verify
 from devplace.testing import assert_runs_on, assert_transfers
 
 

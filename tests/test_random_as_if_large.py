@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from devplace._core import costs
 from devplace._run import lanes, slices
-from devplace._split import overlap, recompute
-from devplace._split.assign import fold, views
+from devplace._split.place import views
+from devplace._split.tune import fold, overlap, recompute
 
 
 def two_slices(eqn, cost):

@@ -16,13 +16,13 @@ from support import X, assert_same, away, normal, refused
 
 import devplace
 from devplace._core import sites
-from devplace._mark.subjects import trace
+from devplace._jit.subjects import trace
 from devplace._report import autoplace, candidates, prices, timeline
 from devplace._report.advice import Row
 from devplace._report.choose import Flow, Operation, choose, cost
 from devplace._run import orchestrator, script
 from devplace._run.orchestrator import Loader
-from devplace._split.steps import Run
+from devplace._split.cut.steps import Run
 
 
 def looping(x):

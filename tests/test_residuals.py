@@ -13,7 +13,7 @@ from support import SVD, X, assert_same, callbacks, live_bytes, normal, refused,
 
 import devplace
 from devplace._cli import demo
-from devplace._split.steps import Repeat, Run
+from devplace._split.cut.steps import Repeat, Run
 
 TABLE = np.random.default_rng(0).random((397, 31), np.float32)
 

@@ -8,7 +8,7 @@ from jax import lax
 from support import assert_same, away, normal
 
 import devplace
-from devplace._split import steps
+from devplace._split.cut import steps
 
 LAYER = 256 * 256 * 4
 

@@ -17,7 +17,7 @@ from support import X, assert_same, away, everywhere, refused, total
 
 import devplace
 from devplace._compat import traces
-from devplace._mark import returns
+from devplace._on import returns
 from devplace._run import launch
 
 cpu_block = devplace.on("cpu")

@@ -16,7 +16,7 @@ from devplace._compat import arrays, jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Tree
 from devplace._core.errors import error
 from devplace._format import words
-from devplace._mark.on import refuse_lazy
+from devplace._on.on import refuse_lazy
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,7 +15,7 @@ from devplace._compat.types import AnyArray, Array, Jaxpr
 from devplace._core import avals, survey
 from devplace._core.errors import error
 from devplace._format import words
-from devplace._mark.on import refuse_lazy
+from devplace._on.on import refuse_lazy
 
 P = ParamSpec("P")
 

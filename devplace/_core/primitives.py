@@ -1,4 +1,4 @@
-"""The four primitives that devplace adds to a jaxpr. `_mark` has their transformation rules."""
+"""The four primitives that devplace adds to a jaxpr. `_on` and `_nojit` have their rules."""
 
 import jax
 

@@ -19,10 +19,10 @@ from devplace._core.errors import error
 from devplace._core.program import Program
 from devplace._core.sites import Location, Site
 from devplace._core.tags import UNSUPPORTED, Tag
-from devplace._mark.orchestrate import Orchestrated
-from devplace._mark.scope import scope
-from devplace._mark.subjects import Function, Subject, rewrap, trace
-from devplace._mark.tracing import Call
+from devplace._jit.orchestrate import Orchestrated
+from devplace._jit.subjects import Function, Subject, rewrap, trace
+from devplace._jit.tracing import Call
+from devplace._on.scope import scope
 from devplace._report import candidates, prices
 from devplace._report.advice import Advice, MemoryAdvice, line_text
 from devplace._report.budget import Budget

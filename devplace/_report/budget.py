@@ -21,13 +21,13 @@ from devplace._core.program import Program
 from devplace._core.sites import Location, Site
 from devplace._core.text import printable
 from devplace._format.words import short_lines
-from devplace._mark.jit import Method
-from devplace._mark.orchestrate import Orchestrated
-from devplace._mark.subjects import Function, Subject, trace
-from devplace._mark.tracing import Call
+from devplace._jit.jit import Method
+from devplace._jit.orchestrate import Orchestrated
+from devplace._jit.subjects import Function, Subject, trace
+from devplace._jit.tracing import Call
 from devplace._report.parking import Item, Kind, Parking
 from devplace._run import launch
-from devplace._split.peak import Moment
+from devplace._split.cut.peak import Moment
 
 _MOST_RECONSIDERED = 6
 _MOST_NAMED = 6

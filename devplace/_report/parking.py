@@ -19,8 +19,8 @@ from devplace._core import avals, costs, survey
 from devplace._core.errors import Line, Source
 from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.sites import Site
-from devplace._mark import replay
-from devplace._split.assign.follow import VIEWS
+from devplace._keep import replay
+from devplace._split.place.follow import VIEWS
 from devplace._split.policy import LARGE_BYTES
 
 _HEAVY = costs.DECOMPOSITIONS | {"dot_general", "conv_general_dilated", "fft", "sort"}

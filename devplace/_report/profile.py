@@ -23,7 +23,7 @@ from devplace._core.survey import Trait
 from devplace._format import plans
 from devplace._format.plans import Data
 from devplace._format.words import short_bytes, short_lines
-from devplace._mark.subjects import Function, rewrap, trace
+from devplace._jit.subjects import Function, rewrap, trace
 from devplace._report import display, timeline
 from devplace._report.recording import Recorder, Recording
 from devplace._report.timeline import TRANSFERS, Event
@@ -31,8 +31,8 @@ from devplace._report.timing import interleaved, short_time
 from devplace._run import launch
 from devplace._run.executables import Options
 from devplace._split import describe
+from devplace._split.cut.steps import Move, Run, Step, Transfer
 from devplace._split.plan import Plan
-from devplace._split.steps import Move, Run, Step, Transfer
 
 _RUNS = 3
 

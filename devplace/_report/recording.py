@@ -18,9 +18,9 @@ from devplace._run.executables import Options
 from devplace._run.lanes import Action, Env
 from devplace._run.orchestrator import Loader
 from devplace._run.slices import InSlices
-from devplace._split.peak import Buffer
+from devplace._split.cut.peak import Buffer
+from devplace._split.cut.steps import Run, Step
 from devplace._split.plan import Plan
-from devplace._split.steps import Run, Step
 
 RunSlice = Callable[[int], None]
 

@@ -14,8 +14,8 @@ from devplace._core.sites import HOST, Location, Site
 from devplace._run import arguments, homes, launch, propagate
 from devplace._run.executables import Executable, Options
 from devplace._run.orchestrator import Loader
+from devplace._split.cut.steps import Run, walk
 from devplace._split.plan import Plan
-from devplace._split.steps import Run, walk
 
 
 class Segment(NamedTuple):

@@ -25,10 +25,10 @@ from devplace._run import emit, propagate, routes
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader
 from devplace._run.stage import Stager
+from devplace._split.cut.steps import Call, Run, Step, walk
 from devplace._split.graph import Node, Reason
 from devplace._split.policy import Policy
 from devplace._split.split import split
-from devplace._split.steps import Call, Run, Step, walk
 
 Callback = Callable[..., list[HostArray]]
 

@@ -14,8 +14,8 @@ from devplace._compat.types import Array, Mesh
 from devplace._core import avals, support
 from devplace._core.errors import Source, error
 from devplace._core.survey import Trait
+from devplace._split.cut.steps import Segment
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Unpack, Value, walk
-from devplace._split.steps import Segment
 
 _State = tuple[Array, list[Array]]
 _ONLY_SHARDING = {"sharding_constraint", "reshard", "mesh_cast", "pvary", "device_put"}

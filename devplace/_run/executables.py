@@ -23,8 +23,8 @@ from devplace._core.sites import Host, Local, Remote, Sharded, Site
 from devplace._run import meshes, products, remote, views
 from devplace._run.emit import emit, explaining_failure, mesh_for
 from devplace._split import describe
-from devplace._split.identity import key_of
-from devplace._split.steps import Run, Segment
+from devplace._split.cut.identity import key_of
+from devplace._split.cut.steps import Run, Segment
 
 Launch = Callable[..., Sequence[Array]]
 """Takes a segment's inputs at its site, and gives its outputs there."""

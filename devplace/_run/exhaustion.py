@@ -6,8 +6,8 @@ from devplace._core import sites
 from devplace._core.errors import PlacementError
 from devplace._format import words
 from devplace._split import describe
+from devplace._split.cut.steps import Move, Run
 from devplace._split.plan import Plan
-from devplace._split.steps import Move, Run
 
 
 class OutOfMemory(jax.errors.JaxRuntimeError, PlacementError):

@@ -17,10 +17,10 @@ from devplace._run import compiling, placed_tables, remote, routes, script, slic
 from devplace._run.executables import Executable, Options, executable
 from devplace._run.lanes import Action, Env, Job, Lanes, value_of
 from devplace._run.script import Line
-from devplace._split import overlap
+from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch, walk
 from devplace._split.plan import Plan
 from devplace._split.policy import LARGE_BYTES
-from devplace._split.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch, walk
+from devplace._split.tune import overlap
 
 Builder = Callable[[Sequence[Step]], list[Line]]
 

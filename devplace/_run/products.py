@@ -16,8 +16,8 @@ from jax import lax
 from devplace._compat import jaxprs, lowering
 from devplace._compat.types import Array
 from devplace._core import avals, costs
+from devplace._split.cut.steps import Segment
 from devplace._split.graph import Node, Op
-from devplace._split.steps import Segment
 
 # Where XLA ignores the barrier below, a chain of products with eight terms is slower written out.
 _TERMS = range(3, 8 if lowering.FUSES_ACROSS_BARRIERS else 9)

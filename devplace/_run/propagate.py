@@ -18,8 +18,8 @@ from devplace._core.codec import codec_for
 from devplace._core.sites import HOST
 from devplace._run import emit
 from devplace._run.stage import Stager
+from devplace._split.cut.steps import Call, Move, Run, Segment
 from devplace._split.plan import Plan
-from devplace._split.steps import Call, Move, Run, Segment
 
 
 def _propagate(

@@ -15,8 +15,8 @@ from devplace._core import avals
 from devplace._core.codec import codec_for
 from devplace._core.errors import error
 from devplace._core.sites import HOST, Location, Site
+from devplace._split.cut.steps import Repeat, Switch, walk
 from devplace._split.plan import Plan
-from devplace._split.steps import Repeat, Switch, walk
 
 PATIENCE_SECONDS = 300.0
 

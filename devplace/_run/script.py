@@ -16,8 +16,8 @@ import jax
 
 from devplace._run import exhaustion
 from devplace._run.lanes import Action
+from devplace._split.cut.steps import Move, Run
 from devplace._split.plan import Plan
-from devplace._split.steps import Move, Run
 
 _FILE = f"{__file__}, generated"
 

@@ -21,10 +21,10 @@ from devplace._core.sites import HOST, Location
 from devplace._run import routes, workers
 from devplace._run.emit import emit
 from devplace._run.executables import Executable, Launch, OnDevice, Options
-from devplace._split import batches, hazards
+from devplace._split.cut.steps import Run, Segment
 from devplace._split.plan import Plan
 from devplace._split.split import split
-from devplace._split.steps import Run, Segment
+from devplace._split.tune import batches, hazards
 
 
 def divide(step: Run) -> Plan:

@@ -6,7 +6,7 @@ from jax import lax
 
 from devplace._compat.types import Array
 from devplace._run import emit
-from devplace._split.steps import Body, Call, Move, Repeat, Run, Step, Switch
+from devplace._split.cut.steps import Body, Call, Move, Repeat, Run, Step, Switch
 
 
 class Stager:

@@ -8,8 +8,8 @@ import numpy as np
 from devplace._compat import jaxprs, traces
 from devplace._compat.types import AnyArray, HostArray, Params
 from devplace._core import sites
+from devplace._split.cut.steps import Segment
 from devplace._split.graph import Op
-from devplace._split.steps import Segment
 
 
 def _dynamic_slice(params: Params, x: HostArray, *starts: HostArray) -> HostArray:

@@ -8,8 +8,8 @@ from devplace._core import avals, costs
 from devplace._core.sites import UNPLACED, Site
 from devplace._format.plans import Data
 from devplace._split import graph
+from devplace._split.cut.steps import Body, Call, Move, Repeat, Run, Segment, Step, Switch, Transfer
 from devplace._split.graph import Control, Graph, Node, Op, Role, Value
-from devplace._split.steps import Body, Call, Move, Repeat, Run, Segment, Step, Switch, Transfer
 
 VERSION = 1
 _CALLS = frozenset(

@@ -1,6 +1,6 @@
 """Which values may come from a fetch, that is, from a transfer to an accelerator.
 
-`assign/refetch.py` can make such a value again only where it sees it being read. So `flatten` opens
+`place/refetch.py` can make such a value again only where it sees it being read. So `flatten` opens
 the derivative of a loop or a call that reads one, even if that holds no transfer of its own, as the
 backward pass over frozen weights does not.
 """

@@ -15,10 +15,10 @@ from devplace._core.errors import PlacementError
 from devplace._core.sites import Location
 from devplace._format import plans, words
 from devplace._split import describe
-from devplace._split.assign import Destination
+from devplace._split.cut.peak import Moment, Replay
+from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Transfer, walk
 from devplace._split.graph import record
-from devplace._split.peak import Moment, Replay
-from devplace._split.steps import Body, Move, Run, Segment, Slot, Transfer, walk
+from devplace._split.place.assign import Destination
 
 
 class Measured(Protocol):

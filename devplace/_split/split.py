@@ -11,15 +11,15 @@ from devplace._compat.types import Jaxpr
 from devplace._core.errors import Source
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location
-from devplace._split.assign import Destination, assign
+from devplace._split.cut.lifetimes import with_lifetimes
+from devplace._split.cut.ownership import with_fresh_results, with_owned_carries
+from devplace._split.cut.schedule import schedule
 from devplace._split.flatten import flatten
 from devplace._split.graph import Graph
-from devplace._split.hoist import hoist
-from devplace._split.lifetimes import with_lifetimes
-from devplace._split.ownership import with_fresh_results, with_owned_carries
+from devplace._split.place.assign import Destination, assign
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
-from devplace._split.schedule import schedule
+from devplace._split.tune.hoist import hoist
 
 
 @contextlib.contextmanager

@@ -1,0 +1,1 @@
+"""`jit` and `orchestrate`: trace a function once, and run it through the orchestrator."""

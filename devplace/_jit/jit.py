@@ -1,0 +1,288 @@
+"""`jit`: trace once, and run through the orchestrator."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
+
+import jax
+
+from devplace._compat import jits, traces
+from devplace._compat.types import Array, Tree
+from devplace._core import targets
+from devplace._core.errors import error
+from devplace._core.targets import Target
+from devplace._jit import stages
+from devplace._jit.tracing import Call, NotPlain, Tracer
+from devplace._on import operations, scope
+from devplace._on.on import on, refuse_lazy
+from devplace._run import heap, launch
+from devplace._run.executables import Options
+from devplace._split.plan import Plan
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class Jitted(Generic[P, R]):
+    """A function wrapped by `devplace.jit`."""
+
+    def __init__(
+        self,
+        fun: Callable[P, R],
+        device: Target | None,
+        preserve_memory: bool,
+        options: Mapping[str, object],
+    ) -> None:
+        refuse_lazy(fun, "jit")
+        if device is not None:
+            targets.check(device)
+        functools.update_wrapper(self, fun, updated=())
+        self._fun, self._device, self._options = fun, device, options
+        self._preserve_memory = preserve_memory
+        self.clear_cache()
+        traces.clear_with_jax(self)
+
+    def clear_cache(self) -> None:
+        """Forget every trace, executable and placed table, and give preserved memory back."""
+        self._tracer = Tracer(self._fun, self._device, self._options)
+        self._warm: dict[Hashable, tuple[launch.Launcher, list[Array], Tree]] = {}
+        self._lease: heap.Lease | None = None
+        # Until it shows an annotation or a table, a function is dispatched by `jax.jit` itself.
+        is_plain = self._device is None and not self._preserve_memory
+        self._plain: Callable[..., Any] | None = self._tracer.plain() if is_plain else None
+
+    cache_clear = clear_cache
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        settings = traces.eager_settings()
+        if settings is None:
+            return self._call_traced(args, kwargs)
+        if self._plain is not None:
+            try:
+                return self._plain(*args, **kwargs)
+            except (NotPlain, NotImplementedError):
+                self._plain = None
+        try:
+            structure, leaves = self._tracer.parse(args, kwargs)
+            key = structure, settings, *launch.signatures(leaves)
+        except (TypeError, ValueError):
+            self._tracer.trace(args, kwargs)  # For JAX's own account of a bad argument.
+            raise
+        launcher, closed_over, out_tree = self._warm.get(key) or self._load(key, args, kwargs)
+        if self._lease is not None:
+            self._lease.sweep()
+        return out_tree.unflatten(launcher(closed_over + leaves))
+
+    def _call_traced(self, args: Any, kwargs: Any) -> R:
+        if jax.config.jax_disable_jit:
+            fun = self._fun if self._device is None else on(self._device)(self._fun)
+            return fun(*args, **kwargs)
+        call = self._tracer.trace(args, kwargs)
+        if call.is_plain and not self._preserve_memory:
+            return self._tracer.jitted(*args, **kwargs)
+        if call.program.compiler_options and traces.is_staging():
+            raise error(
+                f"{call.program.name} has compiler_options, but it is being traced into another"
+                " program. As with jax.jit, give them to the outermost jit."
+            )
+        return call.out_tree.unflatten(call.program(*call.args))
+
+    def _load(
+        self, key: Hashable, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> tuple[launch.Launcher, list[Array], Tree]:
+        program, operands, traced, out_tree = self._tracer.trace(args, kwargs)
+        if any(isinstance(x, jax.ShapeDtypeStruct | traces.Tracer) for x in operands):
+            traces.refuse_tracers(operands)
+            raise TypeError(
+                f"{program.name} got a ShapeDtypeStruct, but a call needs real arrays. For shapes"
+                " alone use its plan(), eval_shape() or lower()."
+            )
+        launcher = launch.load(
+            program, operands, self._options_for(launch.plan_of(program, operands))
+        )
+        closed_over = operands[: len(operands) - jits.in_tree(traced).num_leaves]
+        self._warm[key] = launcher, closed_over, out_tree
+        return launcher, closed_over, out_tree
+
+    def _options_for(self, plan: Plan) -> Options:
+        if self._preserve_memory and self._lease is None:
+            self._lease = heap.lease(plan)
+        return Options(on_caller=self._lease is not None)
+
+    def _traced_here(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
+        """The call, with the annotations that are open around it."""
+        call = self._tracer.trace(args, kwargs)
+        return call._replace(
+            program=operations.under(scope.tags_for(call.program.jaxpr), call.program)
+        )
+
+    def plan(self, *args: object, **kwargs: object) -> Plan:
+        """What a call with these arguments does. Nothing is compiled or run.
+
+        Here and in the other methods, an argument may be a `jax.ShapeDtypeStruct`.
+        """
+        call = self._traced_here(args, kwargs)
+        return launch.plan_of(call.program, call.args)
+
+    def trace(self, *args: object, **kwargs: object) -> "stages.Traced[R] | jax.stages.Traced":
+        """As in `jax.jit`. A function that places nothing gives JAX's own object."""
+        call = self._traced_here(args, kwargs)
+        if call.is_plain:
+            return call.traced
+        return stages.Traced.of(call, Options(compiler=call.program.compiler_options))
+
+    def lower(self, *args: object, **kwargs: object) -> "stages.Lowered[R] | jax.stages.Lowered":
+        """As in `jax.jit`. Its `as_text()` has each segment under the name of its device."""
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, *args: object, **kwargs: object) -> Any:
+        """As in `jax.jit`. The sharding of each result says where it stays."""
+        return self.trace(*args, **kwargs).out_info
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else Method(self, instance)
+
+    def __reduce__(self) -> str | tuple[object, ...]:
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        parts = self._fun, self._device, self._preserve_memory, self._options
+        return name if found is self else (Jitted, parts)
+
+    def __repr__(self) -> str:
+        return f"devplace.jit({self._tracer.jitted.__name__})"
+
+
+@functools.partial(
+    jax.tree_util.register_dataclass, data_fields=["__self__"], meta_fields=["__func__"]
+)
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """A jitted method, bound to its object."""
+
+    __func__: Jitted[..., Any]
+    __self__: object
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self.__func__(self.__self__, *args, **kwargs)
+
+    def plan(self, *args: object, **kwargs: object) -> Plan:
+        return self.__func__.plan(self.__self__, *args, **kwargs)
+
+    def trace(self, *args: object, **kwargs: object) -> "stages.Traced[object] | jax.stages.Traced":
+        return self.__func__.trace(self.__self__, *args, **kwargs)
+
+    def lower(
+        self, *args: object, **kwargs: object
+    ) -> "stages.Lowered[object] | jax.stages.Lowered":
+        return self.__func__.lower(self.__self__, *args, **kwargs)
+
+    def eval_shape(self, *args: object, **kwargs: object) -> Any:
+        return self.__func__.eval_shape(self.__self__, *args, **kwargs)
+
+    def clear_cache(self) -> None:
+        self.__func__.clear_cache()
+
+
+Indices = int | Sequence[int] | None
+Names = str | Iterable[str] | None
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords of `jit`, for type checkers."""
+
+    device: Target | None
+    in_shardings: object
+    out_shardings: object
+    static_argnums: Indices
+    static_argnames: Names
+    donate_argnums: Indices
+    donate_argnames: Names
+    keep_unused: bool
+    inline: object
+    compiler_options: Mapping[str, object] | None
+    preserve_memory: bool
+
+
+@overload
+def jit(fun: Callable[P, R], **keywords: Unpack[Keywords]) -> Jitted[P, R]: ...
+@overload
+def jit(**keywords: Unpack[Keywords]) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(
+    fun: Callable[P, R] | None = None,
+    *,
+    device: Target | None = None,
+    in_shardings: object = jits.UNSPECIFIED,
+    out_shardings: object = jits.UNSPECIFIED,
+    static_argnums: Indices = None,
+    static_argnames: Names = None,
+    donate_argnums: Indices = None,
+    donate_argnames: Names = None,
+    keep_unused: bool = False,
+    inline: object = False,
+    compiler_options: Mapping[str, object] | None = None,
+    preserve_memory: bool = False,
+) -> Jitted[P, R] | Callable[[Callable[P, R]], Jitted[P, R]]:
+    """`jax.jit` for programs that span devices.
+
+    The function is traced once for each signature and cut into segments, one device each. These
+    are compiled and then chained with transfers. It works under every JAX transformation.
+
+    ```python
+    @devplace.jit
+    @jax.grad
+    def loss(w, x):
+        h = jnp.tanh(x @ w)
+        with devplace.on("cpu"):
+            s = jnp.linalg.svd(h, compute_uv=False)
+        return s.sum()
+
+    print(loss.plan(w, x))
+    ```
+
+    **Arguments:**
+
+    - `device`: the home, where unannotated work runs and results arrive. By default it is the
+        device that `jax.jit` would pick. Inside another jit this acts as `on(device)`.
+    - `preserve_memory`: keep the CPU's pages between calls instead of faulting them in again.
+        This changes the process's allocator for as long as the function lives.
+    - The others are as in `jax.jit`. `compiler_options` go to every segment. A sharding may be on
+        one of the program's targets, and then says that the argument or result is kept there.
+
+    **Returns:** a callable with `jax.jit`'s methods `trace`, `lower`, `eval_shape` and
+    `clear_cache`, and with `plan(*args, **kwargs)`.
+    """
+    options = dict(
+        static_argnums=static_argnums,
+        static_argnames=static_argnames,
+        donate_argnums=donate_argnums,
+        donate_argnames=donate_argnames,
+        keep_unused=keep_unused,
+        inline=inline,
+        compiler_options=compiler_options,
+    )
+    shardings = dict(in_shardings=in_shardings, out_shardings=out_shardings)
+    options |= {name: s for name, s in shardings.items() if s is not jits.UNSPECIFIED}
+    wrap = functools.partial(
+        Jitted, device=device, preserve_memory=preserve_memory, options=options
+    )
+    return wrap if fun is None else wrap(fun)
+
+
+def jit_parts(fun: object) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The function inside a `devplace.jit` or `jax.jit`, and a `devplace.jit` with its options."""
+    if isinstance(fun, Jitted):
+        inner, device, preserve_memory, options = (
+            fun._fun,
+            fun._device,
+            fun._preserve_memory,
+            fun._options,
+        )
+    elif parts := jits.jit_parts(fun):
+        (inner, options), device, preserve_memory = parts, None, False
+    else:
+        return None
+    return inner, lambda new: Jitted(new, device, preserve_memory, options)

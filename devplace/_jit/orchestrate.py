@@ -1,0 +1,169 @@
+"""`orchestrate`: run the `jax.jit` calls of other code as `devplace.jit` would."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar, overload
+
+import jax
+import numpy as np
+
+from devplace._compat import jaxprs, jits, traces
+from devplace._compat.types import Array, Params, Primitive
+from devplace._core import survey
+from devplace._core.cache import Cache
+from devplace._core.errors import explaining_recursion
+from devplace._core.primitives import placed_p
+from devplace._core.survey import Trait
+from devplace._jit.tracing import Call, Tracer
+from devplace._on import operations
+from devplace._on.blocks import OpenBlocks
+from devplace._on.layers import Function, Layer, Results, Shortcut
+from devplace._on.on import refuse_lazy
+from devplace._on.operations import Operation
+from devplace._run import launch
+from devplace._split.plan import Plan
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_shortcuts = Cache(4096)
+
+
+class _Orchestrator(Layer):
+    """Makes a program of each call or loop that holds a placement, and passes on the rest."""
+
+    def __enter__(self) -> "_Orchestrator":
+        super().__enter__()
+        if self.is_eager and not any(layer.tag for layer in self.outer):
+            self.shortcuts = _shortcuts
+        return self
+
+    def place(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Results:
+        found = self._operation(primitive, args, params)
+        if found is None:
+            return self.pass_on(primitive, args, params)
+        results = found.program(*found.closed_over, *args)
+        return results if primitive.multiple_results else results[0]
+
+    def shortcut(
+        self, primitive: Primitive, args: Sequence[Array], params: Params
+    ) -> Shortcut | None:
+        found = self._operation(primitive, args, params)
+        if found is None or not primitive.multiple_results or found.program.jaxpr.is_high:
+            return None
+        closed_over = found.closed_over
+        launcher = launch.load(found.program, [*closed_over, *args])
+        return lambda _, args: launcher([*closed_over, *args])
+
+    def _operation(
+        self, primitive: Primitive, args: Sequence[Array], params: Params
+    ) -> Operation | None:
+        if self.is_staged or primitive is placed_p:
+            return None
+        with explaining_recursion:
+            bodies = [params["jaxpr"]] if primitive is jits.jit_p else jaxprs.in_params(params)
+            if not any(Trait.PLACED in survey.survey(body).traits for body in bodies):
+                return None
+            if primitive is jits.jit_p:
+                operations.refuse_layouts(params)
+            return operations.operation(primitive, (*map(jax.typeof, args),), params, None, False)
+
+    def within(self, funs: Sequence[Function]) -> Sequence[Function]:
+        return [traces.within(fun, _Orchestrator) for fun in funs]
+
+
+_open_blocks = OpenBlocks[_Orchestrator]()
+
+
+class Orchestrated(Generic[P, R]):
+    """A function wrapped by `devplace.orchestrate`. It has that function's attributes too."""
+
+    __wrapped__: Callable[P, R]
+
+    def __init__(self, fun: Callable[P, R]) -> None:
+        refuse_lazy(fun, "orchestrate")
+        functools.update_wrapper(self, fun, updated=())
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        with _Orchestrator():
+            return self.__wrapped__(*args, **kwargs)
+
+    def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
+        """The plan of all that a call does, as one program. Nothing is run or changed."""
+        call = self.traced(args, kwargs)
+        return launch.plan_of(call.program, call.args)
+
+    def traced(self, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
+        """The whole function as a program of the arrays in its arguments.
+
+        It works on a copy of them. What it changes there, such as a module's weights, is a result.
+        """
+        leaves, tree = jax.tree.flatten((args, kwargs))
+        dynamic = [i for i, x in enumerate(leaves) if isinstance(x, _ARRAYS)]
+
+        def whole(*arrays: Array) -> list[Array]:
+            given = dict(zip(dynamic, arrays, strict=True))
+            own = tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))
+            results = jax.tree.leaves(self.__wrapped__(*own[0], **own[1]))
+            old = set(map(id, arrays))
+            changed = [x for x in jax.tree.leaves(own) if id(x) not in old]
+            return [x for x in results + changed if isinstance(x, jax.Array)]
+
+        whole.__name__ = getattr(self, "__name__", type(self.__wrapped__).__name__)
+        return Tracer(whole, None, {}).trace([leaves[i] for i in dynamic], {})
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Orchestrated[..., R]":
+        bind = getattr(type(self.__wrapped__), "__get__", None)
+        is_unbound = instance is None or bind is None
+        return self if is_unbound else Orchestrated(bind(self.__wrapped__, instance, owner))  # type: ignore[misc]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __repr__(self) -> str:
+        return f"devplace.orchestrate({self.__wrapped__!r})"
+
+
+_ARRAYS = jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.Ref
+
+
+class Block:
+    """What `orchestrate()` gives: a context manager, which also decorates."""
+
+    def __enter__(self) -> None:
+        _open_blocks.open(self, _Orchestrator())
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        _open_blocks.close(self, failure is not None)
+
+    def __call__(self, fun: Callable[P, R]) -> Orchestrated[P, R]:
+        return Orchestrated(fun)
+
+
+@overload
+def orchestrate(fun: Callable[P, R]) -> Orchestrated[P, R]: ...
+@overload
+def orchestrate() -> Block: ...
+def orchestrate(fun: Callable[P, R] | None = None) -> Orchestrated[P, R] | Block:
+    """Run a library's own `jax.jit` calls as `devplace.jit` would. A decorator, or a block.
+
+    ```python
+    @devplace.orchestrate
+    @jax.jit  # Or nnx.jit, or eqx.filter_jit.
+    def step(w):
+        return devplace.transfer(loss(w), "cpu")
+
+    with devplace.orchestrate():
+        jax.jit(loss)(w)
+    ```
+
+    A `jax.jit` call that holds a region or a transfer is cut into segments, with that jit's own
+    shardings, donation and compiler options. So it needs no host callbacks, and its results can
+    stay on several devices. The same goes for an eager `scan`, `while_loop` or `cond`. Anything
+    else is left alone. Inside a `jax.jit` this does nothing: put it around the outermost one.
+
+    **Returns:** as a decorator, a callable that also has `plan(*args, **kwargs)`.
+    """
+    return Block() if fun is None else Orchestrated(fun)

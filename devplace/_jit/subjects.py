@@ -1,0 +1,50 @@
+"""The functions that `profile` and `autoplace` study, whichever jit they have."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from devplace._jit.jit import Jitted, Method, jit, jit_parts
+from devplace._jit.orchestrate import Orchestrated
+from devplace._jit.tracing import Call
+
+Subject = Jitted[..., Any] | Method | Orchestrated[..., Any]
+Function = Callable[..., object]
+
+_TRACEABLE = (
+    jax.Array | jax.Ref | jax.ShapeDtypeStruct | np.ndarray | np.generic | int | float | complex
+)
+
+
+def rewrap(
+    fun: Function, change: Callable[[Function], Function] = lambda f: f, arguments: object = ()
+) -> Subject:
+    """A changed function with new caches, under `devplace.jit` with the options that it had.
+
+    One that has a library's own jit, or takes `arguments` that no jit takes, is orchestrated.
+    """
+    if isinstance(fun, Method):
+        inner, wrap = jit_parts(fun.__func__) or (fun.__func__, jit)
+        return Method(wrap(change(inner)), fun.__self__)
+    if isinstance(fun, Orchestrated):
+        return Orchestrated(change(fun.__wrapped__))
+    if parts := jit_parts(fun):
+        return parts[1](change(parts[0]))
+    has_objects = not all(isinstance(x, _TRACEABLE) for x in jax.tree.leaves(arguments))
+    return Orchestrated(change(fun)) if has_objects or hasattr(fun, "lower") else jit(change(fun))
+
+
+def trace(fun: Subject, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
+    """A call that can be run many times, since it donates nothing."""
+    if isinstance(fun, Method):
+        return trace(fun.__func__, (fun.__self__, *args), kwargs)
+    call = (
+        fun.traced(args, kwargs)
+        if isinstance(fun, Orchestrated)
+        else fun._tracer.trace(args, kwargs)
+    )
+    boundary = dataclasses.replace(call.program.boundary, donated=())
+    return call._replace(program=dataclasses.replace(call.program, boundary=boundary))

@@ -1,0 +1,103 @@
+"""From a function and its arguments to a program. `jax.jit` does the tracing, so that arguments and
+options mean just what they mean there.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from devplace._compat import jaxprs, jits, traces
+from devplace._compat.types import Tree
+from devplace._core import overrides, survey, targets
+from devplace._core.cache import Cache
+from devplace._core.errors import explaining_recursion
+from devplace._core.program import Program
+from devplace._core.sites import HOME, Location
+from devplace._core.survey import Trait
+from devplace._core.tags import Tag
+from devplace._core.targets import Target
+from devplace._on import operations, runner
+from devplace._run import bridge
+
+Function = Callable[..., object]
+
+
+class Call(NamedTuple):
+    """A function traced for one call."""
+
+    program: Program
+    args: list[Any]
+    """The program's arguments: closed-over tracers and `Ref`s, then the call's own."""
+    traced: jax.stages.Traced
+    """JAX's own record of the trace."""
+    out_tree: Tree
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `jax.jit` alone would get the call right."""
+        traits = survey.survey(self.traced.jaxpr).traits
+        return self.program.tag is None and traits.isdisjoint({Trait.PLACED, Trait.TABLES})
+
+
+class NotPlain(Exception):
+    """The function has something in it that `jax.jit` alone would get wrong."""
+
+
+class Tracer:
+    """Traces one function, once for each signature."""
+
+    def __init__(self, fun: Function, device: Target | None, options: Mapping[str, object]) -> None:
+        self._device, self._options, self._programs = device, options, Cache(2048)
+
+        # A function of our own, so that JAX's caches let go of the traces when we do.
+        @functools.wraps(fun, updated=())
+        def traced(*args: object, **kwargs: object) -> object:
+            return fun(*args, **kwargs)
+
+        traced.__name__ = getattr(fun, "__name__", None) or type(fun).__name__
+        self._fun, self.jitted = traced, jits.jit(traced, options)
+        self.parse = jits.argument_parser(self.jitted)
+
+    def trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
+        with explaining_recursion, runner.deciding():
+            traced = self.jitted.trace(*args, **kwargs)
+        params, tracers = jits.traced_parts(traced)
+        tag = self._tag()
+
+        def build() -> operations.Operation:
+            home = Location(tag.site, True) if tag and tag.site is not HOME else None
+            with explaining_recursion:
+                if tag or Trait.PLACED in survey.survey(params["jaxpr"]).traits:
+                    operations.refuse_layouts(params)
+                return operations.of_jit(params, tag, home)
+
+        identity, owners = operations.identify(jits.jit_p, params)
+        program, refs = self._programs.get((identity, tag), build, owners)
+        operands = [*refs, *tracers, *self.parse(args, kwargs)[1]]
+        traces.refuse_leaked(operands)
+        return Call(program, operands, traced, traced.out_tree)
+
+    def _tag(self) -> Tag | None:
+        if self._device is None:
+            return None
+        site = bridge.reachable(targets.resolve(overrides.renamed(self._device)))
+        return Tag(site, written=overrides.as_written(self._device), is_home=True)
+
+    def plain(self) -> Function:
+        """A `jax.jit` of the function, which raises `NotPlain` where that would not do."""
+
+        @functools.wraps(self._fun)
+        def plain(*args: object, **kwargs: object) -> object:
+            if jax.config.jax_disable_jit:
+                return self._fun(*args, **kwargs)
+            with explaining_recursion, runner.orchestrating():
+                traced = self.jitted.trace(*args, **kwargs)
+                traits = survey.survey(traced.jaxpr).traits
+            if not traits.isdisjoint({Trait.PLACED, Trait.TABLES}):
+                raise NotPlain
+            operands = *jits.traced_parts(traced)[1], *self.parse(args, kwargs)[1]
+            return traced.out_tree.unflatten(jaxprs.evaluate(traced.jaxpr, *operands))
+
+        return jits.jit(plain, self._options)

@@ -1,0 +1,1 @@
+"""`nojit`: ordinary Python between segments, with its derivatives."""

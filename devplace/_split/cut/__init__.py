@@ -1,0 +1,1 @@
+"""From nodes with sites to segments, steps and lifetimes."""

@@ -1,0 +1,1 @@
+"""Where each node runs. `assign.py` lists these passes in order."""

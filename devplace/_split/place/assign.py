@@ -1,0 +1,65 @@
+"""Policy: give every node a site. Each pass here takes a graph and returns one."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from devplace._core.sites import Location, Site
+from devplace._split.graph import Graph
+from devplace._split.place import meshes, obey, parks, rebuild, transfers
+from devplace._split.place.dtypes import Refuge
+from devplace._split.place.follow import Pull, follow
+from devplace._split.place.mirror import mirror
+from devplace._split.place.refetch import refetch
+from devplace._split.place.settle import settle
+from devplace._split.place.views import slice_at_source
+from devplace._split.policy import Policy
+from devplace._split.prune import prune
+from devplace._split.tune.fold import fold_updates
+
+
+class Destination(NamedTuple):
+    """Where a result goes. With `fresh`, it must not share memory with anything else."""
+
+    site: Site
+    committed: bool
+    fresh: bool
+
+
+def assign(
+    graph: Graph,
+    policy: Policy,
+    arguments: Sequence[Location],
+    wanted: Sequence[Destination | None],
+) -> tuple[Graph, list[Destination]]:
+    """The graph with sites, and where its results go.
+
+    A result that the user transferred stays where it was sent. Any other goes where it is
+    `wanted`, or with None stays where it is computed.
+    """
+    graph = obey.obey_tags(graph, policy)
+    graph = parks.drop_pointless(graph, policy)
+    graph = mirror(graph, policy)
+    graph, found = follow(graph, policy, arguments)
+    graph = obey.move_unsupported(graph, policy)
+    graph = meshes.keep_collectives_on_their_mesh(graph, policy)
+    graph = prune(refetch(graph, found) if policy.holds_values else graph)
+    refuge = Refuge(graph, policy)
+    graph = refuge.sheltered(rebuild.choose_roles(graph))
+    graph = slice_at_source(graph, found) if policy.holds_values else graph
+    graph, made_at = settle(graph, policy, arguments, found)
+
+    home, destinations = policy.home, []
+    for result, want in zip(graph.results, wanted, strict=True):
+        site, pull = found[result].site, found[result].pull
+        if pull is not Pull.NONE and not (want and pull is Pull.COTANGENT):
+            want = Destination(site, True, want is not None)
+        elif want is None:
+            site = made_at.get(result, home.site)
+            want = Destination(site, home.committed and site == home.site, False)
+        if pull is Pull.NONE and (site := refuge.instead_of(want.site, result)) != want.site:
+            want = Destination(site, False, want.fresh)
+        destinations.append(want._replace(site=want.site.keeping(result.aval)))
+
+    graph = transfers.drop_needless(graph, policy, made_at, [d.site for d in destinations])
+    graph = fold_updates(graph) if policy.holds_values else graph
+    return rebuild.materialize(policy.refine(graph), [d.site for d in destinations]), destinations

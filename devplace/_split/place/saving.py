@@ -1,0 +1,105 @@
+"""New residuals: hand a value from inside a forward loop or branch to a later reader.
+
+A loop gets one more stack for it. A branch gets one more output, which is zeros in its other arms.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, MutableMapping
+
+from jax import lax
+
+from devplace._compat import arrays
+from devplace._split import rows
+from devplace._split.graph import Control, Graph, Loop, Node, Op, Role, Value, inside
+from devplace._split.place.follow import Whereabouts
+from devplace._split.place.origins import Origins, Path
+
+
+class Saver:
+    def __init__(self, origins: Origins, found: MutableMapping[Value, Whereabouts]) -> None:
+        self._origins, self._found = origins, found
+        self._added: dict[Node, dict[tuple[Value, int], Value]] = defaultdict(dict)
+
+    def load(
+        self, value: Value, trips: Mapping[Loop, Value], reader: Path
+    ) -> tuple[Value, list[Op]]:
+        """A value as it was on some trips, and the nodes that give it to a reader."""
+        path, held, indices = self._origins.path(value), value, []
+        while path != reader[: len(path)]:
+            *outer, (control, arm) = path
+            path, held = tuple(outer), self._output(control, arm, held)
+            indices += [(control, trips[control])] if isinstance(control, Loop) else []
+        nodes: list[Op] = []
+        for loop, index in reversed(indices):
+            nodes += rows.nodes_of(
+                rows.take_slice, [held, index], loop, role=Role.REBUILT, stacks=True
+            )
+            held = nodes[-1].outputs[0]
+        if value.aval.weak_type and indices:
+            cast = functools.partial(arrays.with_type, aval=value.aval)
+            nodes += rows.nodes_of(cast, [held], indices[0][0], role=Role.REBUILT)
+            held = nodes[-1].outputs[0]
+        self._found.update({node.outputs[0]: self._found[value] for node in nodes})
+        return held, nodes
+
+    def _output(self, control: Control, arm: int, value: Value) -> Value:
+        aval = value.aval
+        if isinstance(control, Loop):
+            for stack, row in self._origins.stacked(control).items():
+                if row is value:
+                    return stack
+            aval = aval.update(shape=(control.length, *aval.shape), weak_type=False)
+        output = self._added[control].setdefault((value, arm), Value(aval))
+        self._found[output] = self._found[value]
+        return output
+
+    def finished(self, graph: Graph, originals: Mapping[Node, Node]) -> Graph:
+        """The graph with the outputs that were asked for, given what its nodes used to be."""
+        if not self._added:
+            return graph
+        nodes: list[Node] = []
+        for node in graph.nodes:
+            added = self._added.get(originals.get(node, node), {})
+            node = inside(node, lambda body: self.finished(body, originals))
+            for (value, arm), output in added.items():
+                if isinstance(node, Loop):
+                    node = self._stacking(node, value, _zeros(output, node, nodes))
+                else:
+                    node = _returning(node, value, arm)
+                node = node.replace(outputs=(*node.outputs, output))
+            nodes.append(node)
+        return graph.having(nodes)
+
+    def _stacking(self, loop: Loop, value: Value, start: Value) -> Loop:
+        body, carry = loop.body, Value(start.aval)
+        fields = dict(role=Role.BOOKKEEPING, leaders=(value,), stacks=True)
+        nodes = rows.nodes_of(rows.put_slice, [carry, value, body.params[-1]], loop, **fields)
+        self._found.update({node.outputs[0]: self._found[value] for node in nodes})
+        body = Graph(
+            params=(*loop.carries, carry, body.params[-1]),
+            nodes=(*body.nodes, *nodes),
+            results=(*body.results, nodes[-1].outputs[0]),
+        )
+        return loop.replace(inputs=(*loop.inputs, start), graphs=(body,))
+
+
+def _returning(branch: Node, value: Value, arm: int) -> Node:
+    arms = []
+    for i, body in enumerate(branch.bodies):
+        nodes = [*body.nodes]
+        result = value if i == arm else _zeros(value, branch, nodes)
+        arms.append(body.having(nodes, [*body.results, result]))
+    return branch.replace(graphs=tuple(arms))
+
+
+def _zeros(like: Value, control: Node, nodes: list[Node]) -> Value:
+    """Zeros of a value's type. What makes them is added to `nodes`."""
+    aval = like.aval
+    scalar = aval.update(shape=())
+    zero = Value(scalar, literal=arrays.constant(0, scalar))
+    if not aval.shape:
+        return zero
+    fill = functools.partial(lax.broadcast, sizes=aval.shape)
+    nodes += rows.nodes_of(fill, [zero], control, role=Role.REBUILT)
+    return nodes[-1].outputs[0]

@@ -1,0 +1,166 @@
+"""The sites that depend on other sites: those of bookkeeping, and of control flow.
+
+A loop or branch whose work is all at one site stays XLA's, inside a segment there. Any other is
+driven by Python, and each of its outputs needs a site to wait at.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from devplace._core import sites
+from devplace._core.sites import HOST, UNPLACED, Location, Site
+from devplace._split.graph import (
+    Branch,
+    Control,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Python,
+    Reason,
+    Role,
+    Send,
+    Value,
+)
+from devplace._split.place.follow import Whereabouts
+from devplace._split.place.stacks import stack_sites
+from devplace._split.policy import LARGE_BYTES, Policy
+
+
+def settle(
+    graph: Graph,
+    policy: Policy,
+    arguments: Sequence[Location],
+    found: Mapping[Value, Whereabouts],
+) -> tuple[Graph, Mapping[Value, Site]]:
+    """The graph, and where each value is made. Constants and host data are made nowhere."""
+    stacks = stack_sites(graph) if policy.holds_values else {}
+    settler = _Settler(policy, found, stacks)
+    for param, at in zip(graph.params, arguments, strict=True):
+        settler.record([param], None if at.site == HOST else at.site.processor)
+    return settler.graph(graph), settler.made_at
+
+
+class _Settler:
+    def __init__(
+        self, policy: Policy, found: Mapping[Value, Whereabouts], stacks: Mapping[Value, Site]
+    ) -> None:
+        self._policy, self._home = policy, policy.home.site
+        self._found, self._stacks = found, stacks
+        self.made_at: dict[Value, Site] = {}
+
+    def record(self, values: Iterable[Value], site: Site | None) -> None:
+        for value in values:
+            self.made_at.update({value: site}) if site else self.made_at.pop(value, None)
+
+    def _waits_at(self, value: Value) -> Site:
+        found = self._found[value]
+        return found.site if found.pull else self.made_at.get(value, self._home)
+
+    def graph(self, graph: Graph) -> Graph:
+        return graph.having(map(self._node, graph.nodes))
+
+    def _node(self, node: Node) -> Node:
+        if isinstance(node, Loop):
+            return self._loop(node)
+        if isinstance(node, Branch):
+            return self._branch(node)
+        if isinstance(node, Python):
+            node = node.replace(site=self._policy.site_for_python(node))
+        elif isinstance(node, Op) and node.role is not Role.WORK:
+            node = self._with_input(node)
+        stays = isinstance(node, Send) and node.site is UNPLACED
+        site = self.made_at.get(node.inputs[0], UNPLACED) if stays else node.site
+        if site.makes_views:
+            site = sites.at(site.handle) if site.handle else UNPLACED
+        self.record(node.outputs, None if site is UNPLACED else site)
+        return node
+
+    def _with_input(self, node: Op) -> Node:
+        """For a rebuilt node, the site only says where to make it if no segment reads it."""
+        sites = {self.made_at.get(v, UNPLACED) for v in node.leaders or node.inputs} - {UNPLACED}
+        site = sites.pop() if len(sites) == 1 else UNPLACED
+        if node.role is Role.REBUILT:
+            site = site if node.reason is Reason.HOME or node.stacks else node.site
+            return node.replace(site=site, reason=Reason.REBUILT)
+        if node.reason is Reason.FOLLOWS:
+            return node
+        if node.outputs[0] in self._stacks:
+            return node.replace(site=self._stacks[node.outputs[0]], reason=Reason.STACKED)
+        return node if site is UNPLACED else node.replace(site=site, reason=Reason.WITH_INPUT)
+
+    def _loop(self, node: Loop) -> Node:
+        """Guess that each carry stays where it starts, and try again if the body moves one."""
+        values = node.inputs
+        for _ in range(2):
+            guess = [self.made_at.get(v) for v in values]
+            for carry, site in zip(node.carries, guess, strict=True):
+                self.record([carry], site)
+            body = self.graph(node.body)
+            values = body.results
+            if guess == [self.made_at.get(v) for v in values]:
+                break
+        used = _sites_used(body)
+        if len(used) <= 1 and HOST not in used and self._fetches(body) < 2:
+            return self._in_one_segment(node, [body], used.pop() if used else node.site)
+        if self._policy.holds_values:
+            return self._driven(node, [body], [*map(self._waits_at, body.results)])
+        body = body.having(map(self._stack_at_home, body.nodes))
+        return self._driven(node, [body], [self._home] * len(node.outputs))
+
+    def _stack_at_home(self, node: Node) -> Node:
+        """Where values cannot wait at other sites, a stack would cross whole on every trip."""
+        is_stacking = isinstance(node, Op) and node.stacks and node.name.startswith("dynamic_")
+        if not is_stacking or any(v.table is not None for v in node.inputs):
+            return node
+        return node.replace(role=Role.WORK, site=self._home, reason=Reason.HOME)
+
+    def _branch(self, node: Branch) -> Node:
+        arms = [*map(self.graph, node.bodies)]
+        waits = [self._meeting_place(node, arms, i) for i in range(len(node.outputs))]
+        is_one_site = set().union(*map(_sites_used, arms), waits) <= {node.site}
+        if is_one_site and not any(map(self._fetches, arms)):
+            return self._in_one_segment(node, arms, node.site)
+        return self._driven(node, arms, waits)
+
+    def _meeting_place(self, node: Branch, arms: list[Graph], i: int) -> Site:
+        """Where the arms leave an output. State that an arm passes through stays where it is."""
+        first, *rest = (self._waits_at(arm.results[i]) for arm in arms)
+        if self._policy.holds_values and (found := self._found[node.outputs[i]]).pull:
+            return found.site
+        real = {self._waits_at(a.results[i]) for a in arms if a.results[i] not in a.blanks}
+        if self._policy.holds_values and len(real) == 1 and node.source.is_differentiated:
+            return real.pop()  # One arm's residual stays where it is.
+        passed = (arm.results[i] for arm in arms if arm.results[i] in arm.free)
+        states = [
+            self.made_at[v] for v in passed if v in self.made_at and self._policy.holds_values
+        ]
+        away = [site for site in states if site != node.site]
+        return first if set(rest) <= {first} else away[0] if away else node.site
+
+    def _fetches(self, body: Graph) -> int:
+        """How many large arrays a body fetches. XLA's own control flow would need all at once."""
+        sends = (n for n in body.nodes if isinstance(n, Send) and n.site is not UNPLACED)
+        return self._policy.holds_values * sum(
+            value.nbytes >= LARGE_BYTES and value.table is None and not send.site.is_cpu
+            for send in sends
+            for value in send.inputs
+            if self._found[value].site.is_cpu
+        )
+
+    def _in_one_segment(self, node: Control, bodies: list[Graph], site: Site) -> Node:
+        self.record(node.outputs, site)
+        reason = node.reason if site == node.site else Reason.BODY
+        return node.replace(graphs=tuple(bodies), site=site, reason=reason)
+
+    def _driven(self, node: Control, bodies: list[Graph], waits: list[Site]) -> Node:
+        self.made_at.update(zip(node.outputs, waits, strict=True))
+        first = waits if isinstance(node, Loop) else [node.site]
+        return node.replace(
+            graphs=tuple(bodies), site=HOST, sites=tuple(waits), first_sites=tuple(first)
+        )
+
+
+def _sites_used(body: Graph) -> set[Site]:
+    """The sites of the work in a body, and of its transfers."""
+    working = (node for node in body.nodes if node.role is Role.WORK)
+    return {HOST if node.is_driven else node.site for node in working} - {UNPLACED}

@@ -1,0 +1,56 @@
+"""A deadlock in JAX before 0.11.1, which devplace must not lead a program into.
+
+There a batched LAPACK call shares its matrices out to XLA's thread pool and waits for them, often
+from a thread of that same pool. If as many such calls wait as the pool has threads, none ends.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+
+from devplace._compat import jaxprs
+from devplace._compat.types import Eqn
+from devplace._core import costs, survey
+from devplace._split.cut.steps import Segment
+from devplace._split.graph import Node, Op
+
+_FEWEST_FLOPS = 2e4
+"""JAX leaves a batch on one thread under 2e5 flops, by a count that can be ten times ours."""
+
+
+def pooled_calls(segment: Segment) -> int:
+    """How many such calls a segment may have waiting at once."""
+    return _of_nodes(segment.nodes) if segment.primitives & costs.DECOMPOSITIONS else 0
+
+
+def _of_nodes(nodes: Sequence[Node]) -> int:
+    def count(node: Node) -> int:
+        inner = (_of_nodes(body.nodes) for body in node.bodies)
+        return _of_eqn(node.eqn) if isinstance(node, Op) else max(inner, default=0)
+
+    return _at_once((node.reads, node.outputs, count(node)) for node in nodes)
+
+
+def _of_eqn(eqn: Eqn) -> int:
+    if eqn.primitive.name in costs.DECOMPOSITIONS:
+        shape = max((v.aval.shape for v in eqn.invars), key=math.prod)
+        return math.prod(shape[:-2]) > 1 and math.prod(shape) * max(shape[-2:]) >= _FEWEST_FLOPS
+    counts = [0]
+    for body in survey.bodies(eqn):
+        if survey.survey(body).primitives & costs.DECOMPOSITIONS:
+            reads = ([v for v in e.invars if not isinstance(v, jaxprs.Literal)] for e in body.eqns)
+            pairs = zip(reads, body.eqns, strict=True)
+            counts.append(_at_once((read, e.outvars, _of_eqn(e)) for read, e in pairs))
+    return max(counts)
+
+
+def _at_once(operations: Iterable[tuple[Iterable[Hashable], Iterable[Hashable], int]]) -> int:
+    """Operations take turns if each needs the one before. Otherwise assume that all run at once."""
+    after: dict[Hashable, int] = {}
+    counts, is_chain = list[int](), True
+    for reads, writes, count in operations:
+        latest = max((after.get(v, 0) for v in reads), default=0)
+        if count:
+            is_chain &= latest == len(counts)
+            counts.append(count)
+        after.update(dict.fromkeys(writes, len(counts) if count else latest))
+    return max(counts, default=0) if is_chain else sum(counts)

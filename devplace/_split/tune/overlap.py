@@ -1,0 +1,64 @@
+"""Whether a plan gains by running its steps side by side.
+
+Handing a step to another thread costs some tens of microseconds, so a plan in which nothing heavy
+can overlap stays on the calling thread. Times here are rough, and in the units of `costs`.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+from devplace._core import costs
+from devplace._split.cut.steps import Body, Call, Move, Repeat, Run, Step
+
+_HAND_OFF = costs.HEAVY / 25
+_TRIPS_TRIED = 4
+
+
+def lane_of(step: Step) -> Hashable:
+    """What a step occupies: a site, one direction of the link between two, or itself."""
+    if isinstance(step, Move):
+        return step.transfers[0].source, step.transfers[0].destination
+    return step.site if isinstance(step, Run) else step
+
+
+def duration(step: Step) -> float:
+    if isinstance(step, Run):
+        return 0 if step.site.makes_views else step.segment.contents.cost
+    if isinstance(step, Move):
+        # A byte takes about as long as a flop.
+        return sum(t.nbytes for t in step.transfers if t.destination not in (None, t.source))
+    if isinstance(step, Call):
+        return costs.HEAVY
+    bodies = [sum(map(duration, body.steps)) for body in step.bodies]
+    return costs.of_loop(bodies[0], step.length) if isinstance(step, Repeat) else max([0, *bodies])
+
+
+def is_slow(step: Step) -> bool:
+    """Whether the calling thread should hand a step over and go on."""
+    return duration(step) >= 2 * _HAND_OFF
+
+
+def overlaps(body: Body, trips: int = 1) -> bool:
+    """Whether a body gains, by its own steps or by those of the control flow in it."""
+    return any(map(overlaps_inside, body.steps)) or _gain(body, trips) > 0
+
+
+def overlaps_inside(step: Step) -> bool:
+    trips = min(step.length or 1, _TRIPS_TRIED) if isinstance(step, Repeat) else 1
+    return any(overlaps(body, trips) for body in step.bodies)
+
+
+def _gain(body: Body, trips: int) -> float:
+    """The time in series, less the longer of the critical path and the busiest lane."""
+    steps = [(step, duration(step)) for step in body.steps if step.outputs or step.inputs]
+    ready: dict[int, float] = defaultdict(float)
+    busy: dict[Hashable, float] = defaultdict(float)
+    longest = 0.0
+    for _ in range(trips):
+        for step, time in steps:
+            end = time + max((ready[slot] for slot in step.reads), default=0)
+            ready.update(dict.fromkeys(step.outputs, end))
+            busy[lane_of(step)] += time
+            longest = max(longest, end)
+        ready.update(zip(body.params, [ready[slot] for slot in body.results], strict=False))
+    return sum(busy.values()) - max([longest, *busy.values()]) - _HAND_OFF * len(steps) * trips
