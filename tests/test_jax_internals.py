@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import pytest
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from support import X, python
+from support import X
 
 import devplace
-from devplace._compat import jaxprs, traces
+from devplace._compat import jaxprs, private, traces
 
 
 def test_a_watched_frame_is_rewritten_when_its_jaxpr_is_complete():
@@ -51,20 +51,6 @@ def test_jax_keeps_a_blocks_light_calls_apart_from_the_same_calls_outside(home, 
         assert [jnp.cos(there).device, f(there).device] == [cpu, home]
 
 
-@pytest.mark.slow
-def test_losing_compute_on_breaks_only_bench():
-    printed = python("""
-        import jax, jax._src.compute_on
-        del jax._src.compute_on.compute_on
-        import conftest, devplace
-        from devplace._cli.main import main
-        print(devplace.jit(jax.grad(devplace.on("cpu")(jax.numpy.log1p)))(1.0))
-        from devplace._compat import lowering
-        try:
-            lowering.compute_on_host(abs)
-        except ImportError as error:
-            print(error)
-    """)
-    value, message = printed.splitlines()
-    assert value == "0.5" and "compute_on" in message
-    assert f"JAX {jax.__version__} does not" in message and "tested with JAX 0.10.2" in message
+def test_a_private_name_that_jax_has_dropped_is_explained():
+    with pytest.raises(ImportError, match=rf"core.gone .* JAX {jax.__version__} does not.* 0.10.2"):
+        _ = private.core.gone

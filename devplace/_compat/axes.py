@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from devplace._compat.private import batching, core
+from jax.extend import core
+from jax.interpreters import batching
+
 from devplace._compat.types import Array, Aval
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from devplace._compat import private, traces
-from devplace._compat.private import core, pjit, pxla, stages
+from devplace._compat.private import core, pjit, pxla
 from devplace._compat.types import Array, Device, Jaxpr, Params
 
 _ASKING_FOR_TOP_LEVEL = ("jax._src.sharding_impls", "jax._src.pmap")
@@ -32,7 +32,7 @@ def count_as_top_level(is_eager: Callable[[], bool]) -> None:
 @functools.cache
 def before_lowering(change: Callable[[Jaxpr], Jaxpr]) -> None:
     """Pass the jaxpr of each `jax.jit(f).lower(...)` through `change`. No trace sees that call."""
-    lower = stages.Traced.lower
+    lower = jax.stages.Traced.lower
 
     @functools.wraps(lower)
     def changed(traced: Any, *args: Any, **kwargs: Any) -> Any:
@@ -42,7 +42,7 @@ def before_lowering(change: Callable[[Jaxpr], Jaxpr]) -> None:
             traced._params, traced._lojax = dict(traced._params, jaxpr=jaxpr), None
         return lower(traced, *args, **kwargs)
 
-    stages.Traced.lower = changed
+    jax.stages.Traced.lower = changed
 
 
 @functools.cache

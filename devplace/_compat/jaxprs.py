@@ -14,8 +14,7 @@ from devplace._compat import private
 from devplace._compat.private import core, discharge, effects, mlir, pe
 from devplace._compat.types import Array, Atom, Aval, Effect, Eqn, Jaxpr, Params
 
-_state = private.Module("jax._src.state.types")
-_Closed: Any = core.ClosedJaxpr if private.has(core, "ClosedJaxpr") else jax.extend.core.Jaxpr
+_Closed: Any = jax.extend.core.ClosedJaxpr
 
 Literal = jax.extend.core.Literal
 Primitive: Any = jax.extend.core.Primitive
@@ -203,7 +202,7 @@ def hoisted(jaxpr: Jaxpr) -> list[tuple[Array, Aval]]:
 
 
 def is_ref(aval: Aval) -> bool:
-    return isinstance(aval, _state.AbstractRef)
+    return isinstance(aval, jax.ref.AbstractRef)
 
 
 def without_refs(jaxpr: Jaxpr) -> Jaxpr:

@@ -28,6 +28,8 @@ A sharding is hashed and compared in Python, which would be a large part of a sm
 
 OneDeviceSharding = private.Module("jax._src.sharding_impls").SingleDeviceSharding
 
+_Jitted: Any = type(jax.jit(lambda: None))
+
 UNSPECIFIED = inspect.signature(jax.jit).parameters["in_shardings"].default
 
 
@@ -67,7 +69,7 @@ def traced_parts(traced: Any) -> tuple[Params, list[Array]]:
 
 def jit_parts(fun: Any) -> tuple[Callable[..., object], dict[str, object]] | None:
     """The function inside a `jax.jit`, with its static arguments and shardings."""
-    if not isinstance(fun, private.xla_client._xla.PjitFunction):
+    if not isinstance(fun, _Jitted):
         return None
     info = fun._jit_info
     return fun._fun, {

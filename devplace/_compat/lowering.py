@@ -6,14 +6,14 @@ from typing import Any
 
 import jax
 import jax.extend.mlir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters.mlir import TokenSet, lower_fun, register_lowering
 
-from devplace._compat import private, standin
+from devplace._compat import standin
 from devplace._compat.jaxprs import Primitive
-from devplace._compat.private import callback, dispatch, effects, hlo
+from devplace._compat.private import callback, dispatch, effects
 from devplace._compat.types import Array, Aval, Device, Effect, LoweringContext
 
-_offloading = private.Module("jax._src.compute_on")
 _CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi"}
 
 FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
@@ -83,7 +83,7 @@ def call_host(
 def _lower_callback(ctx: Any, *args: Any, fun: Any, avals: Any, effs: Any) -> Any:
     ordered = list(effects.ordered_effects.filter_in(effs))
     tokens = [ctx.tokens_in.get(effect) for effect in ordered]
-    token = hlo.after_all(tokens) if len(tokens) > 1 else next(iter(tokens), None)
+    token = stablehlo.after_all(tokens) if len(tokens) > 1 else next(iter(tokens), None)
     # Through the module, because a stand-in backend replaces this function.
     results, token, _ = callback.emit_python_callback(
         ctx,
@@ -110,7 +110,8 @@ register_lowering(_callback_p, _lower_callback, cacheable=False)
 
 def compute_on_host(fun: Callable[..., Any]) -> Callable[..., Any]:
     """JAX's own host offloading, which `devplace bench` compares with."""
-    compute_on = _offloading.compute_on
+    from jax.experimental.compute_on import compute_on  # Only `bench` breaks if JAX drops it.
+
     if "out_memory_spaces" in inspect.signature(compute_on).parameters:
         options: dict[str, Any] = {
             "compute_type": "device_host",

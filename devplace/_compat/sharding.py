@@ -5,15 +5,14 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.mlir import ir, passmanager
+from jax.extend.mlir.dialects import sdy
 
 from devplace._compat import private
 from devplace._compat.private import core, xla_client
 from devplace._compat.types import AnyArray, Array, Aval
 
 distributed = private.Module("jax._src.distributed")
-ir = private.Module("jax._src.lib.mlir.ir")
-passmanager = private.Module("jax._src.lib.mlir.passmanager")
-sdy = private.Module("jax._src.lib.mlir.dialects.sdy")
 
 Spec = tuple[tuple[str, ...], ...]
 """For each dimension, the names of the mesh axes that split it."""

@@ -28,20 +28,22 @@ else:
     Trace = jax.core.Trace
 
 Tracer = jax.core.Tracer
-eval_trace = core.eval_trace
+with jax.core.eval_context():
+    eval_trace = jax.extend.core.find_top_trace(())
 set_current = jax.extend.core.set_current_trace
 configuration: Callable[[], Hashable] = config.trace_context
 
 _state = core.trace_ctx
 _mesh_settings = mesh if private.has(mesh, "device_context") else config
 _concrete_mesh = _mesh_settings.device_context
-_debugging = config.disable_jit, config.debug_nans, config.debug_infs
+_debugging = config.disable_jit, jax.debug_nans, jax.debug_infs
 _checks = (
     *_debugging,
-    config.transfer_guard_host_to_device,
-    config.transfer_guard_device_to_host,
-    config.transfer_guard_device_to_device,
+    jax.transfer_guard_host_to_device,
+    jax.transfer_guard_device_to_host,
+    jax.transfer_guard_device_to_device,
 )
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 _value_of = operator.attrgetter("value")
 
 # `jax.jit` skips the current trace when its C++ cache has the call. This flag is part of that
@@ -135,7 +137,7 @@ def refuse_tracers(values: Sequence[object]) -> None:
 @contextlib.contextmanager
 def ambient_mesh(concrete: Mesh | None = None) -> Iterator[None]:
     """`jax.set_mesh`, but allowed while tracing. None clears the mesh."""
-    abstract = mesh.empty_abstract_mesh if concrete is None else concrete.abstract_mesh
+    abstract = _NO_MESH if concrete is None else concrete.abstract_mesh
     devices = _concrete_mesh.swap_local(concrete or mesh.empty_concrete_mesh)
     types = _mesh_settings.abstract_mesh_context_manager.swap_local(abstract)
     try:

@@ -221,7 +221,7 @@ def on_discharge(primitive: Any, rule: Callable[..., Any]) -> None:
 
 
 def new_variable(aval: Aval) -> Atom:
-    return core.Var(aval)
+    return jax.extend.core.Var(aval)
 
 
 def staged_call(x: object) -> Jaxpr | None:
@@ -248,4 +248,4 @@ def pruned(jaxpr: Jaxpr, eqn: Eqn, output: Atom) -> Eqn:
         effects=frozenset(),
         debug_info=jaxpr.jaxpr.debug_info.with_unknown_names(),
     )
-    return pe.dce_jaxpr(alone, [True])[0].eqns[0]
+    return public_pe.dce_jaxpr(alone, [True])[0].eqns[0]

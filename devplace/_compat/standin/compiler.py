@@ -10,8 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters.mlir import i32_attr
+from jax.interpreters.xla import Backend
 
-from devplace._compat.private import callback, hlo, mlir, xla_client
+from devplace._compat.private import callback, mlir
 from devplace._compat.standin import identity
 from devplace._compat.standin.identity import NAME
 
@@ -60,14 +63,14 @@ def round_products_as_tf32() -> None:
 def _as_tf32(rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) -> Any:
     defaults = None, (lax.Precision.DEFAULT,) * 2, lax.DotAlgorithmPreset.DEFAULT
     if params["precision"] in defaults and all(a.dtype == np.float32 for a in ctx.avals_in):
-        exponent, mantissa = mlir.i32_attr(8), mlir.i32_attr(10)
-        operands = tuple(hlo.reduce_precision(x, exponent, mantissa) for x in operands)
+        exponent, mantissa = i32_attr(8), i32_attr(10)
+        operands = tuple(stablehlo.reduce_precision(x, exponent, mantissa) for x in operands)
     return rule(ctx, *operands, **params)
 
 
 def reject_what_metal_lacks() -> None:
     """Fail as a plugin's compiler does: after JAX has lowered the program without complaint."""
-    real = xla_client.Client.compile_and_load
+    real = Backend.compile_and_load
 
     def compile_and_load(client: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
         if client is identity.client and (found := _REJECTED_BY_METAL.search(str(module))):
@@ -76,4 +79,4 @@ def reject_what_metal_lacks() -> None:
             )
         return real(client, module, *args, **kwargs)
 
-    xla_client.Client.compile_and_load = compile_and_load
+    Backend.compile_and_load = compile_and_load

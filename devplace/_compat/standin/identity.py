@@ -7,9 +7,10 @@ the other (`"gpu"`). For the stand-in the first is always `NAME`.
 from typing import Any
 
 import jax
+from jax.interpreters.xla import Backend
 
 from devplace._compat import arrays
-from devplace._compat.private import xla_bridge, xla_client
+from devplace._compat.private import xla_bridge
 
 NAME = "sim"
 client: Any = None
@@ -26,8 +27,8 @@ def adopt(standin: Any) -> None:
 def report_as(platform: str) -> None:
     """Show users this platform, and make it a name that finds the stand-in."""
     _override_on_client("platform", platform)
-    real = vars(xla_client.Device)["platform"]
-    xla_client.Device.platform = property(
+    real = vars(jax.Device)["platform"]
+    jax.Device.platform = property(
         lambda device: platform if device.client is client else real.__get__(device)
     )
     # Adding NAME to JAX's aliases of "gpu" would also give it the lowering rules of real GPUs.
@@ -41,6 +42,6 @@ def holds(x: object) -> bool:
 
 
 def _override_on_client(attribute: str, value: str) -> None:
-    real = vars(xla_client.Client)[attribute]
+    real = vars(Backend)[attribute]
     override = property(lambda self: value if self is client else real.__get__(self))
-    setattr(xla_client.Client, attribute, override)
+    setattr(Backend, attribute, override)

@@ -13,7 +13,7 @@ import numpy as np
 
 from devplace._compat import private
 from devplace._compat.arrays import READS
-from devplace._compat.private import array, config, pjit, pxla, stages, xla_client
+from devplace._compat.private import array, config, pjit, pxla, xla_client
 from devplace._compat.standin import identity
 
 SEES_EVERY_READ = sys.version_info >= (3, 12)
@@ -209,7 +209,7 @@ def _see_every_upload() -> None:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if uploads(executable, (args, kwargs)):
-                return stages.Compiled.call(params, *args, **kwargs)[0]
+                return jax.stages.Compiled.call(params, *args, **kwargs)[0]
             return fast(*args, **kwargs)
 
         return fast and call
