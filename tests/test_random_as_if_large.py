@@ -12,14 +12,14 @@ import test_random_programs as plain
 from hypothesis import event, given
 from hypothesis import strategies as st
 
-from devplace._core import costs
+from devplace._core import costs, operations
 from devplace._run import lanes, slices
 from devplace._split.place import views
 from devplace._split.tune import fold, overlap, recompute
 
 
 def two_slices(eqn, cost):
-    is_batch = eqn.primitive.name in costs.DECOMPOSITIONS and eqn.invars[0].aval.ndim > 2
+    is_batch = eqn.primitive.name in operations.DECOMPOSITIONS and eqn.invars[0].aval.ndim > 2
     return 2 if is_batch and eqn.invars[0].aval.shape[costs.batch_axis(eqn)] > 1 else 1
 
 

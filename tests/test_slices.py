@@ -14,7 +14,7 @@ from support import SVD, assert_same, everywhere, normal, python, refused, total
 
 import devplace
 from devplace._compat import lowering
-from devplace._core import cores, costs
+from devplace._core import cores, costs, operations
 from devplace._run import slices, workers
 
 on_cpu = devplace.on("cpu")
@@ -111,7 +111,7 @@ def test_other_products_are_left_to_xla(shape, dtype, xla):
 
 
 def is_batch(eqn):
-    return eqn.primitive.name in costs.DECOMPOSITIONS and eqn.invars[0].aval.ndim > 2
+    return eqn.primitive.name in operations.DECOMPOSITIONS and eqn.invars[0].aval.ndim > 2
 
 
 def test_results_do_not_depend_on_the_number_of_cores(monkeypatch):

@@ -4,7 +4,7 @@ import math
 
 from devplace._compat import lowering
 from devplace._compat.types import Eqn
-from devplace._core import avals
+from devplace._core import operations
 
 HEAVY = 1e7
 """The cost from which work is worth running beside other work: about a millisecond on a CPU."""
@@ -19,48 +19,10 @@ _WORTH_SLICING = (20 if lowering.THREADS_BATCHES_WELL else 4) * HEAVY
 """The cost from which a batch is sliced. Where JAX threads it anyway, slices gain only by the work
 around it, and in a light batch launching them costs more than that."""
 
-DECOMPOSITIONS = frozenset(
-    "cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd"
-    " triangular_solve tridiagonal tridiagonal_solve".split()
-)
-
-
-_ITERATIVE = frozenset({"eig", "eigh", "schur", "svd"})
-
-ELEMENTWISE = frozenset(
-    "abs acos acosh add add_any and asin asinh atan atan2 atanh cbrt ceil clamp complex conj"
-    " convert_element_type copy cos cosh div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag"
-    " integer_pow is_finite le log log1p logistic lt max min mul name ne neg not one_minus_square"
-    " or pow real reduce_precision rem round rsqrt select_n sign sin sinh sqrt square stop_gradient"
-    " sub tan tanh xor".split()
-)
-_FREE = frozenset({"broadcast_in_dim", "custom_jvp_call", "jit"})
-
-
-def is_elementwise(primitives: frozenset[str]) -> bool:
-    """Whether an operation, with all that it holds, is one that XLA would fuse into its reader."""
-    return primitives - _FREE <= ELEMENTWISE
-
 
 def of_operation(eqn: Eqn) -> float:
     """The cost of an equation that holds no other."""
-    name = eqn.primitive.name
-    written = float(sum(avals.size(v.aval) for v in eqn.outvars))
-    if not eqn.invars:
-        return written
-    first = eqn.invars[0].aval
-    shape = [n if isinstance(n, int) else 1 for n in getattr(first, "shape", ())]
-    if name == "dot_general":
-        (contracted, _), _ = eqn.params["dimension_numbers"]
-        return 2 * written * math.prod(shape[d] for d in contracted)
-    if name == "conv_general_dilated":
-        return 2 * written * math.sqrt(avals.size(eqn.invars[1].aval))
-    if name in DECOMPOSITIONS:
-        each = 250 + 7 * min(shape[-2:]) if name in _ITERATIVE else 20 + 0.3 * min(shape[-2:])
-        return max(avals.size(v.aval) for v in (*eqn.invars, *eqn.outvars)) * each
-    if name in ("sort", "fft"):
-        return 10 * written * math.log2(written + 2)
-    return max(written, avals.size(first)) if name.startswith(("reduce", "arg")) else written
+    return operations.of(eqn.primitive.name).flops(eqn)
 
 
 def of_loop(body: float, trips: object) -> float:
@@ -80,7 +42,7 @@ def slices_of(eqn: Eqn, cost: float) -> int:
     A batch of products is no reason to, since XLA shares it out to its own threads.
     """
     name = eqn.primitive.name
-    if name not in DECOMPOSITIONS or cost < _WORTH_SLICING:
+    if name not in operations.DECOMPOSITIONS or cost < _WORTH_SLICING:
         return 1
     shape = eqn.invars[0].aval.shape
     axis = batch_axis(eqn) if all(isinstance(n, int) for n in shape) else None
@@ -89,7 +51,8 @@ def slices_of(eqn: Eqn, cost: float) -> int:
     rows, side = eqn.outvars[0].aval.shape[axis], min(shape[-2:])
     # BLAS has threads of its own for a few large matrices. For the tiniest, threads only queue for
     # the lock in its allocator.
-    pays = rows >= side / 32 and (name in _ITERATIVE or side >= (32 if name == "cholesky" else 8))
+    smallest = 32 if name == "cholesky" else 8
+    pays = rows >= side / 32 and (operations.of(name).iterative or side >= smallest)
     return slice_count(cost, rows) if pays else 1
 
 

@@ -18,13 +18,14 @@ from devplace._compat import jaxprs, standin, traces
 from devplace._compat.types import Array, Aval, Device, Eqn, Jaxpr
 from devplace._core import avals, survey, targets
 from devplace._core.cache import Cache
+from devplace._core.operations import Kind, named
 from devplace._core.sites import Site
 from devplace._core.tags import UNSUPPORTED, Tag
 
 _answers = Cache(4096)
 _compiled_kinds = Cache(16)
 
-_HOLD_BODIES = {"scan", "while", "cond", "placed", "shard_map"}
+_HOLD_BODIES = named(Kind.LOOP, Kind.BRANCH, Kind.CALL) | {"shard_map"}
 
 
 def operations(eqns: Iterable[Eqn]) -> Iterator[Eqn]:

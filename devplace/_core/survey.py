@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from devplace._compat import jaxprs, sources
 from devplace._compat.types import Eqn, Jaxpr
-from devplace._core import avals, costs
+from devplace._core import avals, costs, operations
 from devplace._core.device_puts import puts_of
 from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.sites import Site
@@ -120,7 +120,7 @@ def survey_eqn(eqn: Eqn) -> Contents:
     if not nested:
         return own
     whole = combine([own, *map(survey, nested)])
-    if primitive.name in ("scan", "while"):
+    if primitive.name in operations.LOOPS:
         return dataclasses.replace(whole, cost=costs.of_loop(whole.cost, eqn.params.get("length")))
     return whole
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from devplace._compat import jaxprs, transforms
 from devplace._compat.types import Atom, Eqn, Jaxpr
-from devplace._core import avals, costs, cuts, survey
+from devplace._core import avals, costs, cuts, operations, survey
 from devplace._core.primitives import placed_p, python_p, transfer_p
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
@@ -26,7 +26,7 @@ _NEGLIGIBLE_BYTES = 1024
 _LONGEST_CHAIN = 12
 """The most operations in a row that are computed again from parked values, all alive at once."""
 
-_COSTLY = costs.DECOMPOSITIONS | {"scan", "while", "pure_callback", "ffi_call"}
+_COSTLY = operations.DECOMPOSITIONS | {"scan", "while", "pure_callback", "ffi_call"}
 _PRODUCTS = {"dot_general", "conv_general_dilated", "sort", "fft"}
 _UNREPEATABLE = {python_p.name, transfer_p.name, "rng_uniform"}
 _EVERYDAY_DTYPES = {np.dtype(name) for name in ("bool", "int32", "uint32", "float32")}

@@ -12,25 +12,13 @@ import jax
 
 from devplace._compat import jaxprs, sources, traces, transforms
 from devplace._compat.types import Array, Atom, Eqn, Jaxpr
-from devplace._core import avals, fingerprint
+from devplace._core import avals, fingerprint, operations
 from devplace._core.cache import Cache
 from devplace._core.errors import Source
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.tags import Tag
 from devplace._on import pairs
-
-_GLUE = {
-    "add_any",
-    "broadcast_in_dim",
-    "convert_element_type",
-    "pvary",
-    "reshape",
-    "squeeze",
-    "stop_gradient",
-    "transpose",
-}
-"""What JAX's transformations put between two operations of one block."""
 
 Constants = dict[Atom, Array]
 """The values that a jaxpr closes over. The linear half of a derivative has None in their place."""
@@ -61,7 +49,11 @@ def _programs(eqn: Eqn) -> list[Program] | None:
         return [eqn.params["program"]]
     if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
         return None
-    inner = [_programs(e) for e in eqn.params["call_jaxpr"].eqns if e.primitive.name not in _GLUE]
+    inner = [
+        _programs(e)
+        for e in eqn.params["call_jaxpr"].eqns
+        if not operations.of(e.primitive.name).glue
+    ]
     return None if None in inner else [program for found in inner for program in found or ()]
 
 
@@ -74,10 +66,11 @@ def _kind(eqn: Eqn) -> _Kind | None:
 
 
 def _is_glue(eqn: Eqn) -> bool:
+    """Whether JAX's transformations may have put this between two operations of one block."""
     if eqn.primitive.name == "device_put":
         return all(device is None for device in eqn.params["devices"])
     # A custom rule around nothing but glue, such as one that only scales a gradient.
-    return eqn.primitive.name in _GLUE or _programs(eqn) == []
+    return operations.of(eqn.primitive.name).glue or _programs(eqn) == []
 
 
 def _merge(eqns: list[Eqn], outputs: Sequence[Atom], consts: Constants | None) -> list[Eqn]:

@@ -12,7 +12,7 @@ import jax
 
 from devplace._compat import jaxprs, lowering, traces, transforms
 from devplace._compat.types import Array, Atom, Axis, Eqn, Jaxpr, Tree
-from devplace._core import sites, survey
+from devplace._core import operations, sites, survey
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.sites import Location
@@ -25,14 +25,12 @@ from devplace._run import bridge, homes, launch
 T = TypeVar("T")
 Tangent = Array | transforms.Zero
 
-_HOST_OPERATIONS = {"debug_callback", "debug_print", "io_callback", "pure_callback", "check"}
-
 
 def _impl(*args: Array, program: Program, **_: object) -> list[Array]:
     eqns = program.jaxpr.eqns
     if (
         len(eqns) == 1
-        and program.name in _HOST_OPERATIONS
+        and operations.of(program.name).kind is operations.Kind.CALLBACK
         and eqns[0].primitive.name == program.name
     ):
         return jaxprs.evaluate(program.jaxpr, *args)  # Eagerly these are plain Python.

@@ -12,6 +12,7 @@ from devplace._compat.types import Array, Aval, Device, Jaxpr, Params, Primitive
 from devplace._core import avals, boundary, costs, overrides, sites, support, survey, targets
 from devplace._core.cache import Cache
 from devplace._core.errors import Source, explaining_recursion
+from devplace._core.operations import Kind, named
 from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import HOME, Location, Site
@@ -28,14 +29,7 @@ Home = Callable[[], Location | None]
 """Finds the home of an eager call of a decorated function, if its arguments agree on one."""
 
 _MOVES = {transfer_p, anchor_p, return_p, fetch_p}
-_COMPUTE_NOTHING = {
-    "after_all",
-    "create_token",
-    "device_put",
-    "pvary",
-    "reshard",
-    "sharding_constraint",
-}
+_COMPUTE_NOTHING = named(Kind.PLACEMENT)
 
 _shortcuts = Cache(64)
 

@@ -7,7 +7,7 @@ import jax
 
 from devplace._compat import jaxprs
 from devplace._compat.types import Array, Eqn, Jaxpr, Params
-from devplace._core import costs, survey, targets
+from devplace._core import operations, survey, targets
 from devplace._core.errors import Line, Source, is_library
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
@@ -20,9 +20,8 @@ NO_LINE = "", 0
 State = tuple[Array, list[Array]]
 """A count of trips, and a loop's carry."""
 
-_LOOPS = {"scan", "while"}
-_LINEAR_ALGEBRA = costs.DECOMPOSITIONS | {"custom_linear_solve"}
-_WORTH_A_LOOK = _LOOPS | _LINEAR_ALGEBRA | {"platform_index"}
+_LINEAR_ALGEBRA = operations.DECOMPOSITIONS | {"custom_linear_solve"}
+_WORTH_A_LOOK = operations.LOOPS | _LINEAR_ALGEBRA | {"platform_index"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -89,7 +88,7 @@ class _Search:
     def _equation(self, eqn: Eqn, args: list[Array]) -> Iterator[Occurrence]:
         name, search = eqn.primitive.name, self
         if self.caller and (
-            name in _LOOPS | _LINEAR_ALGEBRA or eqn.params.get("branches_platforms")
+            name in operations.LOOPS | _LINEAR_ALGEBRA or eqn.params.get("branches_platforms")
         ):
             alone = jaxprs.trace(
                 lambda *xs: jaxprs.apply(eqn.primitive, xs, eqn.params),
@@ -99,7 +98,7 @@ class _Search:
             line = line if number and not is_library(file) else NO_LINE
             found = Occurrence(name, line, alone, args, self.calls, self.inside, self.after)
             yield found
-            if name not in _LOOPS:
+            if name not in operations.LOOPS:
                 return
             search = dataclasses.replace(self, inside=found)
         if any(

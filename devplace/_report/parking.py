@@ -15,15 +15,14 @@ from jax import lax
 
 from devplace._compat import jaxprs
 from devplace._compat.types import Array, Atom, Eqn, Jaxpr
-from devplace._core import avals, costs, survey
+from devplace._core import avals, operations, survey
 from devplace._core.errors import Line, Source
 from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.sites import Site
 from devplace._keep import replay
-from devplace._split.place.follow import VIEWS
 from devplace._split.policy import LARGE_BYTES
 
-_HEAVY = costs.DECOMPOSITIONS | {"dot_general", "conv_general_dilated", "fft", "sort"}
+VIEWS = operations.named(operations.Kind.VIEW)
 
 
 class Kind(enum.Enum):
@@ -101,7 +100,9 @@ class Parking:
             name, large = eqn.primitive.name, [*filter(_is_large, eqn.invars)]
             if large and parked.issuperset(large) and residuals.isdisjoint(large):
                 is_elementwise = {v.aval.shape for v in eqn.outvars} == {large[0].aval.shape}
-                is_cheap = is_elementwise and name not in _HEAVY and not survey.bodies(eqn)
+                is_cheap = (
+                    is_elementwise and operations.of(name).is_light and not survey.bodies(eqn)
+                )
                 if name in VIEWS or (is_cheap and not self._sources[i].is_backward):
                     parked.update(eqn.outvars)
                     staying.add(i)

@@ -13,12 +13,13 @@ from devplace._compat import arrays, jaxprs, traces
 from devplace._compat.types import Array, Mesh
 from devplace._core import avals, support
 from devplace._core.errors import Source, error
+from devplace._core.operations import Kind, named
 from devplace._core.survey import Trait
 from devplace._split.cut.steps import Segment
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Unpack, Value, walk
 
 _State = tuple[Array, list[Array]]
-_ONLY_SHARDING = {"sharding_constraint", "reshard", "mesh_cast", "pvary", "device_put"}
+_ONLY_SHARDING = named(Kind.PLACEMENT)
 
 
 def emit(segment: Segment, args: Sequence[Array], keep_mesh: bool) -> list[Array]:

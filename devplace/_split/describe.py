@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from devplace._core import avals, costs
+from devplace._core import avals, operations
 from devplace._core.sites import UNPLACED, Site
 from devplace._format.plans import Data
 from devplace._split import graph
@@ -12,9 +12,6 @@ from devplace._split.cut.steps import Body, Call, Move, Repeat, Run, Segment, St
 from devplace._split.graph import Control, Graph, Node, Op, Role, Value
 
 VERSION = 1
-_CALLS = frozenset(
-    "jit placed custom_jvp_call custom_vjp_call closed_call eval_jaxpr remat2".split()
-)
 
 
 def as_data(
@@ -91,12 +88,14 @@ def _segment(segment: Segment, number: int) -> Data:
 
 def name_of_op(node: Op) -> str:
     """A primitive's name; for a call, that of the decomposition, loop or lone operation in it."""
-    inside = node.contents.primitives - _CALLS
-    notable = sorted(inside & costs.DECOMPOSITIONS) or sorted(inside & {"scan", "while"})
+    inside = node.contents.primitives - operations.CALLS
+    notable = sorted(inside & operations.DECOMPOSITIONS) or sorted(inside & operations.LOOPS)
     if notable or len(inside) == 1:
         return "+".join(notable or inside)
     name = str(node.eqn.params.get("name", node.eqn.primitive.name)).strip("_")
-    if name in costs.DECOMPOSITIONS and inside:  # JAX's function of that name, but for its core.
+    if (
+        name in operations.DECOMPOSITIONS and inside
+    ):  # JAX's function of that name, but for its core.
         return "dot_general" if "dot_general" in inside else min(inside)
     return name
 

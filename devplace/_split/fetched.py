@@ -8,17 +8,12 @@ backward pass over frozen weights does not.
 from collections.abc import Sequence
 
 from devplace._compat.types import Eqn
-from devplace._core import avals, costs
+from devplace._core import avals, costs, operations
 from devplace._core.errors import Source
 from devplace._core.survey import Contents
 from devplace._split.graph import Node, Op, Send, Value
 from devplace._split.policy import LARGE_BYTES, Policy
 
-_LIGHT = costs.ELEMENTWISE | frozenset(
-    "broadcast_in_dim concatenate custom_jvp_call custom_vjp_call dynamic_slice gather iota jit"
-    " pad reduce_max reduce_min reduce_sum reshape rev slice split squeeze stack tile transpose"
-    " unstack bitcast_convert_type shift_left shift_right_arithmetic shift_right_logical".split()
-)
 _GROWTH = 4
 
 
@@ -28,7 +23,7 @@ def is_light(eqn: Eqn, contents: Contents) -> bool:
     A product counts if it is much larger than its factors, as a low-rank update is.
     """
     if eqn.primitive.name != "dot_general":
-        return not eqn.effects and contents.primitives <= _LIGHT
+        return not eqn.effects and contents.primitives <= operations.LIGHT
     read, written = (sum(avals.nbytes(v.aval) for v in vs) for vs in (eqn.invars, eqn.outvars))
     return _GROWTH * read <= written and contents.cost <= costs.FLOPS_PER_BYTE * written
 

@@ -10,14 +10,12 @@ import jax
 
 from devplace._compat import jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Effect, Eqn
-from devplace._core import avals, costs, survey
+from devplace._core import avals, costs, operations, survey
 from devplace._core.errors import Source
 from devplace._core.sites import HOME, HOST, UNPLACED, Site
 from devplace._core.tags import Tag
 
 T = TypeVar("T")
-
-FILLS = frozenset({"broadcast_in_dim", "empty", "empty2", "iota"})
 
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
@@ -162,6 +160,11 @@ class Op(Node):
         return self.eqn.primitive.name
 
     @property
+    def operation(self) -> operations.Operation:
+        """Its row in the table of operations."""
+        return operations.of(self.eqn.primitive.name)
+
+    @property
     def effects(self) -> frozenset[Effect]:
         return frozenset(filter(jaxprs.is_observable, self.eqn.effects))
 
@@ -237,7 +240,7 @@ class Graph:
         """What is made from nothing, as an arm's results are for another arm's residuals."""
         blank = {v for v in self.results if v.literal is not None}
         for node in self.nodes:
-            is_fill = isinstance(node, Op) and node.name in FILLS
+            is_fill = isinstance(node, Op) and node.operation.kind is operations.Kind.FILL
             if is_fill and all(v.literal is not None or v in blank for v in node.inputs):
                 blank.update(node.outputs)
         return frozenset(blank)

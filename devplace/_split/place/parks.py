@@ -5,10 +5,10 @@ shows that some are alive anyway, like an argument, or can be fetched again, lik
 """
 
 from devplace._core.errors import error
+from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split import rows
 from devplace._split.graph import (
-    FILLS,
     Graph,
     Loop,
     Node,
@@ -130,7 +130,7 @@ class _Dropper:
             return value in self._arguments or value.literal is not None or value.table is not None
         if value in self._stacked:
             return self._is_kept_anyway(self._stacked[value], target)
-        if isinstance(node, Op) and node.name in FILLS:
+        if isinstance(node, Op) and node.operation.kind is Kind.FILL:
             return all(v.literal is not None for v in node.inputs)
         return rows.is_take(node) or self._was_fetched(value, target)
 

@@ -8,9 +8,9 @@ copied into each that reads it.
 from collections.abc import Sequence
 
 from devplace._core.errors import Source
+from devplace._core.operations import Kind
 from devplace._core.sites import UNPLACED, Site
 from devplace._split.graph import (
-    FILLS,
     Control,
     Copy,
     Graph,
@@ -25,10 +25,8 @@ from devplace._split.graph import (
     rebuilt_values,
 )
 
-_ALWAYS = FILLS | {"platform_index"}
-_LAYOUT = {"reshape", "transpose", "squeeze", "stop_gradient"}
-_FROM_NOTHING = _LAYOUT | {"convert_element_type", "add", "eq"}  # As in `jnp.eye`.
-_INDEXING = {"add", "sub", "mul", "lt", "select_n", "convert_element_type"}
+_AS_IN_EYE = ("add", "eq", "convert_element_type")
+"""What `jnp.eye` does to two `iota`s."""
 
 
 def choose_roles(graph: Graph) -> Graph:
@@ -39,13 +37,14 @@ def choose_roles(graph: Graph) -> Graph:
         if isinstance(node, Loop):
             from_nothing.update(node.body.params[len(node.inputs) :])  # Any site has the index.
         elif isinstance(node, Op):
-            name, at_home = node.name, node.reason is Reason.HOME
-            is_cheap = name in _ALWAYS or (name in _LAYOUT and at_home)
+            row, at_home = node.operation, node.reason is Reason.HOME
+            is_cheap = row.kind is Kind.FILL or (row.keeps_elements and at_home)
             is_free = node.is_left_home or node.is_on_accelerator
-            is_index = name in _INDEXING and is_free and _is_count(node.outputs[0])
-            if is_cheap or (needs_nothing and (name in _FROM_NOTHING or is_index)):
+            is_index = row.counts and is_free and _is_count(node.outputs[0])
+            is_pattern = row.keeps_elements or node.name in _AS_IN_EYE
+            if is_cheap or (needs_nothing and (is_pattern or is_index)):
                 node = node.replace(role=Role.REBUILT)
-            elif name == "add_any" and at_home:
+            elif node.name == "add_any" and at_home:
                 node = node.replace(role=Role.BOOKKEEPING)
         if needs_nothing and (node.role is Role.REBUILT or isinstance(node, Send)):
             from_nothing.update(node.outputs)

@@ -9,11 +9,10 @@ segments of their own, in a plan within the plan, which `_run/slices.py` runs on
 import dataclasses
 from collections import defaultdict, deque
 
-from devplace._core import avals, costs, survey
+from devplace._core import avals, axes, costs, operations, survey
 from devplace._core.codec import codec_for
 from devplace._core.sites import HOST
 from devplace._core.survey import Contents
-from devplace._split import axes
 from devplace._split.cut.steps import Segment
 from devplace._split.graph import Batch, Control, Graph, Node, Op, Role, Value, renamed
 from devplace._split.policy import Policy
@@ -79,14 +78,14 @@ def _align(nodes: list[Op]) -> dict[Node, Batch]:
 
     for node in sorted(filter(_can_slice, nodes), key=lambda node: -node.contents.cost):
         if node.contents.slices > 1:
-            for alignment in axes.alignments(node.eqn):
+            for alignment in operations.alignments(node.eqn):
                 if alignment[-1] == costs.batch_axis(node.eqn):
                     offer(node, alignment)
         while reached:
             value = reached.popleft()
             for other in neighbours[value]:
                 at = (*other.inputs, *other.outputs).index(value)
-                for alignment in axes.alignments(other.eqn):
+                for alignment in operations.alignments(other.eqn):
                     if alignment[at] == cut[value]:
                         offer(other, alignment)
     return chosen
@@ -115,7 +114,9 @@ def one_slice(segment: Segment) -> tuple[Segment, int, dict[Value, int]]:
     for node in segment.nodes:
         changes: dict[str, object] = {"outputs": tuple(names.get(v, v) for v in node.outputs)}
         if isinstance(node, Op) and node.batch:
-            changes["eqn"] = node.eqn.replace(params=axes.resized(node.eqn, node.batch.axes, rows))
+            changes["eqn"] = node.eqn.replace(
+                params=operations.resized(node.eqn, node.batch.axes, rows)
+            )
         nodes.append(renamed(node, names).replace(**changes))
     inputs, outputs = (
         tuple(names.get(v, v) for v in vs) for vs in (segment.inputs, segment.outputs)

@@ -9,8 +9,8 @@ gradients is then never made. `updates.py` does the like for layers that are not
 from collections.abc import Callable, Mapping, Sequence
 
 from devplace._compat.types import Array
-from devplace._core import avals
-from devplace._split import axes, rows
+from devplace._core import avals, axes, operations
+from devplace._split import rows
 from devplace._split.graph import Graph, Loop, Node, Op, Role, Value, inside, recipe
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.prune import prune
@@ -104,7 +104,7 @@ def _alignment(node: Op, loop: Loop, put: Op) -> axes.Alignment | None:
         return None
     if types[-1].shape[:1] != (loop.length,) or types[-1].weak_type:
         return None
-    return next((a for a in axes.alignments(node.eqn) if a[-1] == 0 and not any(a)), None)
+    return next((a for a in operations.alignments(node.eqn) if a[-1] == 0 and not any(a)), None)
 
 
 def _sort_out(
@@ -161,7 +161,7 @@ class _Body:
 
     def compute(self, node: Op, alignment: axes.Alignment) -> None:
         def apply(*args: Array) -> Array:
-            return node.eqn.primitive.bind(*args, **axes.resized(node.eqn, alignment, 1))
+            return node.eqn.primitive.bind(*args, **operations.resized(node.eqn, alignment, 1))
 
         pairs = zip(node.inputs, alignment, strict=False)
         inputs = (v if axis is None else self._rows[v] for v, axis in pairs)

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from devplace._compat import jaxprs
 from devplace._compat.types import Eqn
-from devplace._core import costs, survey
+from devplace._core import operations, survey
 from devplace._split.cut.steps import Segment
 from devplace._split.graph import Node, Op
 
@@ -19,7 +19,7 @@ _FEWEST_FLOPS = 2e4
 
 def pooled_calls(segment: Segment) -> int:
     """How many such calls a segment may have waiting at once."""
-    return _of_nodes(segment.nodes) if segment.primitives & costs.DECOMPOSITIONS else 0
+    return _of_nodes(segment.nodes) if segment.primitives & operations.DECOMPOSITIONS else 0
 
 
 def _of_nodes(nodes: Sequence[Node]) -> int:
@@ -31,12 +31,12 @@ def _of_nodes(nodes: Sequence[Node]) -> int:
 
 
 def _of_eqn(eqn: Eqn) -> int:
-    if eqn.primitive.name in costs.DECOMPOSITIONS:
+    if eqn.primitive.name in operations.DECOMPOSITIONS:
         shape = max((v.aval.shape for v in eqn.invars), key=math.prod)
         return math.prod(shape[:-2]) > 1 and math.prod(shape) * max(shape[-2:]) >= _FEWEST_FLOPS
     counts = [0]
     for body in survey.bodies(eqn):
-        if survey.survey(body).primitives & costs.DECOMPOSITIONS:
+        if survey.survey(body).primitives & operations.DECOMPOSITIONS:
             reads = ([v for v in e.invars if not isinstance(v, jaxprs.Literal)] for e in body.eqns)
             pairs = zip(reads, body.eqns, strict=True)
             counts.append(_at_once((read, e.outvars, _of_eqn(e)) for read, e in pairs))

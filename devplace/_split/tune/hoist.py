@@ -1,9 +1,10 @@
 """Take out what depends on tables alone, so that it is computed once and not at each call."""
 
-from devplace._core import avals
+from devplace._core import avals, operations
 from devplace._split.graph import Graph, Loop, Node, Role, Send, Value, inside
 from devplace._split.policy import Policy
 
+_CALLBACKS = operations.named(operations.Kind.CALLBACK)
 _GROWTH = 4
 """A result this many times its operands' size is cheaper to compute again than to keep."""
 
@@ -56,7 +57,7 @@ def _can_run_early(node: Node, always_runs: bool) -> bool:
         return False
     if not always_runs and "while" in node.contents.primitives:
         return False  # It may never end where the program would not have reached it.
-    if any("callback" in name for name in node.contents.primitives):
+    if not node.contents.primitives.isdisjoint(_CALLBACKS):
         return False
     read, written = (sum(v.nbytes for v in vs) for vs in (node.reads, node.outputs))
     return node.role is Role.REBUILT or written <= _GROWTH * max(read, avals.TABLE_BYTES)

@@ -8,11 +8,14 @@ and later segments there repeat the elementwise operations and transposes that g
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from devplace._core import costs, cuts
+from devplace._core import cuts, operations
+from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split.graph import Node, Op, Role, Send, Value, recipe
 
 _WORTHWHILE_BYTES = 16 * 1024
+_FUSED = operations.named(Kind.ELEMENTWISE, Kind.FILL, Kind.CALL) | {"transpose"}
+"""What XLA would fuse into its reader."""
 _LONGEST_CHAIN = 16
 """The most operations in a row that are repeated, so that the extra work stays in proportion."""
 
@@ -65,5 +68,5 @@ def recomputed(
 
 def _is_cheap(node: Node) -> bool:
     is_plain = isinstance(node, Op) and not node.effects and not node.site.makes_views
-    is_light = costs.is_elementwise(node.contents.primitives - {"transpose"})
+    is_light = node.contents.primitives <= _FUSED
     return is_plain and node.role is not Role.REBUILT and is_light
