@@ -10,7 +10,7 @@ from jax.interpreters import mlir
 from support import X
 
 import devplace
-from devplace._compat import jaxprs, private, traces
+from devplace._compat import hooks, jaxprs, private, traces
 
 
 def test_a_watched_frame_is_rewritten_when_its_jaxpr_is_complete():
@@ -37,18 +37,20 @@ def test_a_warm_jit_still_reaches_a_block(cpu):
         assert f(x).device == cpu, "jit's C++ cache skipped the trace: see traces.switch"
 
 
-def test_jax_keeps_a_blocks_light_calls_apart_from_the_same_calls_outside(home, cpu):
-    f, g = jax.jit(lambda x: jnp.sin(x)), jax.jit(jnp.tan)
+def test_a_jit_that_was_warmed_in_a_block_runs_at_home_outside_it(home, cpu):
+    f = jax.jit(lambda x: jnp.sin(x))
     with devplace.on("cpu"):
         there = jnp.ones(3)
-        with jax.core.eval_context():
-            g(there)
-        assert f(there).device == g(there).device == cpu
-        with mock.patch.object(traces, "direct_device", side_effect=AssertionError):
-            assert f(there).device == cpu  # No Python runs: see hooks.dispatch_directly.
+        assert f(there).device == f(there).device == cpu
     assert f(there).device == home
-    with devplace.on("cpu", only="cos"):
-        assert [jnp.cos(there).device, f(there).device] == [cpu, home]
+
+
+@pytest.mark.parametrize("hook", ["count_as_top_level", "before_lowering"])
+def test_a_patch_that_fails_leaves_no_block_open(hook, home):
+    failing = mock.patch.object(hooks, hook, side_effect=ImportError)
+    with failing, pytest.raises(ImportError), devplace.on("cpu"):
+        pass
+    assert traces.is_eager() and jnp.sin(X).device == home
 
 
 def test_a_private_name_that_jax_has_dropped_is_explained():

@@ -1,16 +1,25 @@
-"""The places where JAX would mistake, miss or be slowed by a trace that has no tracers."""
+"""The two patches that devplace makes to JAX, when the first block opens. The manual lists them.
+
+A block is a JAX trace that has no tracers, which JAX does not expect in two places:
+
+    with devplace.on("cpu"):
+        jax.set_mesh(mesh)      # JAX would refuse, as if this were inside a jit.
+        jax.jit(f).lower(x)     # No trace is told of this call, so the block would be ignored.
+
+Outside a block, both patches leave JAX's answers as they are.
+"""
 
 import copy
 import functools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from devplace._compat import private, traces
-from devplace._compat.private import core, pjit, pxla
-from devplace._compat.types import Array, Device, Jaxpr, Params
+from devplace._compat import private
+from devplace._compat.private import core
+from devplace._compat.types import Jaxpr
 
 _ASKING_FOR_TOP_LEVEL = ("jax._src.sharding_impls", "jax._src.pmap")
 
@@ -43,39 +52,3 @@ def before_lowering(change: Callable[[Jaxpr], Jaxpr]) -> None:
         return lower(traced, *args, **kwargs)
 
     jax.stages.Traced.lower = changed
-
-
-@functools.cache
-def dispatch_directly(
-    is_native: Callable[[Device, Params, Sequence[Array]], bool],
-    run_known: Callable[[Params, Sequence[Array]], object],
-) -> None:
-    """Let `jax.jit` itself run and cache the calls that a block would only pass to its device.
-
-    While such a block is open, its device is part of the key of jit's C++ cache (`traces.switch`).
-    So a call that is cached here costs no Python in later blocks for that device, and is never
-    found outside one. Any other call is offered to `run_known`, which spares it JAX's checks.
-    """
-    run = pjit._run_python_pjit
-
-    @functools.wraps(run)
-    def dispatch(call: Any, args: Sequence[Array], *rest: Any, **kwargs: Any) -> Any:
-        device = traces.direct_device()
-        if device is None:
-            return run(call, args, *rest, **kwargs)
-        if is_native(device, call.params, args):
-            with traces.using(traces.eval_trace, False), jax.default_device(device):
-                return run(call, args, *rest, **kwargs)
-        if (results := run_known(call.params, args)) is not None:
-            tree, jaxpr = call.out_tree, call.params["jaxpr"]
-            return tree.unflatten(results), results, tree, args, jaxpr, None, None, []
-        # If other code has set the block aside, what ran at home must not be cached under its key.
-        outcome = run(call, args, *rest, **kwargs)
-        is_set_aside = traces.is_eager()
-        return (
-            [None if isinstance(x, pxla.MeshExecutable) else x for x in outcome]
-            if is_set_aside
-            else outcome
-        )
-
-    pjit._run_python_pjit = dispatch

@@ -13,7 +13,7 @@ from jax.interpreters.partial_eval import DynamicJaxprTracer
 
 from devplace._compat import private
 from devplace._compat.private import config, core, pe
-from devplace._compat.types import Device, Mesh, Params
+from devplace._compat.types import Mesh, Params
 
 mesh = private.Module("jax._src.mesh")
 
@@ -95,21 +95,14 @@ def eager_settings() -> Hashable | None:
     return configuration(), _concrete_mesh.value
 
 
-def switch(trace: Trace, intercepts: bool | Device) -> tuple[Trace, bool | Device]:
+def switch(trace: Trace, intercepts: bool) -> tuple[Trace, bool]:
     """Make a trace current. If it `intercepts`, every call of a jitted function reaches it.
 
-    A device there excepts the calls that `hooks.dispatch_directly` has cached for that device.
     Returns the arguments that undo this.
     """
     before = _state.trace
     _state.set_trace(trace)
     return before, _intercepting.swap_local(intercepts)
-
-
-def direct_device() -> Device | None:
-    """The device that was last given to `switch`, if one was."""
-    value = _intercepting.value
-    return value if isinstance(value, jax.Device) else None
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Self
 
 from devplace._compat import hooks, traces
-from devplace._compat.types import Array, Device, Params, Primitive
+from devplace._compat.types import Array, Params, Primitive
 from devplace._core.cache import Cache
 from devplace._core.tags import Tag
 from devplace._on import operations
@@ -33,10 +33,9 @@ class Layer(traces.Trace):
     """The generator or coroutine that opened the layer, which applies only while that runs."""
     shortcuts: Cache | None = None
     """Set where operations can be launched from here, without passing through other traces."""
-    intercepts: bool | Device = True
-    """A device, if JAX may keep some calls for it from the layer. See `traces.switch`."""
 
     def __enter__(self) -> Self:
+        # All that can fail comes before the switch: `__exit__` is not called if this raises.
         hooks.count_as_top_level(is_eager)
         self.parent_trace = parent = _still_open(traces.current())
         traces.pose_as(self, parent)
@@ -46,17 +45,20 @@ class Layer(traces.Trace):
         self.is_eager = not around or (
             around[-1] is traces.eval_trace and len(self.outer) == len(around) - 1
         )
+        self.prepare()
         self.is_open = True
         traces.switch(self, True)
         return self
+
+    def prepare(self) -> None:
+        """Called when the traces around the layer are known, just before it becomes current."""
 
     def __exit__(self, *_: object) -> None:
         # A generator or a task can close its layer while another is current, which then stays so.
         self.is_open, self.frame = False, None
         current = _still_open(traces.current())
         around = () if current is traces.eval_trace else traces.enclosing(current)
-        is_inside = any(isinstance(trace, Layer) for trace in around)
-        traces.switch(current, current.intercepts if isinstance(current, Layer) else is_inside)
+        traces.switch(current, any(isinstance(trace, Layer) for trace in around))
 
     @property
     def applies(self) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
-from devplace._compat import arrays, hooks, jaxprs, jits, sources, traces
-from devplace._compat.types import Array, Aval, Device, Jaxpr, Params, Primitive
-from devplace._core import avals, boundary, costs, overrides, sites, support, survey, targets
+from devplace._compat import hooks, jaxprs, jits, sources, traces
+from devplace._compat.types import Array, Aval, Jaxpr, Params, Primitive
+from devplace._core import avals, overrides, sites, support, survey, targets
 from devplace._core.cache import Cache
 from devplace._core.errors import Source, explaining_recursion
 from devplace._core.operations import Kind, named
@@ -53,24 +53,12 @@ class Scope(Layer):
         self.tag, self.seen, self.home = tag, seen, home
         self.copies = Copies() if copies is None else copies
 
-    def __enter__(self) -> "Scope":
+    def prepare(self) -> None:
         hooks.before_lowering(_inside_open_scopes)
-        super().__enter__()
         # The innermost annotation wins, so those around this one need not see the operation.
         is_watched = any(isinstance(s, Scope) and s.seen is not None for s in self.outer)
         if self.is_eager and self.tag.only is None and not is_watched:
             self.shortcuts = _shortcuts.get(self.tag, lambda: Cache(4096))
-            site = self.tag.site
-            if (
-                self.frame is None
-                and site.is_local
-                and site.is_cpu
-                and not arrays.is_private(site.devices[0])
-            ):
-                hooks.dispatch_directly(_is_native, _run_known)
-                self.intercepts = site.devices[0]
-                traces.switch(self, self.intercepts)
-        return self
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
@@ -281,33 +269,6 @@ def _inside_open_scopes(jaxpr: Jaxpr) -> Jaxpr:
         return jaxpr
     program = operations.under(tags, Program(jaxpr, "jit", (False,) * len(jaxpr.outvars)))
     return jaxprs.named_like(jaxprs.trace(program, jaxpr.in_avals), jaxpr)
-
-
-def _is_native(device: Device, params: Params, args: Sequence[Array]) -> bool:
-    """Whether a call of a `jax.jit` in a block is light, and has all that it needs there."""
-    scope = traces.current()
-    if not (isinstance(scope, Scope) and scope.intercepts is device and scope.is_open):
-        return False
-    for x in args:
-        is_there = jits.is_on(x, device)
-        if not (is_there or isinstance(x, int | float | complex)):
-            return False
-    jaxpr = params["jaxpr"]
-    if jaxpr.consts or jaxpr.effects or traces.current_mesh() or boundary.Boundary.of_jit(params):
-        return False
-    contents = survey.survey(jaxpr)
-    is_plain = contents.traits <= {Trait.WIDE} and not boundary.demanded(jaxpr)
-    return is_plain and contents.cost < costs.HEAVY
-
-
-def _run_known(params: Params, args: Sequence[Array]) -> Results | None:
-    """The results of a `jax.jit` in a block, if binding it would only lead to the block."""
-    scope = traces.current()
-    if not isinstance(scope, Scope) or params["jaxpr"].is_high or traces.current_mesh():
-        return None
-    if not all(map(jits.is_local, args)):
-        return None
-    return scope.process_primitive(jits.jit_p, args, params)
 
 
 def _uncommitted(x: Array) -> Array:
