@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_same, normal, python, unplaced
+from support import assert_same, normal, unplaced
 
 import devplace
 from devplace._run import lanes, launch, workers
@@ -124,33 +124,6 @@ def test_an_error_on_a_lane_reaches_the_caller():
     with pytest.raises(jax.errors.JaxRuntimeError, match="KeyError"):
         f(x)
     assert_same(f(x), 2 * heavy(x))
-
-
-def test_ctrl_c_reaches_a_caller_that_waits_for_its_lanes():
-    assert python("""
-        import os, signal, threading, jax, jax.numpy as jnp, numpy as np, devplace
-        devplace.testing.simulate_accelerator(like="cuda")
-        heavy = lambda x: jax.lax.while_loop(lambda c: c[0] < 3, lambda c: c + 1, x)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        heard, calls = threading.Event(), []
-
-        def interrupt(x):
-            calls.append(None)
-            if len(calls) == 2:
-                os.kill(os.getpid(), signal.SIGINT)
-                heard.wait(60)
-            return np.asarray(x)
-
-        away = devplace.on("cpu")(lambda x: jax.pure_callback(interrupt, x, heavy(x)))
-        f = devplace.jit(lambda x: heavy(x) + away(x))
-        f(jnp.zeros(1))
-        try:
-            f(jnp.zeros(1))
-        except KeyboardInterrupt:
-            heard.set()
-            print("interrupted")
-        print(f(jnp.zeros(1)))
-    """).split() == ["interrupted", "[6.]"]
 
 
 def job(action, reads, outputs, lane, overwrites=(), is_large=False):

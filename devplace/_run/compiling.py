@@ -15,22 +15,23 @@ def compile_all(executables: Sequence[Executable], name: str) -> None:
     """Lower on this thread, which has the caller's JAX settings, while others compile."""
     todo = sorted(executables, key=lambda e: -len(e.segment.primitives))
     todo = [e for e in todo if not e.is_ready]
-    team, progress = workers.Team(), _Progress(name, len(todo))
+    progress, started = _Progress(name, len(todo)), 0
 
     def wait(all_but: int) -> None:
-        while not team.wait(all_but=all_but, seconds=0.2):
-            progress.show(len(team.outcomes))
-        progress.show(len(team.outcomes))
+        while not team.wait_until(lambda: len(team.unfinished) <= all_but, seconds=0.2):
+            progress.show(started - len(team.unfinished))
+        progress.show(started - len(team.unfinished))
 
     try:
-        for executable in todo:
-            executable.lower()
-            wait(all_but=cores.threads() - 1)
-            team.start(executable.compile)
-        wait(all_but=0)
+        with workers.Team() as team:
+            for executable in todo:
+                executable.lower()
+                wait(all_but=cores.threads() - 1)
+                team.start(executable.compile)
+                started += 1
+            wait(all_but=0)
     finally:
         progress.erase()
-    team.raise_any_error()
 
 
 class _Progress:

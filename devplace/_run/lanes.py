@@ -12,7 +12,6 @@ import dataclasses
 import functools
 import heapq
 import itertools
-import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -80,25 +79,19 @@ class Lanes:
 
     def __init__(self, slots: int) -> None:
         self._slots, self._numbers = slots, itertools.count()
-        # Not a `threading.Condition`: Ctrl-C in the middle of its Python code corrupts its lock.
-        self._lock, self._news = threading.Lock(), queue.SimpleQueue[None]()
+        self._lock, self._team = threading.Lock(), workers.Team()
         self._ready: dict[Hashable, list[tuple[int, _Task]]] = {}  # For each lane that is busy.
         self._order: dict[_Task, int] = {}  # The unfinished tasks.
         self._large: dict[Hashable, deque[list[list[_Task]]]] = defaultdict(
             lambda: deque([[], [], []], 3)
         )
         self._last_effect: _Task | None = None
-        self._failure: BaseException | None = None
 
     def __enter__(self) -> "Lanes":
         return self
 
-    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
-        try:
-            if failure is None:
-                self._wait_until(lambda: not self._order)
-        finally:
-            self._failure = GeneratorExit()  # What is still queued is dropped.
+    def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
+        self._team.__exit__(kind, failure, traceback)
 
     def submit(self, job: Job, env: Env) -> None:
         for slot in job.reads:
@@ -113,14 +106,14 @@ class Lanes:
             self._run(task)
             task.is_done = True
             return
-        self._wait_until(lambda: len(self._order) < _MOST_UNFINISHED)
+        self._team.wait_until(lambda: len(self._order) < _MOST_UNFINISHED)
         with self._lock:
             self._order[task] = next(self._numbers)
             for earlier in (t for t in first if not t.is_done):
                 earlier.followers.append(task)
                 task.waits_for += 1
-            if not task.waits_for:
-                self._queue(task)
+            ready = [] if task.waits_for else [task]
+        self._queue(ready)
 
     def _prerequisites(self, task: _Task, env: Env) -> set[_Task]:
         job = task.job
@@ -143,39 +136,27 @@ class Lanes:
         return {earlier for earlier in first if earlier and earlier is not task}
 
     def wait(self, tasks: Iterable[_Task | None]) -> None:
-        self._wait_until(lambda: all(task is None or task.is_done for task in tasks))
+        self._team.wait_until(lambda: all(task is None or task.is_done for task in tasks))
 
-    def _wait_until(self, is_over: Callable[[], bool]) -> None:
-        while not (self._failure or is_over()):
-            self._news.get()
-        if self._failure:
-            raise self._failure
-
-    def _queue(self, task: _Task) -> None:
-        lane = task.job.lane
-        if lane not in self._ready:
-            self._ready[lane] = []
-            workers.start(functools.partial(self._work, lane))
-        heapq.heappush(self._ready[lane], (self._order[task], task))
+    def _queue(self, tasks: Iterable[_Task]) -> None:
+        """Give tasks that wait for nothing to their lanes."""
+        for task in tasks:
+            lane = task.job.lane
+            with self._lock:
+                is_idle = lane not in self._ready
+                heapq.heappush(self._ready.setdefault(lane, []), (self._order[task], task))
+            if is_idle:
+                self._team.start(functools.partial(self._work, lane))
 
     def _work(self, lane: Hashable) -> None:
-        try:
-            with arrays.explicit_transfers():
-                while task := self._next(lane):
-                    self._run(task)
-                    self._finish(task)
-        except BaseException as failure:
-            with self._lock:
-                self._failure = self._failure or failure
-            self._wake_caller()
-
-    def _wake_caller(self) -> None:
-        if self._news.empty():
-            self._news.put(None)
+        with arrays.explicit_transfers():
+            while task := self._next(lane):
+                self._run(task)
+                self._finish(task)
 
     def _next(self, lane: Hashable) -> _Task | None:
         with self._lock:
-            if self._ready[lane] and not self._failure:
+            if self._ready[lane] and not self._team.is_stopped:
                 return heapq.heappop(self._ready[lane])[1]
             del self._ready[lane]
             return None
@@ -186,10 +167,10 @@ class Lanes:
             del self._order[task]
             for follower in task.followers:
                 follower.waits_for -= 1
-                if not follower.waits_for:
-                    self._queue(follower)
+            ready = [follower for follower in task.followers if not follower.waits_for]
             task.followers.clear()
-        self._wake_caller()
+        self._queue(ready)
+        self._team.wake()
 
     def _run(self, task: _Task) -> None:
         job, env = task.job, list[object]([None] * self._slots)

@@ -18,7 +18,7 @@ from devplace._compat.types import Array, HostArray
 from devplace._core import avals, cores, sites, tables
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location
-from devplace._run import routes, workers
+from devplace._run import blas, routes, workers
 from devplace._run.emit import emit
 from devplace._run.executables import Executable, Launch, OnDevice, Options
 from devplace._split.cut.steps import Run, Segment
@@ -108,7 +108,7 @@ class InSlices(OnOneThread):
             # The last slice reaches back into the one before, so that all have one shape.
             first = min(start, last)
             pieces = (_rows(x, axis, first, first + rows) for x, axis in inputs)
-            with arrays.explicit_transfers():
+            with arrays.explicit_transfers(), blas.one_thread():
                 results = self._inner.call(
                     *(hop(x) for hop, x in zip(self._inward, pieces, strict=True))
                 )
@@ -116,7 +116,7 @@ class InSlices(OnOneThread):
                     piece = _rows(np.asarray(y), axis, start - first, rows)
                     _rows(whole, axis, start, first + rows)[...] = piece
 
-        with workers.one_blas_thread():
+        with blas.one_thread():  # Otherwise the limit would be lifted between two slices.
             workers.for_each(self.watch(run) if self.watch else run, self._starts, cores.threads())
         return [hop(whole) for hop, (whole, _) in zip(self._outward, outputs, strict=True)]
 

@@ -1,24 +1,30 @@
-"""The threads that run lanes, slices and compilations."""
+"""The threads that run lanes, slices and compilations. None of them works on after its call.
 
-import contextlib
+    with Team() as team:
+        team.start(executable.compile)
+    # It has ended here, even if the block was left by an error or by Ctrl-C.
+
+A thread that is still inside XLA when Python exits aborts the process, and an effect that it fires
+late would escape `jax.effects_barrier()`.
+"""
+
+from __future__ import annotations
+
+import atexit
 import functools
 import queue
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import TypeVar
-
-import threadpoolctl
 
 T = TypeVar("T")
 
-_Work = tuple[Callable[[], None], Callable[[BaseException | None], None] | None]
-_idle: list[queue.SimpleQueue[_Work]] = []
+Work = Callable[[], None]
+_idle: list[queue.SimpleQueue[tuple[Work, Work]]] = []
 
 
-def start(
-    work: Callable[[], None], then: Callable[[BaseException | None], None] | None = None
-) -> None:
-    """Run a function on an idle thread, or else on a new one. `then` gets its error, or None.
+def start(work: Work, then: Work) -> None:
+    """Run `work` on an idle thread, or else on a new one, and `then` once that is idle again.
 
     Work never waits for a thread, so a callback that calls devplace again cannot deadlock.
     """
@@ -26,52 +32,103 @@ def start(
         inbox = _idle.pop()
     except IndexError:
         inbox = queue.SimpleQueue()
-        threading.Thread(target=_serve, args=(inbox,), name="devplace", daemon=True).start()
+        try:
+            threading.Thread(target=_serve, args=(inbox,), name="devplace", daemon=True).start()
+        except RuntimeError:
+            # Python starts no thread in an exit handler, or beyond the system's limit.
+            work()
+            return then()
     inbox.put((work, then))
 
 
-def _serve(inbox: queue.SimpleQueue[_Work]) -> None:
+def _serve(inbox: queue.SimpleQueue[tuple[Work, Work]]) -> None:
     while True:
-        (work, then), failure = inbox.get(), None
-        try:
-            work()
-        except BaseException as caught:
-            failure = caught
+        work, then = inbox.get()
+        work()
         del work
         _idle.append(inbox)
-        if then:
-            then(failure)
-        del then, failure
+        then()
+        del then
 
 
 class Team:
-    """Functions that one thread starts on others, and waits for.
+    """Functions that one thread starts on others. As a context, it ends when they have.
 
-    Futures would do the same, but they wait on a `threading.Condition`, whose lock is corrupted
-    by Ctrl-C in the middle of its Python code.
+    After an error, in the block or in a function, those that have not begun are dropped. Futures
+    would do the same, but they wait on a `threading.Condition`, whose lock is corrupted by Ctrl-C
+    in the middle of its Python code.
     """
 
     def __init__(self) -> None:
-        self.started, self.outcomes = 0, list[BaseException | None]()
-        self._news = queue.SimpleQueue[BaseException | None]()
+        self.is_stopped = False
+        self.unfinished: set[threading.Lock] = set()
+        """A lock for each function, which its thread holds while it runs."""
+        self._failures: list[BaseException] = []
+        self._news = queue.SimpleQueue[None]()
 
-    def start(self, work: Callable[[], None]) -> None:
-        start(work, self._news.put)
-        self.started += 1
+    def __enter__(self) -> Team:
+        return self
 
-    def wait(self, *, all_but: int = 0, seconds: float | None = None) -> bool:
-        """Wait for the functions to end. Give False if none has for so many seconds."""
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         try:
-            while self.started - len(self.outcomes) > all_but:
-                self.outcomes.append(self._news.get(timeout=seconds))
+            if failure is None:
+                self.wait_until(lambda: not self.unfinished)
+        finally:
+            self.is_stopped = True
+            _stopping.add(self)
+            self.join()
+            self._failures.clear()  # Their tracebacks hold arrays, and this team in a cycle.
+
+    def join(self) -> None:
+        """Wait for the functions that began before the team stopped."""
+        for running in self.unfinished.copy():
+            with running:
+                pass
+        _stopping.discard(self)
+
+    def start(self, work: Work) -> None:
+        running = threading.Lock()
+        self.unfinished.add(running)
+        start(functools.partial(self._run, work, running), functools.partial(self._end, running))
+
+    def _run(self, work: Work, running: threading.Lock) -> None:
+        with running:
+            try:
+                if not self.is_stopped:
+                    work()
+            except BaseException as failure:
+                self._failures.append(failure)
+                self.is_stopped = True
+
+    def _end(self, running: threading.Lock) -> None:
+        self.unfinished.discard(running)
+        self.wake()
+
+    def wake(self) -> None:
+        """Have `wait_until` look at its condition again. It does so whenever a function ends."""
+        if self._news.empty():
+            self._news.put(None)
+
+    def wait_until(self, is_over: Callable[[], bool], seconds: float | None = None) -> bool:
+        """Wait, and raise a function's error. Give False if nothing happens for so many seconds."""
+        try:
+            while not (self._failures or is_over()):
+                self._news.get(timeout=seconds)
         except queue.Empty:
             return False
+        if self._failures:
+            raise self._failures[0]
         return True
 
-    def raise_any_error(self) -> None:
-        for outcome in self.outcomes:
-            if outcome is not None:
-                raise outcome
+
+_stopping: set[Team] = set()
+
+
+@atexit.register
+def _join_the_rest() -> None:
+    """A second Ctrl-C ends a call without its wait, so the process waits before it exits."""
+    for team in _stopping.copy():
+        team.join()
 
 
 def for_each(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
@@ -79,49 +136,14 @@ def for_each(work: Callable[[T], None], items: Iterable[T], threads: int) -> Non
     todo = list(items)[::-1]
 
     def take() -> None:
-        try:
-            while True:
-                try:
-                    item = todo.pop()
-                except IndexError:
-                    return
-                work(item)
-        finally:
-            todo.clear()
+        while not team.is_stopped:
+            try:
+                item = todo.pop()
+            except IndexError:
+                return
+            work(item)
 
-    others = Team()
-    try:
+    with Team() as team:
         for _ in range(min(threads, len(todo)) - 1):
-            others.start(take)
+            team.start(take)
         take()
-    finally:
-        todo.clear()
-        others.wait()
-    others.raise_any_error()
-
-
-@functools.cache
-def _blas() -> threadpoolctl.ThreadpoolController:
-    import scipy.linalg  # noqa: F401  JAX uses SciPy's LAPACK, which must be loaded to be found.
-
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")
-
-
-_limit_lock, _limit, _holders = threading.Lock(), contextlib.ExitStack(), set[object]()
-
-
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so the first to enter sets it and the last restores it."""
-    me = object()
-    try:
-        with _limit_lock:
-            if not _holders:
-                _limit.enter_context(_blas().limit(limits=1))
-            _holders.add(me)
-        yield
-    finally:
-        with _limit_lock:
-            _holders.discard(me)
-            if not _holders:
-                _limit.close()
