@@ -57,7 +57,7 @@ def test_one_accelerator_cannot_reach_another():
 
 
 def test_export_is_refused():
-    with refused("exported.*devplace.jit"):
+    with refused("exported.*Export each part"):
         jax.export.export(jax.jit(away), platforms=["cuda"])(X)
     assert "log_plus_one" in jax.export.export(jax.jit(away), platforms=["cpu"])(X).mlir_module()
 

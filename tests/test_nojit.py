@@ -83,13 +83,12 @@ GLOBAL = {}
 
 
 @everywhere
-def test_a_tracer_in_a_global_is_refused_even_if_only_its_gradient_is_used(run):
+def test_a_tracer_in_a_global(run):
     def f(w):
         GLOBAL["w"] = w
         return devplace.nojit(lambda x: x * GLOBAL["w"], result=like)(X).sum()
 
-    with refused("in a global"):
-        run(jax.grad(f))(X)
+    assert_same(run(jax.grad(f))(X), X)
 
 
 def test_arguments_and_results_that_are_not_plain_arrays():

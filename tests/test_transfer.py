@@ -111,8 +111,65 @@ def test_refusals(xla):
         jax.jit(lambda x: devplace.transfer(x, "cpu"))(X)
     with refused("jax.jit.*cannot honour"):
         jax.jit(devplace.jit(lambda x: devplace.transfer(x, "cpu")))(X)
-    with refused("tree\\['name'\\] is a str"):
-        devplace.transfer({"name": "a"}, "cpu")
+    with refused("cannot move a Ref"):
+        devplace.transfer({"state": jax.new_ref(jnp.ones(3))}, "cpu")
+
+
+def test_the_advice_is_never_what_the_user_already_does():
+    mesh, park = (
+        jax.sharding.Mesh(np.array(jax.devices()), "i"),
+        lambda x: devplace.transfer(x, "cpu"),
+    )
+    mapped = jax.shard_map(park, mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
+    for call, advice in [
+        (jax.jit(park), "devplace.orchestrate.*nnx.jit.*devplace.jit"),
+        (devplace.jit(mapped), "out of the shard_map"),
+        (jax.export.export(devplace.jit(park)), "Export each part.*override.$"),
+    ]:
+        with refused(rf"cannot honour this transfer\. [^.]*{advice}"):
+            call(X)
+
+
+def test_a_module_keeps_its_functions_and_settings(cpu):
+    eqx = pytest.importorskip("equinox")
+    layers = [eqx.nn.MLP(4, 4, 4, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.5), "name", 1.0]
+    mlp, dropout, name, number = devplace.transfer(layers, "cpu")
+    assert mlp.layers[0].weight.device == number.device == cpu
+    assert mlp.activation is jax.nn.relu and dropout.inference is False and name == "name"
+
+
+def test_a_fetched_nnx_layer_updates_the_model_or_is_refused(cpu):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    def trained(fetch):
+        def layer(key):
+            rngs = nnx.Rngs(key)
+            parts = nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs)
+            return nnx.Sequential(*parts, nnx.Dropout(0.5, rngs=rngs))
+
+        @nnx.scan(in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)
+        def apply(h, layer):
+            return fetch(layer)(h)
+
+        model, x = nnx.vmap(layer)(jax.random.split(jax.random.key(0), 2)), normal(5, 4)
+        step = devplace.orchestrate(nnx.jit(nnx.value_and_grad(lambda m: (apply(x, m) * x).sum())))
+        return [step(model)[0], step(model)[0], *jax.tree.leaves(nnx.state(model))]
+
+    assert_same(trained(lambda layer: devplace.transfer(layer, "home")), trained(lambda m: m))
+
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.count, self.mean = nnx.Variable(jnp.zeros(())), nnx.BatchStat(jnp.zeros(()))
+
+        def __call__(self):
+            self.count[...] += 1
+
+    with refused("tree.count.*never see the change"):
+        nnx.jit(lambda m: devplace.transfer(m, "home")())(Counter())
+    model = Counter()
+    snapshot = devplace.transfer(model, "cpu")
+    snapshot()
+    assert snapshot.mean[...].device == cpu != model.mean[...].device and model.count[...] == 0
 
 
 def test_a_round_trip_works_under_a_foreign_jit(xla):

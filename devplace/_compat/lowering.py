@@ -46,6 +46,19 @@ def devices_of(ctx: LoweringContext) -> tuple[Device, ...] | None:
     return None if devices is None else tuple(devices)
 
 
+def module_name(ctx: LoweringContext) -> str:
+    """The name of the program being lowered, such as "jit_loss"."""
+    return ctx.module_context.module.operation.attributes["sym_name"].value
+
+
+def is_exporting(ctx: LoweringContext) -> bool:
+    return ctx.module_context.lowering_parameters.for_export or len(platforms_of(ctx)) > 1
+
+
+def is_in_shard_map(ctx: LoweringContext) -> bool:
+    return bool(getattr(ctx.module_context.axis_context, "manual_axes", None))
+
+
 def has_explicit_axes(ctx: LoweringContext) -> bool:
     """Whether the types of an equation's results already say how they are sharded."""
     meshes = [a.sharding.mesh for a in ctx.avals_out if isinstance(a, Aval)]
@@ -55,12 +68,12 @@ def has_explicit_axes(ctx: LoweringContext) -> bool:
 def callback_obstacle(ctx: LoweringContext) -> str | None:
     """Why the program being lowered cannot call back to the host, if it cannot."""
     platforms, axes = platforms_of(ctx), ctx.module_context.axis_context
-    if ctx.module_context.lowering_parameters.for_export or len(platforms) > 1:
+    if is_exporting(ctx):
         return "an exported program cannot hold host callbacks"
     is_stand_in = platforms[0] == standin.NAME
     if not (standin.has_callbacks() if is_stand_in else platforms[0] in _CALLBACK_PLATFORMS):
         return f"the {platforms[0]} backend has no host callbacks"
-    if getattr(axes, "manual_axes", None) and axes.manual_axes != frozenset(axes.mesh.axis_names):
+    if is_in_shard_map(ctx) and axes.manual_axes != frozenset(axes.mesh.axis_names):
         return "JAX has no host callbacks in a shard_map over only some of the mesh's axes"
     return None
 

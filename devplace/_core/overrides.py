@@ -1,4 +1,8 @@
-"""`override`: a caller's last word on the targets that a library names."""
+"""`override`: a caller's last word on the targets that a library names.
+
+with devplace.override({"cpu": "gpu:1"}):
+    devplace.on("cpu")(f)(x)    # `renamed("cpu")` is "gpu:1" here, so `f` runs there.
+"""
 
 import contextlib
 import functools
@@ -8,11 +12,13 @@ from typing import TypeVar
 
 import jax
 
+from devplace._compat import rules
 from devplace._core import targets
 from devplace._core.errors import error
 from devplace._core.targets import Target
 
 Written = TypeVar("Written", bound=Target)
+Renamings = tuple[tuple[Target, Target], ...]
 
 _VARIABLE = "DEVPLACE_OVERRIDE"
 
@@ -31,7 +37,8 @@ def override(mapping: Mapping[Written, Target]) -> "contextlib._GeneratorContext
     It applies to `on`, `transfer` and `jit(device=...)`. A target is matched as it was written,
     apart from case and spacing, so `"cpu"` does not match `"cpu:0"`. It is renamed once, so two
     targets can be swapped. An inner block adds to an outer one, and both add to the environment
-    variable `DEVPLACE_OVERRIDE="cpu=home,gpu:1=gpu:0"`.
+    variable `DEVPLACE_OVERRIDE="cpu=home,gpu:1=gpu:0"`. Custom derivative rules and `nojit`
+    functions run later than their call, and get the overrides that were around that call.
     """
     if not isinstance(mapping, Mapping):
         raise error(f'override takes a mapping such as {{"cpu": "home"}}, but got {mapping!r}.')
@@ -44,8 +51,24 @@ def override(mapping: Mapping[Written, Target]) -> "contextlib._GeneratorContext
 
 @contextlib.contextmanager
 def _renaming(names: dict[Target, Target]) -> Iterator[None]:
-    with _renamings(tuple((dict(_renamings.value) | names).items())):
+    rules.wrap_at_each_call(_for_later)
+    with _renamings(tuple((dict(current()) | names).items())):
         yield
+
+
+def current() -> Renamings:
+    """What the open `override` blocks rename."""
+    return _renamings.value
+
+
+def exactly(renamings: Renamings) -> contextlib.AbstractContextManager[None]:
+    """A block with these renamings in place of the current ones."""
+    return _renamings(renamings)
+
+
+def _for_later() -> rules.Wrap | None:
+    """A decorator that opens the current overrides again, if there are any."""
+    return _renaming(dict(current())) if current() else None
 
 
 def renamed(target: Target) -> Target:

@@ -27,6 +27,6 @@ keep it alive until the backward pass, so its anchor is saved instead.
 anchor_p.def_abstract_eval(lambda x: jax.core.ShapedArray((0,), bool))
 
 python_p = jaxprs.Primitive("nojit")
-"""Calls `function(site, *arrays)` between segments. The results have the types `avals`."""
+"""Calls its parameter `function` between segments. The results have the types `avals`."""
 python_p.multiple_results = True
 python_p.def_abstract_eval(lambda *_, function, avals: avals)

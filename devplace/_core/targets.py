@@ -1,10 +1,16 @@
-"""Targets, such as `"cpu"` or `"gpu:1"`: how users name a site."""
+"""Targets, such as `"cpu"` or `"gpu:1"`: how users name a site.
 
+check("gpu:1|cpu")      # When the annotation is written. No backend starts.
+resolve("gpu:1|cpu")    # When it is used: the second GPU's site, or else the CPU's.
+"""
+
+import contextlib
 import difflib
 import functools
 import re
 import shutil
 import warnings
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import jax
@@ -74,13 +80,30 @@ def resolve(target: Target, source: Source | None = None) -> Site:
 def find(text: str) -> Site | None:
     """The first of a target's alternatives that exists."""
     for name in str(plain(text)).split("|"):
-        if name in ("home", "default"):
-            return HOME if name == "home" else sites.default()
+        if name == "home":
+            return HOME
+        if name == "default":
+            return _default()
         parts = _NAME.fullmatch(name)
         devices, index = (_devices_of(parts[1]), int(parts[2] or 0)) if parts else ([], 0)
         if index < len(devices):
             return sites.at(devices[index])
     return None
+
+
+_displaced = jax.make_user_context((None, None))
+
+
+@contextlib.contextmanager
+def working_on(site: Site) -> Iterator[None]:
+    """Make a site JAX's default device, though the target `"default"` keeps its meaning."""
+    with _displaced((site, _default())), jax.default_device(site.handle):
+        yield
+
+
+def _default() -> Site:
+    (imposed, before), site = _displaced.value, sites.default()
+    return before if site == imposed else site
 
 
 @functools.lru_cache(256)
@@ -95,6 +118,8 @@ traces.clear_with_jax(_cached)
 
 def _devices_of(backend: str) -> list[Device]:
     clients = {name.lower(): client for name, client in arrays.backends().items()}
+    if standin.is_installed():
+        clients.setdefault(standin.like() or "cuda", clients[standin.NAME])
     gpus = (*GPU_BACKENDS, standin.NAME) if standin.is_installed() else GPU_BACKENDS
     names = [name for name in (gpus if backend == "gpu" else [backend]) if name in clients]
     return clients[names[0]].local_devices() if names else []

@@ -18,11 +18,14 @@ from jax.interpreters.ad import is_undefined_primal
 
 from devplace._compat import axes, transforms
 from devplace._compat.types import AnyArray, Array, Aval, Axis
-from devplace._core import avals, sites
+from devplace._core import avals, sites, targets
+from devplace._core.context import Context
 from devplace._core.errors import Source, error
 from devplace._core.primitives import python_p
+from devplace._core.sites import HOME, Location, Site
 from devplace._core.tags import Tag
-from devplace._on.scope import scope
+from devplace._on.scope import Scope
+from devplace._run import bridge
 
 SEQUENTIAL = "sequential"
 VMAP_METHODS = (SEQUENTIAL, "sequential_unrolled", "expand_dims", "broadcast_all")
@@ -57,18 +60,25 @@ class Function:
     This is asked before the function becomes a callback. So a derivative that has no rule raises
     here, where the error is still devplace's own, as well as when it is called.
     """
+    context: Context
+    """The settings and overrides that were around the user's call."""
     vmap_method: str = SEQUENTIAL
     closed_over: int = 0
     """How many of the first operands are not arguments, and so cannot take a batch axis."""
     linear: Linear | None = None
-    x64: bool = dataclasses.field(default_factory=lambda: jax.config.jax_enable_x64)
 
-    def __call__(self, site: sites.Site, *args: Array) -> Sequence[AnyArray]:
+    def __call__(
+        self, site: Site, tags: Sequence[Tag], home: Site, args: Sequence[Array]
+    ) -> Sequence[AnyArray]:
+        """Run at a site, under the `tags` with `only=` that may move a part of the work."""
         with contextlib.ExitStack() as stack:
-            stack.enter_context(jax.enable_x64(self.x64))
-            if site.is_local and site != sites.default():
-                stack.enter_context(jax.default_device(site.handle))
-                stack.enter_context(scope(Tag(site)))
+            stack.enter_context(self.context.applied())
+            if site.is_local and not site == home == sites.default():
+                stack.enter_context(targets.working_on(site))
+                stack.enter_context(Scope(Tag(site), home=lambda: Location(home)))
+            for tag in tags:
+                target = bridge.reachable(home if tag.site is HOME else tag.site, self.source)
+                stack.enter_context(Scope(Tag(target, tag.only, line=tag.line)))
             return self.flat((), args)
 
     def __repr__(self) -> str:

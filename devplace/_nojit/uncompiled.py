@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from devplace._compat import traces
 from devplace._compat.types import AnyArray, Array, Aval, Tree
 from devplace._core import avals
+from devplace._core.context import Context
 from devplace._core.errors import Source, error
 from devplace._format import words
 from devplace._nojit import closures
@@ -46,6 +46,7 @@ class Call:
     name: str
     source: Source
     template: closures.Template[UserCode]
+    context: Context
     vmap_method: str
     numpy: bool
     rules: frozenset[str]
@@ -71,12 +72,13 @@ class Call:
             if not is_array(x) or (options.numpy and _would_narrow(x))
         }
         code = UserCode(fun, options.vjp, options.jvp, others)
-        tracers, template = closures.lift(code, with_globals=not traces.is_eager())
+        tracers, template = closures.lift(code)
         operands = [*tracers, *(x for i, x in enumerate(leaves) if i not in others)]
         call = cls(
             name=words.name_of(fun),
             source=Source.here(),
             template=template,
+            context=Context.of_trace(),
             vmap_method=options.vmap_method,
             numpy=options.numpy,
             rules=frozenset(name for name in ("jvp", "vjp") if getattr(code, name) is not None),
@@ -84,8 +86,6 @@ class Call:
             in_types=[jax.typeof(x) for x in operands],
             out_tree=jax.tree.structure(None),
         )
-        if template.hides_tracer:
-            raise call._hidden_tracer()
         return call._returning(options.result), operands
 
     @property
@@ -94,8 +94,8 @@ class Call:
 
     def _hidden_tracer(self) -> Exception:
         return error(
-            f"{self.name} uses a traced value that nojit cannot pass in, such as one in a global."
-            " Make that array an argument.",
+            f"{self.name} uses a traced value that nojit cannot pass in, such as an attribute of a"
+            " class or of a Python module. Make that array an argument.",
             self.source,
         )
 
@@ -135,7 +135,12 @@ class Call:
         def captured() -> list[Array]:
             return [x for ref in self.template.arrays if (x := ref()) is not None]
 
-        return Function(name, self.source, flat, captured, self.vmap_method, self.closed_over)
+        def noting_changes(sizes: tuple[int, ...], args: Sequence[AnyArray]) -> Sequence[AnyArray]:
+            with self.template.running():
+                return flat(sizes, args)
+
+        how = self.context, self.vmap_method, self.closed_over
+        return Function(name, self.source, noting_changes, captured, *how)
 
     def forward(self, *operands: Array) -> list[Array]:
         def flat(sizes: tuple[int, ...], arrays: Sequence[AnyArray]) -> list[AnyArray]:
@@ -162,7 +167,8 @@ class Call:
 
     def _infer(self, abstract: Sequence[jax.ShapeDtypeStruct]) -> object:
         try:
-            return jax.eval_shape(lambda *operands: self.apply(operands), *abstract)
+            with self.template.running():
+                return jax.eval_shape(lambda *operands: self.apply(operands), *abstract)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as cause:
             raise error(
                 f"{self.name} cannot be traced, so nojit cannot tell what it returns. Say so with"

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from devplace._core import overrides, targets
 from devplace._core.errors import Source, error
+from devplace._core.primitives import python_p
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._core.targets import Target
 from devplace._on.blocks import OpenBlocks
@@ -140,6 +141,8 @@ def refuse_lazy(fun: object, api: str) -> None:
 
 def _warn_unmatched(scope: Scope, source: Source) -> None:
     seen = scope.seen or set()
+    if python_p.name in seen:
+        return  # What an uncompiled function does is not known until it runs.
     for name in sorted(set(scope.tag.only or ()) - seen - {UNSUPPORTED}):
         near = difflib.get_close_matches(name.strip().lower(), [*seen, UNSUPPORTED], cutoff=0.4)
         hint = f" The nearest names are {', '.join(map(repr, near))}." if near else ""

@@ -230,9 +230,6 @@ class Scope(Layer):
         return Scope(tag, self.seen, copies=self.copies if self.is_open else None)
 
 
-scope = Scope
-
-
 def site_of(target: Target, source: Source | None = None) -> Site:
     """The site that an annotation's target names here, after any `override`.
 

@@ -1,4 +1,8 @@
-"""`transfer`, and the rules of the two primitives behind it."""
+"""`transfer`, and the rules of the two primitives behind it.
+
+y = transfer(x, "gpu")    # One `transfer` equation for each array of the pytree.
+jax.grad(...)             # An `anchor` stays beside `x`, and the cotangent is sent back to it.
+"""
 
 from collections.abc import Sequence
 from typing import Any, TypeVar
@@ -8,11 +12,12 @@ import numpy as np
 
 from devplace._compat import arrays, lowering, transforms
 from devplace._compat.types import Array, Axis, LoweringContext
-from devplace._core import sites, targets
+from devplace._core import sites, tables, targets
 from devplace._core.errors import error
 from devplace._core.primitives import anchor_p, transfer_p
 from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.targets import Target
+from devplace._on import modules
 from devplace._on.scope import site_of
 from devplace._run import bridge, homes, routes
 
@@ -36,22 +41,34 @@ def transfer(tree: Tree, target: Target | jax.sharding.Sharding) -> Tree:
 
     The target is any that `on` takes, or a `Sharding`. A plain `jax.jit` cannot move a value off
     its own device, so there this is a `PlacementError`: use `devplace.jit` or `orchestrate`.
+
+    A leaf that is no array, such as a module's activation function, is passed through. So is a
+    Python number in a module; one in a tuple, a list or a dictionary becomes an array.
     """
     site, spec = _destination(target)
 
     def move(path: Any, x: Any) -> Any:
-        if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float | complex):
-            raise error(
-                f"transfer moves arrays, but tree{jax.tree_util.keystr(path)} is a"
-                f" {type(x).__name__}. Pass only the arrays."
-            )
+        if not _is_data(path, x):
+            return x
         if spec is not None and site.mesh:
             _check_fit(
                 np.shape(x), jax.NamedSharding(site.mesh, spec), f"tree{jax.tree_util.keystr(path)}"
             )
         return transfer_p.bind(x, to=site, spec=spec)
 
-    return jax.tree_util.tree_map_with_path(move, tree)
+    bridge.refuse_caller(site)
+    return modules.map_arrays(move, tree)
+
+
+def _is_data(path: jax.tree_util.KeyPath, x: object) -> bool:
+    if isinstance(x, jax.Ref | jax.ShapeDtypeStruct):
+        raise error(f"transfer cannot move a {type(x).__name__}. Pass it an array.")
+    if isinstance(x, np.ndarray | np.generic):
+        return x.dtype.kind not in "OSUMm"
+    if isinstance(x, int | float | complex):
+        # In a module a number is a setting, such as a dropout rate, on which Python may branch.
+        return all(isinstance(k, jax.tree_util.SequenceKey | jax.tree_util.DictKey) for k in path)
+    return isinstance(x, jax.Array)
 
 
 def _destination(target: Target | jax.sharding.Sharding) -> tuple[Site, jax.P | None]:
@@ -90,6 +107,12 @@ def _transfer(
     x: Any, *beside: Array, to: Site | None, spec: jax.P | None = None, **_: object
 ) -> Array:
     to = homes.choose([]).site if to is HOME else to
+    if isinstance(x, np.ndarray) and x.flags.writeable and x.nbytes and to and to.is_cpu:
+        # A CPU device would use the memory as it is, and a data loader may fill it again.
+        aval = jax.typeof(x)
+        copy = tables.empty(aval.shape, aval.dtype)
+        copy[...] = x
+        x = arrays.constant(copy, aval)
     site, committed = sites.locate(beside[0]) if beside or to is None else (to, True)
     if spec is None or site.mesh is None:
         return routes.move(x, Location(sites.default() if site == HOST else site, committed))
@@ -130,7 +153,7 @@ def _lower(ctx: LoweringContext, x: object, *_: object, to: Site | None, **__: o
     """In a foreign jit, only a transfer to where the value already is can be honoured."""
     stays = to is None or to is HOME or (to.is_local and to.devices == lowering.devices_of(ctx))
     if not stays or (to and to.memory):
-        raise bridge.transfer_error()
+        raise bridge.transfer_error(bridge.remedy(ctx))
     return [x]
 
 

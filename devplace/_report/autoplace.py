@@ -22,7 +22,7 @@ from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._jit.orchestrate import Orchestrated
 from devplace._jit.subjects import Function, Subject, rewrap, trace
 from devplace._jit.tracing import Call
-from devplace._on.scope import scope
+from devplace._on.scope import Scope
 from devplace._report import candidates, prices
 from devplace._report.advice import Advice, MemoryAdvice, line_text
 from devplace._report.budget import Budget
@@ -182,7 +182,7 @@ def _under(tags: Sequence[Tag], fun: Function) -> Function:
     def placed(*args: object, **kwargs: object) -> object:
         with contextlib.ExitStack() as stack:
             for tag in tags:
-                stack.enter_context(scope(tag))
+                stack.enter_context(Scope(tag))
             return fun(*args, **kwargs)
 
     return placed

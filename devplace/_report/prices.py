@@ -16,7 +16,7 @@ from devplace._core.errors import PlacementError
 from devplace._core.program import Program
 from devplace._core.sites import Site
 from devplace._core.tags import Tag
-from devplace._on.scope import scope
+from devplace._on.scope import Scope
 from devplace._report.advice import Row
 from devplace._report.candidates import Occurrence, as_program
 from devplace._report.choose import Flow, Operation
@@ -46,7 +46,7 @@ def _transfer_model(home: Site, device: Site) -> Callable[[int], float]:
 
     def trip(x: Array, through: Site) -> list[Array]:
         y = x + 1
-        with scope(Tag(through)):
+        with Scope(Tag(through)):
             y = y * 2
         return [y - 1]
 

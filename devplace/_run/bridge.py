@@ -6,6 +6,7 @@ which calls an executable that was compiled beforehand.
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -33,9 +34,31 @@ from devplace._split.split import split
 Callback = Callable[..., list[HostArray]]
 
 
-def reachable(site: Site) -> Site:
+class _Thread(threading.local):
+    caller: Site | None = None
+    """The home of the foreign program in whose callback this thread is."""
+
+
+_thread = _Thread()
+
+
+def reachable(site: Site, source: Source | None = None) -> Site:
     """A site that this thread can use in place of another. JAX can deadlock in a callback."""
-    return _private(site) if routes.thread.in_callback else site
+    if _thread.caller is None:
+        return site
+    refuse_caller(site, source)
+    return sites.private_cpu() if site.is_cpu and not site.is_mesh and not site.is_remote else site
+
+
+def refuse_caller(site: Site, source: Source | None = None) -> None:
+    """In a callback, refuse the accelerator that waits for it."""
+    caller = _thread.caller
+    if caller is not None and site.platform == caller.platform and not site.is_cpu:
+        raise error(
+            f"under a jax.jit, this code runs in a host callback, which cannot use {site.name} as"
+            f" it asks to. {_ORCHESTRATE}",
+            source,
+        )
 
 
 def _private(site: Site) -> Site:
@@ -77,7 +100,7 @@ def lower(ctx: LoweringContext, *args: object, program: Program, **_: object) ->
         home = Foreign(platform, devices, len(devices) > 1 and not lowering.has_explicit_axes(ctx))
     obstacle, source = lowering.callback_obstacle(ctx), Source.here()
     bridge = program.memo(
-        ("bridge", home, obstacle), lambda: _Bridge(program, home, obstacle, source)
+        ("bridge", home, obstacle), lambda: _Bridge(program, home, obstacle, remedy(ctx), source)
     )
     with (
         jax.enable_x64(program.x64),
@@ -88,7 +111,9 @@ def lower(ctx: LoweringContext, *args: object, program: Program, **_: object) ->
 
 
 class _Bridge:
-    def __init__(self, program: Program, home: Site, obstacle: str | None, source: Source) -> None:
+    def __init__(
+        self, program: Program, home: Site, obstacle: str | None, fix: str, source: Source
+    ) -> None:
         self._home = home
         # On a CPU a callback is the way to keep tables out of the executable.
         has_tables = Trait.TABLES in survey.survey(program.jaxpr).traits and obstacle is None
@@ -97,10 +122,10 @@ class _Bridge:
         policy = _Bridged(base, home, has_tables)
         self.plan = plan = split(program, policy, arguments, source=source)
         if any(d.site.processor != base.site for d in plan.destinations):
-            raise transfer_error(source)
+            raise transfer_error(fix, source)
         for step in walk([*plan.setup.steps, *plan.main.steps]):
             if isinstance(step, Run | Call) and self._calls_back(step):
-                self._check(step, obstacle)
+                self._check(step, obstacle, fix)
         self._propagates = isinstance(home, Foreign) and home.propagates
         self._relayed = set() if self._propagates else self._between_callbacks()
         self._loader = Loader(plan, Options())
@@ -123,26 +148,24 @@ class _Bridge:
         aval = self.plan.slots[slot].value.aval
         return Sealed(aval) if slot in self._relayed and Sealed.suits(aval) else codec_for(aval)
 
-    def _check(self, step: Run | Call, obstacle: str | None) -> None:
+    def _check(self, step: Run | Call, obstacle: str | None, fix: str) -> None:
         site, source = step.site, (step.node if isinstance(step, Call) else step.segment).source
-        fix = "Use devplace.jit instead of jax.jit, or call the jax.jit under devplace.orchestrate"
         if obstacle is not None:
             raise error(
-                f"this runs on {site.name} through a host callback, but {obstacle}. {fix},"
-                " or remove the annotation.",
+                f"this runs on {site.name} through a host callback, but {obstacle}. {fix}",
                 source,
             )
         own_backend = site.platform == self._home.platform and not site.is_cpu
         if own_backend and isinstance(step, Call):
             raise error(
                 f"under a jax.jit, nojit runs in a host callback, which cannot use {site.name}"
-                f' as the enclosing annotation asks. {fix}, or place this call on "cpu".',
+                f' as the enclosing annotation asks. {fix} Or place this call on "cpu".',
                 source,
             )
         if own_backend or not site.is_local:
             raise error(
                 f"a jax.jit on {self._home.name} cannot reach {site.name}: XLA does not"
-                f" allow that from a callback. {fix}.",
+                f" allow that from a callback. {fix}",
                 source,
             )
 
@@ -208,7 +231,7 @@ class _Bridge:
         def callback(*args: HostArray) -> list[HostArray]:
             if not (is_python or has_effects or traces.is_debugging()):
                 return compute(args)
-            with _as_callback():
+            with _as_callback(self._home):
                 return compute(args)
 
         vars(callback)["loader"] = self._loader  # It holds the shared tables.
@@ -234,19 +257,36 @@ def keep_on_host(x: Array) -> None:
 
 
 @contextlib.contextmanager
-def _as_callback() -> Iterator[None]:
-    before, routes.thread.in_callback = routes.thread.in_callback, True
+def _as_callback(caller: Site) -> Iterator[None]:
+    before = routes.thread.in_callback, _thread.caller
+    routes.thread.in_callback, _thread.caller = True, caller
     try:
         with traces.top_level(), arrays.separate_effects():
             yield
     finally:
-        routes.thread.in_callback = before
+        routes.thread.in_callback, _thread.caller = before
 
 
-def transfer_error(source: Source | None = None) -> Exception:
+_ORCHESTRATE = (
+    "Put devplace.orchestrate around the call of that jit, which also works for a library's own,"
+    " such as nnx.jit. If it is your own jax.jit, you can write devplace.jit in its place."
+)
+
+
+def remedy(ctx: LoweringContext) -> str:
+    """What to do about a placement that the program being lowered cannot carry out."""
+    if lowering.is_exporting(ctx):
+        return "Export each part by itself, or turn the annotation off with devplace.override."
+    if lowering.is_in_shard_map(ctx):
+        return "Move it out of the shard_map, which XLA always compiles whole."
+    if lowering.module_name(ctx).startswith("jit_devplace_"):  # This is a segment of a plan.
+        return "Move it out of the primitive around it, which devplace cannot open."
+    return _ORCHESTRATE
+
+
+def transfer_error(fix: str, source: Source | None = None) -> Exception:
     return error(
-        "a jax.jit keeps all of its values on one device, so it cannot honour this transfer."
-        " Nor can a lax loop or cond that is called eagerly. Use devplace.jit in its place or"
-        " around it, or devplace.on to place the computation instead.",
+        "a program that XLA compiles whole, such as a jax.jit or a lax loop that is called eagerly,"
+        f" keeps all of its values on one device, so it cannot honour this transfer. {fix}",
         source,
     )

@@ -189,9 +189,12 @@ class Loader:
 
     def _call(self, step: Call) -> list[Line]:
         node, outputs = step.node, span(step.outputs)
+        # The annotations inside the one that placed the call have `only=`, and apply within it.
+        tags = node.tags[node.tags.index(node.obeyed) + 1 :] if node.obeyed else node.tags
+        tags, home = tuple(tag for tag in tags if not tag.is_total), self.plan.home.site
 
         def call(env: Env) -> None:
-            results = node.function(node.site, *[env[slot] for slot in step.inputs])
+            results = node.function(node.site, tags, home, [env[slot] for slot in step.inputs])
             env[outputs] = [
                 routes.bring(x, v.aval, node.site)
                 for x, v in zip(results, node.outputs, strict=True)

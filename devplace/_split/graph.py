@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar, dataclass_transform
 
 import jax
@@ -206,7 +206,9 @@ class Uncompiled(Protocol):
     @property
     def name(self) -> str: ...
     def captured(self) -> list[Array]: ...
-    def __call__(self, site: Site, *args: Array) -> Iterable[AnyArray]: ...
+    def __call__(
+        self, site: Site, tags: Sequence[Tag], home: Site, args: Sequence[Array]
+    ) -> Iterable[AnyArray]: ...
 
 
 @record

@@ -1,0 +1,133 @@
+"""Code that runs after its call has returned, or on another thread, sees what the call saw."""
+
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import LOG1P, TANH, X, assert_same, away, both_jits, everywhere, refused, total
+
+import devplace
+
+SCALES = [jnp.asarray(X * k) for k in (1, 2, 3)]
+SCALE = None
+
+
+def like(x):
+    return x
+
+
+def by_global(x):
+    return x * SCALE
+
+
+@everywhere
+def test_each_nojit_in_a_loop_has_its_own_variables(run):
+    def loss(x, wrap):
+        global SCALE
+        layer, table = types.SimpleNamespace(), {}
+        for i, w in enumerate(SCALES):
+            SCALE, layer.w, table["w"] = w + 1, w + 2, float(i)
+            x = wrap(lambda x: jnp.sin(by_global(x * w) + layer.w + table["w"] + i))(x)  # noqa: B023
+        return x.sum()
+
+    got = run(jax.value_and_grad(lambda x: loss(x, devplace.nojit)))(X)
+    assert_same(got, jax.jit(jax.value_and_grad(lambda x: loss(x, like)))(X), tol=1e-3)
+
+
+@both_jits
+def test_what_a_nojit_function_changes_itself_is_not_put_back(jit):
+    calls, seen = 0, {"last": jnp.zeros(4)}
+
+    def count(x):
+        nonlocal calls
+        calls, seen["last"] = calls + 1, np.asarray(x)
+        return x + 1
+
+    step = devplace.nojit(count, result=like)
+    f = jit(lambda x: step(step(x)))
+    jax.block_until_ready([f(X), f(X + 10)])
+    assert calls == 4
+    assert_same(seen["last"], X + 11)
+
+
+@both_jits
+def test_nojit_has_the_settings_of_its_call(jit):
+    def draw(key, wrap):
+        with jax.threefry_partitionable(not jax.config.jax_threefry_partitionable):
+            return wrap(lambda key: jax.random.uniform(key, (3,)))(key)
+
+    key = jax.random.key(0)
+    assert_same(jit(lambda key: draw(key, devplace.nojit))(key), draw(key, like))
+
+
+def test_a_setting_that_does_not_retrace_is_not_kept():
+    f = devplace.jit(devplace.nojit(lambda x: x + jax.config.jax_log_compiles, result=like))
+    with jax.log_compiles():
+        assert_same(f(X), X + 1)
+    assert_same(f(X), X)
+
+
+def test_nojit_has_the_overrides_of_its_call(xla):
+    devplace.jit(devplace.override({"cpu": "home"})(devplace.nojit(away, result=like)))(X)
+    assert xla.at_home(LOG1P)
+
+
+@everywhere
+def test_only_reaches_into_nojit_and_its_derivative(run, xla):
+    f = devplace.on("cpu", only="log1p")(devplace.nojit(lambda x: jnp.tanh(jnp.log1p(x))))
+    run(jax.value_and_grad(total(f)))(X)
+    assert xla.on_cpu()
+    assert xla.on_cpu(TANH) if run is jax.jit else xla.at_home()  # A callback has only the CPU.
+
+
+@pytest.mark.parametrize("target", ["default", "home", "gpu"])
+def test_the_accelerator_inside_nojit_is_obeyed_or_refused(target, xla):
+    inner = devplace.nojit(lambda x: jnp.log1p(devplace.on(target)(jnp.tanh)(x)), result=like)
+    devplace.jit(devplace.on("cpu")(inner))(X)
+    assert xla.at_home() and xla.on_cpu()
+    with pytest.raises(jax.errors.JaxRuntimeError, match="host callback, which cannot use"):
+        jax.jit(inner)(X).block_until_ready()
+
+
+def with_vjp(x):
+    f = jax.custom_vjp(jnp.sin)
+    f.defvjp(lambda x: (jnp.sin(x), x), lambda x, ct: (away(x) * ct,))
+    return f(x).sum()
+
+
+def with_jvp(x):
+    f = jax.custom_jvp(jnp.sin)
+    f.defjvps(lambda t, _, x: away(x) * t)
+    return f(x).sum()
+
+
+def with_vmap(x):
+    f = jax.custom_batching.custom_vmap(jnp.sin)
+    f.def_vmap(lambda size, batched, x: (away(x), batched[0]))
+    return f(x)
+
+
+@pytest.mark.parametrize("inner", [like, jax.jit], ids=["directly", "in a jit"])
+@pytest.mark.parametrize(
+    "f, transform", [(with_vjp, jax.grad), (with_jvp, jax.grad), (with_vmap, jax.vmap)]
+)
+def test_override_reaches_custom_rules(f, transform, inner, xla):
+    devplace.jit(transform(devplace.override({"cpu": "home"})(inner(f))))(X)
+    assert xla.at_home(LOG1P)
+    xla.modules.clear()
+    devplace.jit(transform(inner(f)))(X)
+    assert xla.on_cpu()
+
+
+def test_a_tracer_that_nojit_cannot_reach_is_refused():
+    class Shared:
+        w = None
+
+    def f(w):
+        Shared.w = w
+        return devplace.nojit(lambda x: x * Shared.w, result=like)(X)
+
+    with refused("attribute of a class"):
+        devplace.jit(f)(X)
