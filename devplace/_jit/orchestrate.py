@@ -1,6 +1,8 @@
 """`orchestrate`: run the `jax.jit` calls of other code as `devplace.jit` would."""
 
+import contextlib
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -15,7 +17,7 @@ from devplace._core.errors import explaining_recursion
 from devplace._core.primitives import placed_p
 from devplace._core.survey import Trait
 from devplace._jit.tracing import Call, Tracer
-from devplace._on import operations
+from devplace._on import operations, runner
 from devplace._on.blocks import OpenBlocks
 from devplace._on.layers import Function, Layer, Results, Shortcut
 from devplace._on.on import refuse_lazy
@@ -29,6 +31,16 @@ R = TypeVar("R")
 _shortcuts = Cache(4096)
 
 
+class _Thread(threading.local):
+    """Generators can close their blocks in any order, so the last to close restores the runner."""
+
+    def __init__(self) -> None:
+        self.layers, self.runner = set[Layer](), contextlib.ExitStack()
+
+
+_thread = _Thread()
+
+
 class _Orchestrator(Layer):
     """Makes a program of each call or loop that holds a placement, and passes on the rest."""
 
@@ -36,7 +48,17 @@ class _Orchestrator(Layer):
         super().__enter__()
         if self.is_eager and not any(layer.tag for layer in self.outer):
             self.shortcuts = _shortcuts
+        if not self.is_staged:
+            if not runner.is_orchestrated():
+                _thread.runner.enter_context(runner.orchestrating())
+            _thread.layers.add(self)
         return self
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        _thread.layers.discard(self)
+        if not _thread.layers:
+            _thread.runner.close()
 
     def place(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Results:
         found = self._operation(primitive, args, params)

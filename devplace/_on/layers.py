@@ -176,9 +176,3 @@ def is_eager() -> bool:
     """Whether nothing but layers is between the running code and the devices."""
     trace = traces.current()
     return trace is traces.eval_trace or (isinstance(trace, Layer) and trace.is_eager)
-
-
-def is_orchestrating() -> bool:
-    """Whether an `orchestrate` is around the running code, and outside every jit."""
-    around = (trace for trace in traces.enclosing(traces.current()) if isinstance(trace, Layer))
-    return any(layer.tag is None and layer.applies and not layer.is_staged for layer in around)

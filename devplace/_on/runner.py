@@ -1,38 +1,29 @@
-"""A guess, while tracing, at who will run the program: devplace, or somebody else's `jax.jit`.
+"""Who will run the program that is being traced: devplace, or somebody else's `jax.jit`.
 
-devplace can leave a region's residuals on the region's device. A foreign jit cannot, so there some
-are better computed again. That has to be settled before the runner is known for sure, and JAX may
-reuse a trace under the other one. A wrong guess therefore costs time, and never changes a value.
+    devplace.jit(jax.grad(f))    # A region's residuals can wait on the region's device.
+    jax.jit(jax.grad(f))         # They would go home and back, so some are computed again.
+
+That choice is made while tracing. So the runner is part of the key of JAX's caches, and a trace
+that was made for one runner is never used by the other.
 """
 
 import contextlib
-import threading
-from collections.abc import Iterator
+
+import jax
 
 from devplace._compat import traces
-from devplace._on import layers
 
-
-class _Thread(threading.local):
-    orchestrated = False
-
-
-_thread = _Thread()
+_orchestrated = jax.make_user_context(False)
 
 
 def is_orchestrated() -> bool:
     """Whether the jaxprs that are being made now are for devplace to run."""
-    return _thread.orchestrated or layers.is_orchestrating()
+    return _orchestrated.value
 
 
-@contextlib.contextmanager
-def orchestrating() -> Iterator[None]:
+def orchestrating() -> contextlib.AbstractContextManager[None]:
     """Surround the tracing of a program that devplace will run."""
-    before, _thread.orchestrated = _thread.orchestrated, True
-    try:
-        yield
-    finally:
-        _thread.orchestrated = before
+    return _orchestrated(True)
 
 
 def deciding() -> contextlib.AbstractContextManager[None]:
