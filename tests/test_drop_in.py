@@ -1,12 +1,15 @@
 """`devplace.jit` with all of `jax.jit`'s keywords and methods, and `orchestrate`."""
 
+import gc
 import inspect
 import re
+import weakref
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 from jax import lax
 from support import LOG1P, TANH, X, assert_same, away, callbacks, refused, total
 
@@ -162,9 +165,10 @@ def test_orchestrate_needs_no_callback_and_keeps_state_away(xla, home, cpu):
 
 def test_orchestrate_leaves_other_jits_alone(xla):
     f = jax.jit(jnp.tanh)
-    f(X)
-    devplace.orchestrate(f)(X)
-    assert len(xla.modules) == 1
+    for call in [f, devplace.orchestrate(f)] * 2:
+        call(X)
+    plain, orchestrated = xla.modules  # It is traced once for each runner.
+    assert plain == orchestrated
 
 
 def test_plan_and_profile_take_objects_and_change_nothing():
@@ -178,3 +182,78 @@ def test_plan_and_profile_take_objects_and_change_nothing():
     assert_same(model["w"], X)
     step(model)
     assert_same(model["w"], WANT)
+
+
+def lowered_in_a_block(f, x):
+    with devplace.orchestrate():
+        return jax.jit(f, donate_argnums=0).lower(x)
+
+
+@pytest.mark.parametrize(
+    "lower",
+    [
+        lambda f, x: devplace.orchestrate(jax.jit(f, donate_argnums=0)).lower(x),
+        lambda f, x: devplace.orchestrate(jax.jit(f, donate_argnums=0)).trace(x).lower(),
+        lowered_in_a_block,
+    ],
+    ids=["lower", "trace", "block"],
+)
+def test_an_orchestrated_jit_is_the_same_ahead_of_time(lower, xla, cpu):
+    x = jnp.array(X)
+    compiled = lower(lambda x: jnp.log1p(jax.device_put(jnp.tanh(x), cpu)), x).compile()
+    got = compiled(x)
+    assert got.device == cpu and xla.on_cpu() and xla.at_home() and x.is_deleted()
+    assert_same(got, np.log1p(np.tanh(X)))
+
+
+def test_a_librarys_jit_is_orchestrated_ahead_of_time(cpu):
+    eqx = pytest.importorskip("equinox")
+    f = devplace.orchestrate(eqx.filter_jit(lambda x, to: devplace.transfer(x + 1, to)))
+    assert f.lower(jnp.array(X), "cpu").compile()(jnp.array(X), "cpu").device == cpu
+
+
+def test_what_a_region_saves_does_not_depend_on_earlier_calls(xla):
+    solve = devplace.on("cpu")(
+        lambda u: jax.lax.scan(lambda u, _: (jnp.sin(u), None), u, length=999)[0]
+    )
+    loss = jax.jit(lambda u: jnp.tanh(solve(u) * u).sum())
+
+    def sines(*jits):
+        """How often the last of some runners compiles the loop, which a foreign jit repeats."""
+        xla.forget()
+        for jit in jits:
+            xla.modules.clear()
+            jit(jax.grad(loss))(jnp.ones(37))
+        return sum(text.count("stablehlo.sine") for _, text in xla.modules)
+
+    def orchestrated(f):
+        return devplace.orchestrate(jax.jit(f))
+
+    assert sines(devplace.jit) == sines(jax.jit, orchestrated) == 1
+    assert sines(jax.jit) == sines(devplace.jit, jax.jit) == 2
+
+
+def test_equal_jits_of_one_function_share_their_work_and_let_it_go(xla):
+    traces = []
+    f = devplace.on("cpu")(lambda x: traces.append(None) or jnp.log1p(x))
+    for _ in range(3):
+        devplace.jit(f)(X)
+    assert len(traces) == len(xla.modules) == 1
+    devplace.jit(f).clear_cache()
+    devplace.jit(f)(X)
+    devplace.jit(f, device="cpu")(X)
+    assert len(traces) == 3
+    alive = weakref.ref(f)
+    del f
+    gc.collect()
+    assert alive() is None
+
+
+def test_scipy_on_a_tracer_points_to_nojit():
+    def in_a_block(x):
+        with devplace.on("cpu"):
+            return devplace.on("cpu")(scipy.special.struve)(0, x)
+
+    with pytest.raises(jax.errors.TracerArrayConversionError) as caught:
+        devplace.jit(in_a_block)(X)
+    assert str(caught.value).count("devplace.nojit") == 1

@@ -183,7 +183,7 @@ def test_a_failure_in_the_middle_leaves_everything_usable(failure):
 
 
 def test_a_dropped_function_is_freed_with_its_executables():
-    f = devplace.jit(mixed)
+    f = devplace.jit(lambda x: mixed(x))
     f(X)
     plan = weakref.ref(f.plan(X))
     del f

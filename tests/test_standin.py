@@ -34,6 +34,10 @@ def test_the_plain_one_is_not_strict():
     assert found["in_callback"] == dict.fromkeys(["cpu", "launch", "read", "upload"], "ok")
 
 
+def test_it_answers_to_cuda_and_has_what_is_imported_later():
+    assert seen("cuda")["late"] == {"by name": True, "spsolve": [0.5, 0.5], "callback": 4.0}
+
+
 def test_a_launch_holds_the_calling_thread():
     assert seen("cuda")["is_ready_after_launch"]
 

@@ -154,6 +154,26 @@ def wide_on_cpu():
         return outcome(jnp.linalg.svd, jax.device_put(np.eye(3, dtype=np.complex128), cpu()))
 
 
+def late():
+    from jax.experimental import sparse
+    from jax.extend.core import Primitive
+    from jax.interpreters import mlir
+
+    def by_callback(ctx, x):
+        rest = None, [x], ctx.avals_in, ctx.avals_out
+        return mlir.emit_python_callback(ctx, lambda x: [x + x], *rest, has_side_effect=False)[0]
+
+    twice = Primitive("twice")
+    twice.def_abstract_eval(lambda x: x)
+    mlir.register_lowering(twice, by_callback, cacheable=False)
+    diagonal = np.float32([2, 2]), np.int32([0, 1]), np.int32([0, 1, 2])
+    return {
+        "by name": devplace.transfer(1.0, "cuda").device == jax.devices("cuda")[0],
+        "spsolve": sparse.linalg.spsolve(*diagonal, np.ones(2, np.float32)).tolist(),
+        "callback": float(jax.jit(twice.bind)(np.float32(2))),
+    }
+
+
 def again():
     simulate = devplace.testing.simulate_accelerator
     return [outcome(simulate, like=like) for like in (None, "cuda", "metal")]
@@ -163,7 +183,7 @@ def main(like):
     devplace.testing.simulate_accelerator(like=like or None)
     checks = {
         "": [products, reads, in_callback],
-        "cuda": [products, reads, in_callback, is_ready_after_launch, crossings],
+        "cuda": [products, reads, in_callback, is_ready_after_launch, crossings, late],
         "metal": [programs, wide_uploads, wide_on_cpu],
     }[like]
     print(json.dumps({check.__name__: check() for check in [names, *checks, again]}))

@@ -1,8 +1,14 @@
-"""`jit`: trace once, and run through the orchestrator."""
+"""`jit`: trace once, and run through the orchestrator.
+
+f = devplace.jit(loss)
+f(w, x)    # Traces, plans and compiles, and keeps a launcher for arguments like these.
+f(w, x)    # Looks the launcher up and calls it.
+"""
 
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
@@ -11,11 +17,11 @@ import jax
 from devplace._compat import jits, traces
 from devplace._compat.types import Array, Tree
 from devplace._core import targets
+from devplace._core.cache import Cache
 from devplace._core.errors import error
 from devplace._core.targets import Target
 from devplace._jit import stages
-from devplace._jit.tracing import Call, NotPlain, Tracer
-from devplace._on import operations, scope
+from devplace._jit.tracing import NotPlain, Tracer
 from devplace._on.on import on, refuse_lazy
 from devplace._run import heap, launch
 from devplace._run.executables import Options
@@ -23,6 +29,35 @@ from devplace._split.plan import Plan
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+@dataclasses.dataclass(slots=True)
+class _Caches:
+    """All that a jitted function has learned from its calls."""
+
+    tracer: Tracer
+    plain: Callable[..., Any] | None
+    warm: dict[Hashable, tuple[launch.Launcher, list[Array], Tree]] = dataclasses.field(
+        default_factory=dict
+    )
+
+
+_by_function = Cache(2048)
+
+
+def _shared_by(
+    fun: object, device: Target | None, options: Mapping[str, object]
+) -> list[_Caches] | None:
+    """A box for the caches of all equal jits of one function, which lasts as long as it does.
+
+    So `jit(f)(x)` in a loop traces once. None for a function or options that cannot be a key.
+    """
+    try:
+        weakref.ref(fun)
+        leaves, tree = jax.tree.flatten(options)
+        return _by_function.get((device, tree, *leaves), list, [fun])
+    except TypeError:
+        return None
 
 
 class Jitted(Generic[P, R]):
@@ -34,6 +69,7 @@ class Jitted(Generic[P, R]):
         device: Target | None,
         preserve_memory: bool,
         options: Mapping[str, object],
+        shares: bool = False,
     ) -> None:
         refuse_lazy(fun, "jit")
         if device is not None:
@@ -41,36 +77,45 @@ class Jitted(Generic[P, R]):
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._device, self._options = fun, device, options
         self._preserve_memory = preserve_memory
-        self.clear_cache()
+        # Preserved memory is given back when this very object goes, so that is not shared.
+        shared = _shared_by(fun, device, options) if shares and not preserve_memory else None
+        self._caches: list[_Caches] = shared if shared is not None else []
+        self._is_shared = shared is not None
+        self._lease: heap.Lease | None = None
+        if not self._caches:
+            self.clear_cache()
         traces.clear_with_jax(self)
 
     def clear_cache(self) -> None:
         """Forget every trace, executable and placed table, and give preserved memory back."""
-        self._tracer = Tracer(self._fun, self._device, self._options)
-        self._warm: dict[Hashable, tuple[launch.Launcher, list[Array], Tree]] = {}
-        self._lease: heap.Lease | None = None
+        tracer = Tracer(self._fun, self._device, self._options, self._is_shared)
         # Until it shows an annotation or a table, a function is dispatched by `jax.jit` itself.
         is_plain = self._device is None and not self._preserve_memory
-        self._plain: Callable[..., Any] | None = self._tracer.plain() if is_plain else None
+        self._caches[:] = [_Caches(tracer, tracer.plain() if is_plain else None)]
+        self._lease = None
 
     cache_clear = clear_cache
 
+    @property
+    def _tracer(self) -> Tracer:
+        return self._caches[0].tracer
+
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        settings = traces.eager_settings()
+        settings, caches = traces.eager_settings(), self._caches[0]
         if settings is None:
             return self._call_traced(args, kwargs)
-        if self._plain is not None:
+        if caches.plain is not None:
             try:
-                return self._plain(*args, **kwargs)
+                return caches.plain(*args, **kwargs)
             except (NotPlain, NotImplementedError):
-                self._plain = None
+                caches.plain = None
         try:
-            structure, leaves = self._tracer.parse(args, kwargs)
+            structure, leaves = caches.tracer.parse(args, kwargs)
             key = structure, settings, *launch.signatures(leaves)
         except (TypeError, ValueError):
-            self._tracer.trace(args, kwargs)  # For JAX's own account of a bad argument.
+            caches.tracer.trace(args, kwargs)  # For JAX's own account of a bad argument.
             raise
-        launcher, closed_over, out_tree = self._warm.get(key) or self._load(key, args, kwargs)
+        launcher, closed_over, out_tree = caches.warm.get(key) or self._load(key, args, kwargs)
         if self._lease is not None:
             self._lease.sweep()
         return out_tree.unflatten(launcher(closed_over + leaves))
@@ -103,7 +148,7 @@ class Jitted(Generic[P, R]):
             program, operands, self._options_for(launch.plan_of(program, operands))
         )
         closed_over = operands[: len(operands) - jits.in_tree(traced).num_leaves]
-        self._warm[key] = launcher, closed_over, out_tree
+        self._caches[0].warm[key] = launcher, closed_over, out_tree
         return launcher, closed_over, out_tree
 
     def _options_for(self, plan: Plan) -> Options:
@@ -111,24 +156,17 @@ class Jitted(Generic[P, R]):
             self._lease = heap.lease(plan)
         return Options(on_caller=self._lease is not None)
 
-    def _traced_here(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
-        """The call, with the annotations that are open around it."""
-        call = self._tracer.trace(args, kwargs)
-        return call._replace(
-            program=operations.under(scope.tags_for(call.program.jaxpr), call.program)
-        )
-
     def plan(self, *args: object, **kwargs: object) -> Plan:
         """What a call with these arguments does. Nothing is compiled or run.
 
         Here and in the other methods, an argument may be a `jax.ShapeDtypeStruct`.
         """
-        call = self._traced_here(args, kwargs)
+        call = self._tracer.trace(args, kwargs).in_open_blocks()
         return launch.plan_of(call.program, call.args)
 
     def trace(self, *args: object, **kwargs: object) -> "stages.Traced[R] | jax.stages.Traced":
         """As in `jax.jit`. A function that places nothing gives JAX's own object."""
-        call = self._traced_here(args, kwargs)
+        call = self._tracer.trace(args, kwargs).in_open_blocks()
         if call.is_plain:
             return call.traced
         return stages.Traced.of(call, Options(compiler=call.program.compiler_options))
@@ -267,7 +305,7 @@ def jit(
     shardings = dict(in_shardings=in_shardings, out_shardings=out_shardings)
     options |= {name: s for name, s in shardings.items() if s is not jits.UNSPECIFIED}
     wrap = functools.partial(
-        Jitted, device=device, preserve_memory=preserve_memory, options=options
+        Jitted, device=device, preserve_memory=preserve_memory, options=options, shares=True
     )
     return wrap if fun is None else wrap(fun)
 

@@ -1,4 +1,10 @@
-"""`orchestrate`: run the `jax.jit` calls of other code as `devplace.jit` would."""
+"""`orchestrate`: run the `jax.jit` calls of other code as `devplace.jit` would.
+
+    with devplace.orchestrate():
+        jax.jit(f)(x)    # If `f` holds a region or a transfer, its jaxpr is planned and run.
+
+It is a layer, like `on`, so it sees each call of a jitted function on its way to XLA.
+"""
 
 import contextlib
 import functools
@@ -9,20 +15,22 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 
-from devplace._compat import jaxprs, jits, traces
+from devplace._compat import jaxprs, jits, lowers, traces
 from devplace._compat.types import Array, Params, Primitive
-from devplace._core import survey
+from devplace._core import avals, survey
 from devplace._core.cache import Cache
 from devplace._core.errors import explaining_recursion
 from devplace._core.primitives import placed_p
 from devplace._core.survey import Trait
-from devplace._jit.tracing import Call, Tracer
+from devplace._jit import stages
+from devplace._jit.tracing import Call, Tracer, call_of
 from devplace._on import operations, runner
 from devplace._on.blocks import OpenBlocks
 from devplace._on.layers import Function, Layer, Results, Shortcut
 from devplace._on.on import refuse_lazy
 from devplace._on.operations import Operation
 from devplace._run import launch
+from devplace._run.executables import Options
 from devplace._split.plan import Plan
 
 P = ParamSpec("P")
@@ -45,6 +53,7 @@ class _Orchestrator(Layer):
     """Makes a program of each call or loop that holds a placement, and passes on the rest."""
 
     def __enter__(self) -> "_Orchestrator":
+        lowers.offer_to(_lower)
         super().__enter__()
         if self.is_eager and not any(layer.tag for layer in self.outer):
             self.shortcuts = _shortcuts
@@ -92,6 +101,22 @@ class _Orchestrator(Layer):
 
     def within(self, funs: Sequence[Function]) -> Sequence[Function]:
         return [traces.within(fun, _Orchestrator) for fun in funs]
+
+
+_lowered = Cache(256)
+
+
+def _lower(traced: jax.stages.Traced) -> "stages.Lowered[object] | None":
+    """What a `jax.jit` that holds a placement lowers to inside `orchestrate`."""
+    around = traces.enclosing(traces.current())
+    if not any(isinstance(x, _Orchestrator) and x.applies and not x.is_staged for x in around):
+        return None
+    if Trait.PLACED not in survey.survey(traced.jaxpr).traits:
+        return None
+    args = [avals.typed(aval, sharding) for aval, sharding in lowers.arguments(traced)]
+    call = call_of(traced, args, None, _lowered).in_open_blocks()
+    with traces.using(traces.eval_trace, False):
+        return stages.Traced.of(call, Options(compiler=call.program.compiler_options)).lower()
 
 
 _open_blocks = OpenBlocks[_Orchestrator]()
@@ -142,10 +167,23 @@ class Orchestrated(Generic[P, R]):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(self.__wrapped__, name)
+        found = getattr(self.__wrapped__, name)
+        if name == "trace":
+            return lambda *args, **kwargs: _Traced(Orchestrated(found)(*args, **kwargs))
+        return Orchestrated(found) if name == "lower" else found
 
     def __repr__(self) -> str:
         return f"devplace.orchestrate({self.__wrapped__!r})"
+
+
+class _Traced:
+    """What an orchestrated jit's own `trace` gave, but with a `lower` that is orchestrated too."""
+
+    def __init__(self, traced: Any) -> None:
+        self._traced, self.lower = traced, Orchestrated(traced.lower)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._traced, name)
 
 
 _ARRAYS = jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.Ref
@@ -186,6 +224,7 @@ def orchestrate(fun: Callable[P, R] | None = None) -> Orchestrated[P, R] | Block
     stay on several devices. The same goes for an eager `scan`, `while_loop` or `cond`. Anything
     else is left alone. Inside a `jax.jit` this does nothing: put it around the outermost one.
 
-    **Returns:** as a decorator, a callable that also has `plan(*args, **kwargs)`.
+    **Returns:** as a decorator, a callable that also has `plan(*args, **kwargs)`. If the
+    function has `lower` or `trace`, these are orchestrated too.
     """
     return Block() if fun is None else Orchestrated(fun)

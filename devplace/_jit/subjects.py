@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from devplace._jit.jit import Jitted, Method, jit, jit_parts
+from devplace._jit.jit import Jitted, Method, jit_parts
 from devplace._jit.orchestrate import Orchestrated
 from devplace._jit.tracing import Call
 
@@ -27,14 +27,21 @@ def rewrap(
     One that has a library's own jit, or takes `arguments` that no jit takes, is orchestrated.
     """
     if isinstance(fun, Method):
-        inner, wrap = jit_parts(fun.__func__) or (fun.__func__, jit)
+        inner, wrap = jit_parts(fun.__func__) or (fun.__func__, _fresh_jit)
         return Method(wrap(change(inner)), fun.__self__)
     if isinstance(fun, Orchestrated):
         return Orchestrated(change(fun.__wrapped__))
     if parts := jit_parts(fun):
         return parts[1](change(parts[0]))
     has_objects = not all(isinstance(x, _TRACEABLE) for x in jax.tree.leaves(arguments))
-    return Orchestrated(change(fun)) if has_objects or hasattr(fun, "lower") else jit(change(fun))
+    if has_objects or hasattr(fun, "lower"):
+        return Orchestrated(change(fun))
+    return _fresh_jit(change(fun))
+
+
+def _fresh_jit(fun: Function) -> Jitted[..., Any]:
+    """`devplace.jit(fun)` would share the traces of earlier ones, so none could be timed."""
+    return Jitted(fun, None, False, {})
 
 
 def trace(fun: Subject, args: Sequence[object], kwargs: dict[str, Any]) -> Call:

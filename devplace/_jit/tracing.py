@@ -1,8 +1,13 @@
-"""From a function and its arguments to a program. `jax.jit` does the tracing, so that arguments and
-options mean just what they mean there.
+"""From a function and its arguments to a program.
+
+    call = Tracer(f, device=None, options={"static_argnums": 1}).trace((x, 3), {})
+    call.program(*call.args)    # The flat results of `f(x, 3)`.
+
+`jax.jit` does the tracing, so that arguments and options mean just what they mean there.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +23,7 @@ from devplace._core.sites import HOME, Location
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 from devplace._core.targets import Target
-from devplace._on import operations, runner
+from devplace._on import operations, runner, scope
 from devplace._run import bridge
 
 Function = Callable[..., object]
@@ -40,6 +45,29 @@ class Call(NamedTuple):
         traits = survey.survey(self.traced.jaxpr).traits
         return self.program.tag is None and traits.isdisjoint({Trait.PLACED, Trait.TABLES})
 
+    def in_open_blocks(self) -> "Call":
+        """The call with the annotations that are open around it, for a stage that runs nothing."""
+        tags = scope.tags_for(self.program.jaxpr)
+        return self._replace(program=operations.under(tags, self.program))
+
+
+def call_of(traced: jax.stages.Traced, args: Sequence[Any], tag: Tag | None, known: Cache) -> Call:
+    """What a `jax.jit` has traced, as a program. `known` has the programs of earlier traces."""
+    params, tracers = jits.traced_parts(traced)
+
+    def build() -> operations.Operation:
+        home = Location(tag.site, True) if tag and tag.site is not HOME else None
+        with explaining_recursion:
+            if tag or Trait.PLACED in survey.survey(params["jaxpr"]).traits:
+                operations.refuse_layouts(params)
+            return operations.of_jit(params, tag, home)
+
+    identity, owners = operations.identify(jits.jit_p, params)
+    program, refs = known.get((identity, tag), build, owners)
+    operands = [*refs, *tracers, *args]
+    traces.refuse_leaked(operands)
+    return Call(program, operands, traced, traced.out_tree)
+
 
 class NotPlain(Exception):
     """The function has something in it that `jax.jit` alone would get wrong."""
@@ -48,36 +76,32 @@ class NotPlain(Exception):
 class Tracer:
     """Traces one function, once for each signature."""
 
-    def __init__(self, fun: Function, device: Target | None, options: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        fun: Function,
+        device: Target | None,
+        options: Mapping[str, object],
+        is_weak: bool = False,
+    ) -> None:
+        """With `is_weak` the caller must keep `fun` alive, and a cache of tracers does not."""
         self._device, self._options, self._programs = device, options, Cache(2048)
+        name = getattr(fun, "__name__", None) or type(fun).__name__
+        if is_weak:
+            fun = weakref.proxy(fun)
 
         # A function of our own, so that JAX's caches let go of the traces when we do.
         @functools.wraps(fun, updated=())
         def traced(*args: object, **kwargs: object) -> object:
             return fun(*args, **kwargs)
 
-        traced.__name__ = getattr(fun, "__name__", None) or type(fun).__name__
+        traced.__name__ = name
         self._fun, self.jitted = traced, jits.jit(traced, options)
         self.parse = jits.argument_parser(self.jitted)
 
     def trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
         with explaining_recursion, runner.deciding():
             traced = self.jitted.trace(*args, **kwargs)
-        params, tracers = jits.traced_parts(traced)
-        tag = self._tag()
-
-        def build() -> operations.Operation:
-            home = Location(tag.site, True) if tag and tag.site is not HOME else None
-            with explaining_recursion:
-                if tag or Trait.PLACED in survey.survey(params["jaxpr"]).traits:
-                    operations.refuse_layouts(params)
-                return operations.of_jit(params, tag, home)
-
-        identity, owners = operations.identify(jits.jit_p, params)
-        program, refs = self._programs.get((identity, tag), build, owners)
-        operands = [*refs, *tracers, *self.parse(args, kwargs)[1]]
-        traces.refuse_leaked(operands)
-        return Call(program, operands, traced, traced.out_tree)
+        return call_of(traced, self.parse(args, kwargs)[1], self._tag(), self._programs)
 
     def _tag(self) -> Tag | None:
         if self._device is None:

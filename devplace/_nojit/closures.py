@@ -331,7 +331,7 @@ def _attributes(x: object) -> tuple[list[object], _Recipe]:
             object.__setattr__(instance, name, part)
 
     if type(x) is types.SimpleNamespace:
-        return list(values.values()), _Recipe(lambda new, p: vars(new).update(*p), type(x))
+        return list(values.values()), _Recipe(lambda new, p: new.__dict__.update(*p), type(x))
     blank = functools.partial(object.__new__, type(x))
     file = getattr(sys.modules.get(type(x).__module__), "__file__", None)
     is_foreign = type(x).__new__ is not object.__new__ or bool(file and is_library(file))

@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
+import jax
+
 from devplace._core import overrides, targets
 from devplace._core.errors import Source, error
 from devplace._core.primitives import python_p
@@ -23,6 +25,12 @@ R = TypeVar("R")
 
 
 _LAZY = types.GeneratorType, types.CoroutineType, types.AsyncGeneratorType
+
+_NEEDS_VALUES = jax.errors.TracerArrayConversionError, jax.errors.ConcretizationTypeError
+_NOJIT = (
+    "\n\ndevplace.on places JAX operations, and the code in it is still traced. To run NumPy, SciPy"
+    " or other Python on real values, wrap that function in devplace.nojit."
+)
 
 _open_blocks = OpenBlocks[Scope]()
 
@@ -80,8 +88,12 @@ class on:
         @functools.wraps(fun, updated=() if _is_object(fun) else functools.WRAPPER_UPDATES)
         def placed(*args: P.args, **kwargs: P.kwargs) -> R:
             given = (*args, *kwargs.values())
-            with self._scope(origin, given) as scope:
-                results = fun(*args, **kwargs)
+            try:
+                with self._scope(origin, given) as scope:
+                    results = fun(*args, **kwargs)
+            except _NEEDS_VALUES as failure:
+                _point_to_nojit(failure)
+                raise
             if scope.seen is not None:
                 _warn_unmatched(scope, origin)
             if isinstance(results, _LAZY):
@@ -98,8 +110,10 @@ class on:
             raise error("backward= needs a function. Use devplace.on(...) as a decorator here.")
         _open_blocks.open(self, self._scope(None, None))
 
-    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, _: object, failure: BaseException | None, __: object) -> None:
         scope = _open_blocks.close(self, failure is not None)
+        if isinstance(failure, _NEEDS_VALUES):
+            _point_to_nojit(failure)
         if scope.seen is not None and failure is None:
             _warn_unmatched(scope, Source.here())
 
@@ -111,6 +125,12 @@ class on:
         tag = Tag(site, self._only, backward, written=written, residuals=residuals)
         home = None if args is None else functools.partial(home_of, args, site)
         return Scope(tag, None if self._only is None else set(), home)
+
+
+def _point_to_nojit(failure: BaseException) -> None:
+    """The error stays JAX's own, since libraries catch it to tell whether they are traced."""
+    if _NOJIT not in str(failure):
+        failure.args = (str(failure) + _NOJIT,)
 
 
 def _is_object(fun: object) -> bool:

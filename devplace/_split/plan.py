@@ -10,9 +10,9 @@ from typing import Protocol
 import jax
 
 from devplace._compat.types import Device
-from devplace._core import sites
+from devplace._core import sites, targets
 from devplace._core.errors import PlacementError
-from devplace._core.sites import Location
+from devplace._core.sites import HOME, Location, Site
 from devplace._format import plans, words
 from devplace._split import describe
 from devplace._split.cut.peak import Moment, Replay
@@ -26,10 +26,16 @@ class Measured(Protocol):
 
 
 class _Peaks(dict[Device, int]):
-    def __missing__(self, key: object) -> int:
-        if not isinstance(key, jax.Device):
-            raise KeyError(f"peak_bytes takes a device, such as jax.devices()[0], not {key!r}")
-        return 0
+    """Bytes by device. Any target can be looked up, and a mesh gives its fullest device."""
+
+    def __init__(self, peaks: Mapping[Device, int], home: Site) -> None:
+        super().__init__(peaks)
+        self._home = home
+
+    def __missing__(self, target: targets.Target) -> int:
+        site = targets.resolve(target)
+        devices = (self._home if site is HOME else site).devices
+        return max(dict.get(self, device, 0) for device in devices)
 
 
 @record
@@ -77,8 +83,10 @@ class Plan:
 
         That counts arguments, constants, values between segments, and XLA's temporaries. To learn
         the last, the segments are compiled. Nothing is run. A device that is not used gives 0.
+        A target such as `"gpu"` can be looked up in place of a device.
         """
-        return _Peaks({device: self.peak_on(device).nbytes for device in self.replay.devices()})
+        peaks = {device: self.peak_on(device).nbytes for device in self.replay.devices()}
+        return _Peaks(peaks, self.home.site)
 
     @functools.cached_property
     def replay(self) -> Replay:

@@ -69,6 +69,7 @@ def install(devices: int, like: str | None = None) -> None:
         compiler.borrow_callbacks(lambda callback: callback)
     elif like == "cuda":
         identity.report_as("gpu")
+        identity.answer_to("cuda")
         compiler.borrow_lowerings(without=compiler.MISSING_ON_CUDA)
         compiler.borrow_callbacks(link.guarded)
         compiler.round_products_as_tf32()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
+import jax.interpreters.mlir
 import numpy as np
 from jax import lax
 from jax.extend.mlir.dialects import stablehlo
@@ -32,9 +33,33 @@ _REJECTED_BY_METAL = re.compile(
 )
 
 
+class _LateRules(dict[Any, Any]):
+    """The stand-in's lowering rules. A library that is imported later adds rules of its own.
+
+    If it gives a primitive one for CUDA, the stand-in has that primitive too, by the CPU's rule.
+    """
+
+    def __missing__(self, primitive: Any) -> Any:
+        tables = mlir._platform_specific_lowerings
+        if primitive not in tables["cuda"] or primitive.name in MISSING_ON_CUDA:
+            raise KeyError(primitive)
+        return tables["cpu"][primitive]
+
+    def __contains__(self, primitive: object) -> bool:
+        return self.get(primitive) is not None
+
+    def get(self, primitive: Any, default: Any = None) -> Any:
+        try:
+            return self[primitive]
+        except KeyError:
+            return default
+
+
 def borrow_lowerings(without: Collection[str]) -> None:
     tables = mlir._platform_specific_lowerings
-    tables[NAME].update({p: rule for p, rule in tables["cpu"].items() if p.name not in without})
+    borrowed = {p: rule for p, rule in tables["cpu"].items() if p.name not in without}
+    kind = _LateRules if without == MISSING_ON_CUDA else dict
+    tables[NAME] = kind(tables[NAME] | borrowed)
     mlir._platforms_with_donation.append(NAME)
 
 
@@ -49,7 +74,7 @@ def borrow_callbacks(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -
             ctx, fun = ctx.replace(module_context=ctx.module_context.replace(**as_cpu)), wrap(fun)
         return real(ctx, fun, *args, **kwargs)
 
-    callback.emit_python_callback = emit
+    callback.emit_python_callback = jax.interpreters.mlir.emit_python_callback = emit  # type: ignore[assignment]
 
 
 def round_products_as_tf32() -> None:

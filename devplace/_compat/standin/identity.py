@@ -36,6 +36,12 @@ def report_as(platform: str) -> None:
     xla_bridge.canonicalize_platform = lambda name: NAME if name == platform else canonicalize(name)
 
 
+def answer_to(name: str) -> None:
+    """Have `jax.devices(name)` find the stand-in. Lowering for that platform stays as it is."""
+    find = xla_bridge._get_backend_uncached
+    xla_bridge._get_backend_uncached = lambda asked=None: find(NAME if asked == name else asked)
+
+
 def holds(x: object) -> bool:
     """Whether a value is an array in the stand-in's memory."""
     return isinstance(x, jax.Array) and arrays.devices_in_order(x.sharding)[0].client is client
