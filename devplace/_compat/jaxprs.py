@@ -115,6 +115,18 @@ def call_body(eqn: Eqn) -> tuple[Jaxpr, list[Atom]] | None:
     return None if expansion is None else (expansion, eqn.invars)
 
 
+def high_expansion(eqn: Eqn) -> Jaxpr | None:
+    """The code that one of JAX's high-level primitives stands for, such as `custom_root`'s solver.
+
+    JAX puts that code in its place only after differentiation. Until then no parameter shows it.
+    """
+    if eqn.primitive.name != "call_hi_primitive":
+        return None
+    with eqn.ctx.manager:
+        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+        return trace(expand, [v.aval for v in eqn.invars])
+
+
 def _library_expansion(eqn: Eqn) -> Jaxpr | None:
     """The JAX code behind another library's primitive, which may hide regions in its parameters."""
     rule: Any = getattr(mlir._lowerings.get(eqn.primitive), "rule", None)
@@ -228,11 +240,25 @@ def names_an_axis(eqn: Eqn) -> bool:
     return any(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
 
 
-def as_one_equation(body: Any, primitive: Any, params: Params) -> Any:
-    """A jaxpr like `body` whose one equation does all of its work. Nothing is traced."""
+def behind_one_equation(body: Any, primitive: Any, params: Params) -> Any:
+    """An open jaxpr like `body` whose one equation takes its constants and then its inputs.
+
+    Nothing is traced.
+    """
     first, outputs = body.eqns[0], [jax.extend.core.Var(v.aval) for v in body.outvars]
     info = first.source_info.replace(name_stack=source_info_util.NameStack())
+    inputs, effects = [*body.constvars, *body.invars], positional_effects(_without_consts(body))
     eqn = jax.extend.core.new_jaxpr_eqn(
-        body.invars, outputs, primitive, params, positional_effects(close(body)), info, first.ctx
+        inputs, outputs, primitive, params, effects, info, first.ctx
     )
     return body.replace(eqns=[eqn], outvars=outputs)
+
+
+def _without_consts(jaxpr: Any) -> Jaxpr:
+    return close(partial_eval.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr)
+
+
+def evaluate_open(jaxpr: Any, args: Sequence[Any]) -> list[Array]:
+    """Evaluate an open jaxpr. `args` begin with its constants."""
+    count = len(jaxpr.constvars)
+    return jax.core.eval_jaxpr(jaxpr, args[:count], *args[count:])

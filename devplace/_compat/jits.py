@@ -9,8 +9,7 @@ import jax
 from jax.extend.core.primitives import jit_p as jit_p
 
 from devplace._compat import private
-from devplace._compat.arrays import Concrete as _Concrete
-from devplace._compat.types import Array, Device, Params, Tree
+from devplace._compat.types import Array, Params, Tree
 
 _jax_jit = private.Module("jax._src.lib.jax_jit")
 _trees = private.Module("jax._src.tree_util")
@@ -31,16 +30,6 @@ OneDeviceSharding = private.Module("jax._src.sharding_impls").SingleDeviceShardi
 _Jitted: Any = type(jax.jit(lambda: None))
 
 UNSPECIFIED = inspect.signature(jax.jit).parameters["in_shardings"].default
-
-
-def is_local(x: Any) -> bool:
-    """Whether this is an ordinary array on one device."""
-    return type(x) is _Concrete and type(x._sharding) is OneDeviceSharding
-
-
-def is_on(x: Any, device: Device) -> bool:
-    """Whether this is an ordinary array in a device's own memory."""
-    return is_local(x) and x._sharding._device is device and x._sharding._memory_kind == "device"
 
 
 def jit(fun: Callable[..., object], options: Mapping[str, Any]) -> Any:

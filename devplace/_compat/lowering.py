@@ -1,18 +1,21 @@
 """Lowering rules, and host callbacks without the faults of `jax.pure_callback`."""
 
+import functools
 import inspect
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.extend.mlir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters.mlir import TokenSet, lower_fun, register_lowering
+from jax.interpreters.mlir import LoweringRuleContext, TokenSet, lower_fun, register_lowering
 
-from devplace._compat import standin
+from devplace._compat import jaxprs, standin
 from devplace._compat.jaxprs import Primitive
 from devplace._compat.private import callback, dispatch, effects
-from devplace._compat.types import Array, Aval, Device, Effect, LoweringContext
+from devplace._compat.types import Array, Aval, Device, Effect, Jaxpr, LoweringContext
 
 _CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi"}
 
@@ -34,6 +37,23 @@ def lower_with_devices(primitive: Any, rule: Callable[..., Any]) -> None:
 
 def lower_as(fun: Callable[..., Sequence[Any]], ctx: Any, args: Sequence[Any]) -> Any:
     return lower_fun(fun, multiple_results=True)(ctx, *args)
+
+
+_hidden_p = Primitive("hidden")
+_hidden_p.multiple_results = True
+_hidden_p.def_effectful_abstract_eval(lambda *_, run, avals, effs: (avals, effs))
+register_lowering(_hidden_p, lambda ctx, *xs, run, **_: lower_as(run, ctx, xs), cacheable=False)
+
+
+def hidden(jaxpr: Jaxpr) -> Jaxpr:
+    """A jaxpr that lowers to the same program, but whose equations JAX cannot see beforehand."""
+    bind = functools.partial(
+        _hidden_p.bind,
+        run=functools.partial(jaxprs.evaluate, jaxpr),
+        avals=tuple(jaxpr.out_avals),
+        effs=frozenset(jaxprs.positional_effects(jaxpr)),
+    )
+    return jaxprs.named_like(jaxprs.trace(bind, jaxpr.in_avals), jaxpr)
 
 
 def platforms_of(ctx: LoweringContext) -> tuple[str, ...]:
@@ -63,6 +83,25 @@ def has_explicit_axes(ctx: LoweringContext) -> bool:
     """Whether the types of an equation's results already say how they are sharded."""
     meshes = [a.sharding.mesh for a in ctx.avals_out if isinstance(a, Aval)]
     return any(mesh.explicit_axes for mesh in meshes)
+
+
+def retyped(ctx: Any, change: Callable[[Aval], Aval]) -> LoweringContext:
+    """The context with other types for the same MLIR values."""
+    before = [*ctx.avals_in], [*ctx.avals_out]
+    after = [*map(change, ctx.avals_in)], [*map(change, ctx.avals_out)]
+    if after != before:  # In place, since a rule hands back its tokens through this very object.
+        ctx.avals_in, ctx.avals_out = after
+    return ctx
+
+
+def enclosing_primitives() -> list[str]:
+    """The primitives whose lowering has led to the current one, innermost first.
+
+    Only Python's stack tells. In MLIR, a call in between would hide what is around it.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    found = (f.f_locals.get("ctx") for f in frames if "ctx" in f.f_code.co_varnames)
+    return [c.primitive.name for c in found if isinstance(c, LoweringRuleContext) and c.primitive]
 
 
 def callback_obstacle(ctx: LoweringContext) -> str | None:

@@ -1,10 +1,17 @@
-"""Source lines and named scopes, as JAX records them."""
+"""Source lines and named scopes, as JAX records them for each equation.
 
+with jax.named_scope("layer"):      # scope_names: {"layer"}
+    jnp.linalg.solve(a, b)          # library_functions: {"solve"}; frames: this line
+"""
+
+import functools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import jax
 from jax.extend import source_info_util
 
 from devplace._compat.private import source_info
@@ -33,6 +40,23 @@ def stack() -> Iterator[tuple[str, int]]:
 
 def scope_names(name_stack: Any) -> frozenset[str]:
     return frozenset(s.name for s in name_stack.stack if isinstance(s, source_info.Scope))
+
+
+def library_functions(info: Any) -> set[str]:
+    """The functions of `jax.numpy.linalg` and `jax.scipy` that an equation was traced in.
+
+    JAX often leaves the work of `f` to `_f`, and its derivative to `_f_jvp`. Those count as `f`.
+    """
+    codes = info.traceback.raw_frames()[0] if info.traceback else ()
+    names = (code.co_name for code in codes if _is_in_library(code.co_filename))
+    return {name.lstrip("_").removesuffix("_jvp") for name in names}
+
+
+@functools.cache
+def _is_in_library(file: str) -> bool:
+    parts = "numpy/linalg.py", "ops/special.py", "scipy/", "third_party/scipy/"
+    root = os.path.join(os.path.dirname(jax.__file__), "_src")
+    return file.startswith(tuple(os.path.join(root, *part.split("/")) for part in parts))
 
 
 def passes(name_stack: Any) -> tuple[int, int]:

@@ -43,6 +43,7 @@ _checks = (
     jax.transfer_guard_device_to_host,
     jax.transfer_guard_device_to_device,
 )
+_key_reuse: Any = jax.debug_key_reuse
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 _value_of = operator.attrgetter("value")
 
@@ -89,8 +90,10 @@ def settings() -> Hashable:
 
 
 def eager_settings() -> Hashable | None:
-    """The `settings`, or None if a jitted function would now be traced or not compiled at all."""
-    if _state.trace is not eval_trace or _debugging[0].value:
+    """The `settings`, or None if a jitted function would now be traced, or not compiled at all,
+    or have its keys checked.
+    """
+    if _state.trace is not eval_trace or _debugging[0].value or _key_reuse.value:
         return None
     return configuration(), _concrete_mesh.value
 
@@ -156,6 +159,7 @@ def top_level() -> Iterator[None]:
             using(eval_trace, False),
             ambient_mesh(None),
             not_debugging(),
+            jax.debug_key_reuse(False),
             config.eager_constant_folding(False),
         ):
             yield

@@ -161,6 +161,12 @@ def transpose(jaxpr: Jaxpr, key: Any) -> tuple[Jaxpr, Any]:
     return trace(backward, avals), out_trees[0]
 
 
+def backward_pass(jaxpr: Jaxpr, args: Sequence[Any], cotangents: Sequence[Any]) -> Any:
+    """Transpose an open jaxpr on the spot, as a transpose rule. `args` begin with its constants."""
+    count = len(jaxpr.constvars)
+    return ad.backward_pass3(jaxpr, False, args[:count], args[count:], cotangents)
+
+
 def accumulate(args: Sequence[Any], out_tree: Any, results: Sequence[Any]) -> Any:
     """Hand a transposed jaxpr's results to the backward pass; a transpose rule returns this."""
     cotangents, logs = jax.tree.unflatten(out_tree, results)

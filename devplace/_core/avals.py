@@ -20,6 +20,16 @@ def is_key(aval: Aval) -> bool:
     return is_array(aval) and jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
 
 
+def is_custom(aval: Aval) -> bool:
+    """Whether the dtype is an extended one, other than a PRNG key's."""
+    return is_array(aval) and not isinstance(aval.dtype, np.dtype) and not is_key(aval)
+
+
+def stored(aval: Aval) -> Aval:
+    """The type of the data behind a custom dtype. Any other type is returned as it is."""
+    return arrays.key_data_type(aval) if is_custom(aval) else aval
+
+
 def is_wide(aval: Aval) -> bool:
     """Whether JAX narrows this dtype when x64 is off."""
     return is_array(aval) and aval.dtype in (np.float64, np.int64, np.uint64, np.complex128)
@@ -44,6 +54,7 @@ def size(aval: Aval) -> int:
 
 
 def nbytes(aval: Aval) -> int:
+    aval = stored(aval)
     return size(aval) * aval.dtype.itemsize if is_array(aval) else 0
 
 

@@ -64,6 +64,8 @@ class Operation:
     """Whether it is a decomposition that iterates until it converges."""
     repeatable: bool = True
     """Whether running it again gives the same result and does nothing else, effects aside."""
+    custom_rules: bool = False
+    """Whether it carries a user's code for a transformation, which no one sees until that runs."""
 
     @property
     def is_light(self) -> bool:
@@ -197,7 +199,8 @@ _rows(
     iterative=True,
 )
 
-_rows("call closed_call custom_jvp_call custom_vjp_call eval_jaxpr jit placed remat2", Kind.CALL)
+_rows("call closed_call eval_jaxpr jit placed remat2", Kind.CALL)
+_rows("custom_jvp_call custom_vjp_call", Kind.CALL, custom_rules=True)
 _rows("cond", Kind.BRANCH)
 _rows("scan while", Kind.LOOP)
 
@@ -210,12 +213,13 @@ _rows("pure_callback", Kind.CALLBACK)
 _rows("buffer_callback check debug_callback debug_print io_callback", Kind.CALLBACK)
 _rows("nojit rng_uniform", Kind.OPAQUE, repeatable=False)
 _rows(
-    "all_gather all_to_all axis_index custom_lin custom_linear_solve dce_sink ffi_call get pmax"
-    " pmin ppermute psum psum_invariant ragged_all_to_all shard_map swap",
+    "all_gather all_to_all axis_index dce_sink ffi_call get pmax pmin ppermute psum psum_invariant"
+    " ragged_all_to_all shard_map swap",
     Kind.OPAQUE,
 )
+_rows("custom_lin custom_linear_solve", Kind.OPAQUE, custom_rules=True)
 
-_UNKNOWN = Operation(Kind.OPAQUE)
+_UNKNOWN = Operation(Kind.OPAQUE, custom_rules=True)
 
 
 def of(name: str) -> Operation:
@@ -226,6 +230,25 @@ def of(name: str) -> Operation:
 def named(*kinds: Kind) -> frozenset[str]:
     """The names of all primitives of some kinds, to compare with what a jaxpr holds."""
     return frozenset(name for name, row in _TABLE.items() if row.kind in kinds)
+
+
+def has_row(name: str) -> bool:
+    return name in _TABLE
+
+
+def may_yield(primitive: str, name: str) -> bool:
+    """Whether a derivative or a batched form of a primitive may hold something of another name.
+
+    JAX's own rules never turn light work into products, or products into decompositions. A custom
+    rule may hold anything, a named scope too.
+    """
+    return _weight(of(name)) <= _weight(of(primitive))
+
+
+def _weight(row: Operation) -> int:
+    if row.custom_rules or row.kind in (Kind.DECOMPOSITION, Kind.CALLBACK, Kind.OPAQUE):
+        return 2
+    return 1 if row.kind is Kind.PRODUCT else 0
 
 
 def without_a_row(names: Iterable[str]) -> list[str]:

@@ -1,14 +1,20 @@
-"""What a jaxpr holds at any depth, so that passes open only the calls that they must."""
+"""What a jaxpr holds at any depth, so that passes open only the calls that they must.
+
+found = survey(jax.make_jaxpr(lambda a: transfer(jnp.linalg.inv(a), "cpu"))(a))
+found.names     # {"lu", "transfer", "inv", "float32", ...}
+found.traits    # {Trait.PLACED, Trait.TRANSFERS, Trait.RULES}
+"""
 
 import dataclasses
 import enum
 import functools
+import itertools
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import TypeVar
 
 from devplace._compat import jaxprs, sources
-from devplace._compat.types import Eqn, Jaxpr
+from devplace._compat.types import Eqn, Jaxpr, SourceInfo
 from devplace._core import avals, costs, operations
 from devplace._core.device_puts import puts_of
 from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
@@ -24,6 +30,7 @@ class Trait(enum.Enum):
     TABLES = "a large constant"
     MESHED = "a type that is sharded over a mesh"
     WIDE = "a 64-bit type"
+    RULES = "a custom rule, whose code and annotations come to light only when it is applied"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -32,6 +39,7 @@ class Contents:
 
     primitives: frozenset[str] = frozenset()
     scopes: frozenset[str] = frozenset()
+    """The `labels` of the equations."""
     targets: frozenset[Site] = frozenset()
     traits: frozenset[Trait] = frozenset()
     unportable: tuple[Eqn, ...] = ()
@@ -50,6 +58,20 @@ class Contents:
         """Whether anything here can be what a tag's `only` names."""
         only = tag.only or frozenset()
         return UNSUPPORTED in only or not only.isdisjoint(self.names)
+
+    def may_come_to_match(self, tag: Tag) -> bool:
+        """The same after any transformation: the derivative of `cholesky` has a solve in it."""
+        pairs = itertools.product(self.primitives, tag.only or ())
+        return self.may_match(tag) or any(itertools.starmap(operations.may_yield, pairs))
+
+
+def labels(info: SourceInfo) -> frozenset[str]:
+    """The named scopes around an equation, and the functions of JAX's that `only` can name.
+
+    A name such as "svd" is both a function's and a primitive's. It means the primitive.
+    """
+    functions = [name for name in sources.library_functions(info) if not operations.has_row(name)]
+    return sources.scope_names(info.name_stack).union(functions)
 
 
 def combine(parts: Iterable[Contents]) -> Contents:
@@ -86,9 +108,12 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
         return [eqn.params["program"].jaxpr]
     if eqn.primitive.name == "custom_linear_solve":
         return [eqn.params["jaxprs"].solve]
-    nested = list(jaxprs.in_params(eqn.params))
-    call = None if nested else jaxprs.call_body(eqn)
-    return nested if call is None else [call[0]]
+    if nested := list(jaxprs.in_params(eqn.params)):
+        return nested
+    if expansion := jaxprs.high_expansion(eqn):
+        return [expansion]
+    call = jaxprs.call_body(eqn)
+    return [] if call is None else [call[0]]
 
 
 @functools.lru_cache(1024)
@@ -100,6 +125,8 @@ def _shared_set(*items: T) -> frozenset[T]:
 def survey_eqn(eqn: Eqn) -> Contents:
     primitive, nested = eqn.primitive, bodies(eqn)
     targets, traits = _marks(eqn)
+    if operations.of(primitive.name).custom_rules:
+        traits.add(Trait.RULES)
     for v in (*eqn.invars, *eqn.outvars):
         if isinstance(v, jaxprs.Literal) and avals.is_table(v.val, v.aval):
             traits.add(Trait.TABLES)
@@ -109,7 +136,7 @@ def survey_eqn(eqn: Eqn) -> Contents:
             traits.add(Trait.WIDE)
     own = Contents(
         _shared_set(primitive.name),
-        _shared_set(*sources.scope_names(eqn.source_info.name_stack)),
+        _shared_set(*labels(eqn.source_info)),
         _shared_set(*targets),
         _shared_set(*traits),
         (eqn,) if not nested and jaxprs.has_platform_rule(primitive) else (),

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from devplace._compat import jaxprs, lowering, traces, transforms
-from devplace._compat.types import Array, Atom, Axis, Eqn, Jaxpr, Tree
-from devplace._core import operations, sites, survey
+from devplace._compat import extras, jaxprs, lowering, traces, transforms
+from devplace._compat.types import Array, Atom, Axis, Eqn, Jaxpr, LoweringContext, Tree
+from devplace._core import avals, operations, sites, survey
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.sites import Location
@@ -194,21 +194,46 @@ def _split_checkpoint(*args: Any) -> tuple[Eqn, Eqn, Sequence[bool], Sequence[bo
         known, staged, unknown, made, saved = transforms.checkpoint_call(
             eqn, program.jaxpr, *policy_and_flags
         )
-    in_place, tag = _select(program.left_in_place, unknown, False), program.tag
+    in_place = _select(program.left_in_place, unknown, False)
     count = len(known.outvars) - len(in_place)
 
     def first(jaxpr: Jaxpr) -> Program:
-        if tag and tag.residuals and count:
-            jaxpr = residuals.parking_outputs(jaxpr, count, tag)
-        return known_part(program, jaxpr, [*in_place, *[True] * count])
+        return known_part(program, _saving(program, jaxpr, count), [*in_place, *[True] * count])
 
     def second(jaxpr: Jaxpr) -> Program:
-        if tag and tag.residuals and count:
-            parked = [residuals.can_park(aval) for aval in jaxpr.in_avals[:count]]
-            jaxpr = residuals.mapping_inputs(jaxpr, parked, lambda x: residuals.unpark(x, tag))
+        jaxpr = _restoring(program, jaxpr, count)
         return program.derive(jaxpr, _select(program.left_in_place, made))
 
     return _rebound(known, program, first), _rebound(staged, program, second), unknown, made, saved
+
+
+def _remat(
+    split: extras.Split, *args: Array, program: Program, **_: object
+) -> tuple[list[Array], list[Array], extras.Again]:
+    """The same for JAX's next `jax.checkpoint`, which splits a program while it is traced."""
+    with jax.enable_x64(program.x64):
+        forward, again = split(program.jaxpr)
+        count, in_place = len(program.left_in_place), program.left_in_place
+        saved = len(forward.outvars) - count
+        forward, again = _saving(program, forward, saved), _restoring(program, again, saved)
+    outputs = program.derive(forward, [*in_place, *[True] * saved])(*args)
+    return outputs[:count], outputs[count:], program.derive(again, in_place)
+
+
+def _saving(program: Program, jaxpr: Jaxpr, count: int) -> Jaxpr:
+    """A checkpoint's forward pass, which parks its last `count` results if `residuals=` asks."""
+    if not (program.tag and program.tag.residuals and count):
+        return jaxpr
+    return residuals.parking_outputs(jaxpr, count, program.tag)
+
+
+def _restoring(program: Program, jaxpr: Jaxpr, count: int) -> Jaxpr:
+    """The pass that takes those values first, and fetches them."""
+    tag = program.tag
+    if not (tag and tag.residuals and count):
+        return jaxpr
+    parked = [residuals.can_park(aval) for aval in jaxpr.in_avals[:count]]
+    return residuals.mapping_inputs(jaxpr, parked, lambda x: residuals.unpark(x, tag))
 
 
 def _checkify(*args: object, program: Program, **_: object) -> object:
@@ -248,6 +273,11 @@ def _lower_types(*args: Array, program: Program, **_: object) -> list[Array]:
     return _derived(program, "low", build)(*args)
 
 
+def _lower(ctx: LoweringContext, *args: object, program: Program, **_: object) -> Sequence[object]:
+    # A plan takes and gives the data of a custom dtype, which is all that XLA sees of it anyway.
+    return bridge.lower(lowering.retyped(ctx, avals.stored), *args, program=program)
+
+
 placed_p.def_impl(_impl)
 placed_p.is_high = lambda *_, program, **__: program.jaxpr.is_high
 placed_p.to_lojax = _lower_types
@@ -260,5 +290,6 @@ transforms.dce_rules[placed_p] = _dce
 transforms.custom_partial_evals[placed_p] = _split_checkpoint
 transforms.checkers[placed_p] = _checkify
 transforms.on_discharge(placed_p, _discharge)
+extras.on_remat(placed_p, _remat)
 traces.on_staging(placed_p, merge.watch)
-lowering.lower_with_devices(placed_p, bridge.lower)
+lowering.lower_with_devices(placed_p, _lower)

@@ -1,9 +1,15 @@
-"""The layer behind `on`. It turns each operation into a program that carries the tag."""
+"""The layer behind `on`. It turns each operation into a program that carries the tag.
+
+with on("cpu"):
+    y = jnp.sin(x)      # Binds placed[on("cpu") { sin }] in place of sin.
+"""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 
@@ -19,7 +25,7 @@ from devplace._core.sites import HOME, Location, Site
 from devplace._core.survey import Trait
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._core.targets import Target
-from devplace._on import merge, operations
+from devplace._on import merge, operations, pullbacks
 from devplace._on.layers import Function, Layer, Results, Shortcut
 from devplace._on.operations import Operation
 from devplace._on.returns import Copies, fetch_p, operands_to_fetch, return_p
@@ -54,9 +60,12 @@ class Scope(Layer):
         self.copies = Copies() if copies is None else copies
 
     def prepare(self) -> None:
-        hooks.before_lowering(_inside_open_scopes)
+        hooks.before_lowering(_inside_open_scopes, _has_regions)
+        hooks.after_linearizing(_reopening_scopes)
         # The innermost annotation wins, so those around this one need not see the operation.
         is_watched = any(isinstance(s, Scope) and s.seen is not None for s in self.outer)
+        # A shortcut would also pass by JAX's check for reused keys.
+        is_watched |= jax.config.jax_debug_key_reuse
         if self.is_eager and self.tag.only is None and not is_watched:
             self.shortcuts = _shortcuts.get(self.tag, lambda: Cache(4096))
 
@@ -87,7 +96,8 @@ class Scope(Layer):
             with contextlib.nullcontext() if is_ours else self._creating(types):
                 return self.pass_on(primitive, args, params)
         program, args = found.program, [*found.closed_over, *args]
-        if not self.is_staged:
+        # JAX marks a key as used on the array itself, so its check must not be given a copy.
+        if not (self.is_staged or jax.config.jax_debug_key_reuse):
             program, far = operands_to_fetch(program, args)
             args = self.copies.of(args, far, self.tag.site)
         results = program(*args)
@@ -142,11 +152,11 @@ class Scope(Layer):
         contents, only = survey.survey(program.jaxpr), tag.only or frozenset()
         if Trait.PLACED in contents.traits or not only.isdisjoint(contents.names):
             return True
-        if UNSUPPORTED not in only:
-            return False
-        # Under a transformation more operations may come of this one, so the splitter will ask.
+        if not self.is_eager:
+            # A transformation may make more operations of this one, which the splitter will see.
+            return contents.may_come_to_match(tag)
         ask = functools.partial(support.runs_everywhere, program.jaxpr)
-        return not (self.is_eager and program.memo("runs everywhere", ask))
+        return UNSUPPORTED in only and not program.memo("runs everywhere", ask)
 
     def _note(self, jaxpr: Jaxpr) -> None:
         if self.seen is not None:
@@ -156,7 +166,7 @@ class Scope(Layer):
         """The tag, which is total inside a named scope that it names."""
         if self.tag.only is None:
             return self.tag
-        names = sources.scope_names(sources.current_name_stack())
+        names = survey.labels(sources.current())
         if self.seen is not None:
             self.seen.update(names)
         is_named = not self.tag.only.isdisjoint(names)
@@ -266,6 +276,32 @@ def _inside_open_scopes(jaxpr: Jaxpr) -> Jaxpr:
         return jaxpr
     program = operations.under(tags, Program(jaxpr, "jit", (False,) * len(jaxpr.outvars)))
     return jaxprs.named_like(jaxprs.trace(program, jaxpr.in_avals), jaxpr)
+
+
+def _has_regions(jaxpr: Jaxpr) -> bool:
+    return Trait.PLACED in survey.survey(jaxpr).traits
+
+
+def _reopening_scopes(linear: Jaxpr) -> Jaxpr:
+    """The derivative of work that has just been done, made to run in the blocks around that work.
+
+    Blocks outside a jit do not count: they place its whole call, and its trace outlives them.
+    """
+    around = itertools.takewhile(
+        lambda t: not traces.is_stager(t), traces.enclosing(traces.current())
+    )
+    # Weakly, since a scope keeps the traces around it alive.
+    scopes = [(weakref.ref(s), s._tag_here()) for s in around if isinstance(s, Scope) and s.applies]
+
+    @contextlib.contextmanager
+    def reopen(is_backward: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for original, tag in reversed(scopes):
+                if original() not in traces.enclosing(traces.current()):
+                    stack.enter_context(Scope(tag.transposed() if is_backward else tag))
+            yield
+
+    return pullbacks.reopening(linear, reopen) if scopes else linear
 
 
 def _uncommitted(x: Array) -> Array:

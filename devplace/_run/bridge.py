@@ -19,6 +19,7 @@ from devplace._compat.types import Array, HostArray, LoweringContext
 from devplace._core import avals, sites, survey
 from devplace._core.codec import Codec, Sealed, codec_for
 from devplace._core.errors import Source, error
+from devplace._core.operations import Kind, named
 from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Foreign, Location, Site
 from devplace._core.survey import Trait
@@ -32,6 +33,11 @@ from devplace._split.policy import Policy
 from devplace._split.split import split
 
 Callback = Callable[..., list[HostArray]]
+
+_REDUCERS = named(Kind.SWEEP, Kind.ASSEMBLY)
+"""If one of these holds a program, XLA compiles it into a loop over elements, and a callback there
+aborts the process.
+"""
 
 
 class _Thread(threading.local):
@@ -98,9 +104,12 @@ def lower(ctx: LoweringContext, *args: object, program: Program, **_: object) ->
         home = sites.at(device)
     else:
         home = Foreign(platform, devices, len(devices) > 1 and not lowering.has_explicit_axes(ctx))
-    obstacle, source = lowering.callback_obstacle(ctx), Source.here()
+    obstacle, fix, source = lowering.callback_obstacle(ctx), remedy(ctx), Source.here()
+    if reducers := [name for name in lowering.enclosing_primitives() if name in _REDUCERS]:
+        obstacle = f"XLA cannot call back from the function that {reducers[0]} applies to elements"
+        fix = "Annotate the whole operation instead."
     bridge = program.memo(
-        ("bridge", home, obstacle), lambda: _Bridge(program, home, obstacle, remedy(ctx), source)
+        ("bridge", home, obstacle), lambda: _Bridge(program, home, obstacle, fix, source)
     )
     with (
         jax.enable_x64(program.x64),

@@ -20,7 +20,7 @@ from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
-from devplace._split import rows
+from devplace._split import extended, rows
 from devplace._split.fetched import Fetched
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Python, Role, Send, Value
 from devplace._split.policy import Policy
@@ -40,7 +40,9 @@ class _Context:
     def at(self, eqn: Eqn) -> "_Context":
         """A tag that names an equation, or a scope around it, covers all that is inside it."""
         source = Source(eqn.source_info, self.source)
-        names = {eqn.primitive.name, *sources.scope_names(eqn.source_info.name_stack)}
+        if all(tag.is_total for tag in self.tags):
+            return _Context(source, self.tags, self.after)
+        names = {eqn.primitive.name, *survey.labels(eqn.source_info)}
         tags = tuple(
             dataclasses.replace(tag, matched=True) if tag.names(names, source) else tag
             for tag in self.tags
@@ -58,7 +60,7 @@ def flatten(program: Program, jaxpr: Jaxpr, policy: Policy, source: Source) -> G
     """The graph of a program, given its jaxpr without `Ref`s."""
     has_transfers = Trait.TRANSFERS in survey.survey(jaxpr).traits
     flattener = _Flattener(policy, has_transfers)
-    params = tuple(map(Value, jaxpr.in_avals))
+    params = tuple(Value(avals.stored(aval)) for aval in jaxpr.in_avals)
     context, tag = _Context(source).inside(program), program.tag
     is_home = tag and tag.is_home and policy.reach(tag.site) == policy.home.site
     if is_home and has_transfers and policy.holds_values:
@@ -133,7 +135,7 @@ class _Flattener:
         return node.outputs
 
     def _equation(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
-        primitive, types = eqn.primitive, [v.aval for v in eqn.outvars]
+        primitive, types = eqn.primitive, _types(eqn)
         if primitive is placed_p:
             program = eqn.params["program"]
             if self._waits_for_operands(program):
@@ -160,6 +162,7 @@ class _Flattener:
         )
         opened = self._open(eqn, inputs, context) if must_open else None
         if opened is None:
+            eqn = extended.on_data(eqn)
             return self._add(Op, context, types, inputs=tuple(inputs), eqn=eqn, summary=contents)
         return opened
 
@@ -255,7 +258,7 @@ class _Flattener:
         """Stacked inputs are sliced by the loop's index, and stacked outputs become carries."""
         num_consts, num_carry = jaxprs.scan_counts(eqn)
         consts, xs = inputs[:num_consts], inputs[num_consts + num_carry :]
-        wanted, inner = [v.aval for v in eqn.outvars], dataclasses.replace(context, after=())
+        wanted, inner = _types(eqn), dataclasses.replace(context, after=())
         types = wanted[:num_carry] + [*map(_plain, wanted[num_carry:])]
         stacks = [self._in_memory(x, _plain(x.aval), self._by_stack(x.aval, context)) for x in xs]
         buffers = [
@@ -348,7 +351,7 @@ class _Flattener:
             return [going, active]
 
         flags = test(init, context)
-        types = [*(v.aval for v in flags), *(v.aval for v in eqn.outvars)]
+        types = [*(v.aval for v in flags), *_types(eqn)]
         carries = [Value(aval) for aval in types]
 
         def body() -> list[Value]:
@@ -375,8 +378,12 @@ class _Flattener:
             self.graph((), lambda b=b: self.inline(b, operands, inner))  # type: ignore[misc]
             for b in branches
         )
-        types, read = [v.aval for v in eqn.outvars], inputs if platforms else [index]
+        types, read = _types(eqn), inputs if platforms else [index]
         return self._add(Branch, context, types, inputs=(*read,), graphs=arms, platforms=platforms)
+
+
+def _types(eqn: Eqn) -> list[Aval]:
+    return [avals.stored(v.aval) for v in eqn.outvars]
 
 
 def _plain(aval: Aval) -> Aval:

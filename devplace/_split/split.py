@@ -16,6 +16,7 @@ from devplace._split.cut.ownership import with_fresh_results, with_owned_carries
 from devplace._split.cut.schedule import schedule
 from devplace._split.flatten import flatten
 from devplace._split.graph import Graph
+from devplace._split.place.account import account
 from devplace._split.place.assign import Destination, assign
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
@@ -46,11 +47,12 @@ def split(
     source = source or Source.here()
     with jax.disable_jit(False), jax.enable_x64(program.x64):
         jaxpr, written = _purify(program.jaxpr)
-        graph = flatten(program, jaxpr, policy, source)
+        graph = as_written = flatten(program, jaxpr, policy, source)
     refs = [Destination(*arguments[i], fresh=True) for i in written]
     wanted = _wanted(program, graph, policy, arguments)
     graph, destinations = assign(graph, policy, arguments, [*wanted, *refs])
     destinations[len(wanted) :] = refs  # A `Ref` keeps its place, whatever was written to it.
+    account(as_written, graph, [d.site for d in destinations[: len(wanted)]], policy)
     early, graph = hoist(graph, policy)
     starts, ends = [at.site for at in arguments], [d.site for d in destinations]
     setup, main, slots = schedule(early, graph, starts, ends, source, policy)

@@ -17,7 +17,7 @@ def tag_each_shard(node: Node) -> Node:
     for tag in reversed(node.tags):
         if survey.survey(body).may_match(tag):
             program = Program(jaxprs.close(body), node.name, (False,) * len(body.outvars), tag)
-            body = jaxprs.as_one_equation(body, placed_p, program.params)
+            body = jaxprs.behind_one_equation(body, placed_p, program.params)
     eqn = node.eqn.replace(params=node.eqn.params | {"jaxpr": body})
     return node.replace(eqn=eqn, summary=survey.survey_eqn(eqn), tags=())
 

@@ -1,4 +1,9 @@
-"""Annotations: place the nodes that a tag names. The innermost tag that applies wins."""
+"""Annotations: place the nodes that a tag names. The innermost tag that applies wins.
+
+with on("gpu:1"), on("cpu", only="svd"):
+    s = svd(x)      # cpu
+    y = tanh(s)     # gpu:1
+"""
 
 from collections import defaultdict
 
@@ -18,6 +23,19 @@ def obey_tags(graph: Graph, policy: Policy) -> Graph:
         return _placed(node, tag, policy) if tag and not isinstance(node, Send) else node
 
     return each_node(graph, obey)
+
+
+def candidates(node: Node) -> list[Tag]:
+    """The tags that may have the last word on a node, given that only a trial can tell whether
+    `only="unsupported"` applies. The list is empty if none of them has to.
+    """
+    found = []
+    for tag in reversed(node.tags):
+        if _applies(tag, node):
+            return [tag, *found]
+        if UNSUPPORTED in (tag.only or ()):
+            found.append(tag)
+    return []
 
 
 def _applies(tag: Tag, node: Node) -> bool:
