@@ -12,7 +12,7 @@ import devplace
 from devplace._compat import arrays, standin
 from devplace._core import sites
 from devplace._report.display import is_stand_in
-from devplace._run import bridge, routes
+from devplace._run import bridge, pinned, routes
 
 
 @everywhere
@@ -46,13 +46,13 @@ def test_a_large_array_leaves_through_pinned_memory():
 def test_the_cpu_reads_pinned_memory_in_place(home, cpu):
     x = normal(2**18) + 1
     route = routes.route(x.aval, sites.at(home), sites.at(cpu))
-    pinned = route.start(x)
-    assert pinned.sharding.memory_kind == "pinned_host"
-    assert route.finish(pinned).unsafe_buffer_pointer() == pinned.unsafe_buffer_pointer()
+    staged = route.start(x)
+    assert staged.sharding.memory_kind == "pinned_host"
+    assert route.finish(staged).unsafe_buffer_pointer() == staged.unsafe_buffer_pointer()
 
 
 def test_a_backend_without_pinned_memory_is_read_directly(home, cpu, monkeypatch):
-    monkeypatch.setattr(routes, "PINNED", "no such memory")
+    monkeypatch.setattr(pinned, "PINNED", "no such memory")
     x = normal(2**18) + 1
     route = routes.route(x.aval, sites.at(home), sites.at(cpu))
     assert route.start(x).sharding.memory_kind == "device"

@@ -68,6 +68,21 @@ def _variable(name: str, value: str) -> Iterator[None]:
         os.environ.pop(name) if before is None else os.environ.update({name: before})
 
 
+def keep_on_calling_thread(compiled: Any) -> None:
+    """Have a program for a CPU run on the thread that launches it.
+
+    XLA does that for any program that has a host callback. A real one would keep the program out
+    of JAX's persistent cache, so it is loaded again, with a callback that it never calls.
+    """
+    executable = compiled._executable
+    launch, loaded = executable.unsafe_call, executable.xla_executable
+    if not launch.has_host_callbacks:
+        client, devices = loaded.client, xla_client.DeviceList(tuple(loaded.local_devices()))
+        code = client.serialize_executable(loaded)
+        loaded = client.deserialize_executable(code, devices, None, [lambda: ()])
+        executable.xla_executable = launch.xla_executable = loaded
+
+
 def is_private(device: Device) -> bool:
     return device in _private_cpus.values()
 

@@ -16,13 +16,22 @@ def identity(table: object) -> Hashable:
     return id(table)
 
 
-def aligned(table: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """The table in memory that a CPU device uses as it is.
+def can_change(table: object) -> bool:
+    """Whether this is a NumPy array that can be written to, itself or through the one it views."""
+    while isinstance(table, np.ndarray):
+        if table.flags.writeable:
+            return True
+        table = table.base
+    return False
 
-    XLA would make the same copy, but NumPy asks for huge pages, which are much faster to fill.
-    """
-    if table.flags.c_contiguous and table.dtype == dtype and not table.ctypes.data % _ALIGNMENT:
-        return table
+
+def is_aligned(table: np.ndarray, dtype: np.dtype) -> bool:
+    """Whether a CPU device can use a table's memory as it is."""
+    return table.flags.c_contiguous and table.dtype == dtype and not table.ctypes.data % _ALIGNMENT
+
+
+def copied(table: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """An aligned copy. NumPy asks for huge pages, which are much faster to fill than XLA's."""
     copy = empty(table.shape, dtype)
     copy[...] = table
     return copy

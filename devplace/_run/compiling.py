@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 2.0
 
 
 def compile_all(executables: Sequence[Executable], name: str) -> None:
-    """Lower on this thread, which has the caller's JAX settings, while others compile."""
+    """Lower on this thread while others compile."""
     todo = sorted(executables, key=lambda e: -len(e.segment.primitives))
     todo = [e for e in todo if not e.is_ready]
     progress, started = _Progress(name, len(todo)), 0

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from devplace._compat import arrays, jaxprs, traces
-from devplace._compat.types import Array, Mesh
+from devplace._compat.types import Array, Aval, Mesh
 from devplace._core import avals, support
 from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
@@ -55,9 +55,8 @@ def _node(
         return lax.switch(args[0], [run(arm) for arm in node.bodies])
     # XLA compiles equal kernels once. Fused with their offsets in a bundle, none would be equal.
     if isinstance(node, Pack):
-        return [
-            lax.concatenate([lax.reshape(x, (x.size,)) for x in lax.optimization_barrier(args)], 0)
-        ]
+        parts = [_bits_as(x, node.outputs[0].aval) for x in lax.optimization_barrier(args)]
+        return [lax.concatenate([lax.reshape(x, (x.size,)) for x in parts], 0)]
     if isinstance(node, Unpack):
         types = [v.aval for v in node.outputs]
         offsets = np.cumsum([0, *(aval.size for aval in types[:-1])], dtype=np.int32)
@@ -65,7 +64,8 @@ def _node(
             lax.dynamic_slice(args[0], [start], [aval.size], allow_negative_indices=False)
             for start, aval in zip(lax.optimization_barrier([*offsets]), types, strict=True)
         ]
-        return [arrays.with_type(x.reshape(a.shape), a) for x, a in zip(pieces, types, strict=True)]
+        pairs = zip(pieces, types, strict=True)
+        return [arrays.with_type(_bits_as(x.reshape(a.shape), a), a) for x, a in pairs]
     if not isinstance(node, Op):
         return args
     eqn, params = node.eqn, node.eqn.params
@@ -77,6 +77,10 @@ def _node(
             stack.enter_context(traces.ambient_mesh(mesh))
             params = {k: None if isinstance(p, jax.NamedSharding) else p for k, p in params.items()}
         return jaxprs.apply(eqn.primitive, args, params)
+
+
+def _bits_as(x: Array, aval: Aval) -> Array:
+    return x if x.dtype == aval.dtype else lax.bitcast_convert_type(x, aval.dtype)
 
 
 def mesh_for(segment: Segment, mesh: Mesh) -> Mesh:

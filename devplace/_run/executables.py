@@ -11,10 +11,9 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import jax
-import numpy as np
 from jax.stages import Compiled, Lowered
 
-from devplace._compat import arrays, jits, lowering, traces
+from devplace._compat import arrays, jits, traces
 from devplace._compat.types import Array, Aval, Mesh
 from devplace._core import avals
 from devplace._core.cache import Shared
@@ -87,7 +86,6 @@ class OnDevice(Executable):
 
     def lower(self) -> list[Lowered]:
         (device,), segment = self.segment.site.devices, self.segment
-        self._on_caller = self.options.on_caller and device.device_kind == "cpu"
         self._tokens = {
             i: codec_for(v.aval) for i, v in enumerate(segment.inputs) if not avals.is_array(v.aval)
         }
@@ -96,11 +94,7 @@ class OnDevice(Executable):
             given = [
                 self._tokens[i].from_wire(x) if i in self._tokens else x for i, x in enumerate(args)
             ]
-            outputs = emit(products.tuned(segment), given, keep_mesh=False)
-            # XLA's CPU client runs any program that has a callback on the calling thread.
-            flag = jax.core.ShapedArray((), bool)
-            extra = lowering.call_host(lambda: [np.False_], [], [flag]) if self._on_caller else []
-            return outputs + extra
+            return emit(products.tuned(segment), given, keep_mesh=False)
 
         if self._lowered is None:
             types = [self._argument(v.aval) for v in segment.inputs]
@@ -123,14 +117,16 @@ class OnDevice(Executable):
         )
 
     def compile(self) -> None:
-        self.compiled, count = self.lower()[0].compile(), len(self.segment.outputs)
+        self.compiled = self.lower()[0].compile()
+        if self.options.on_caller and self.segment.site.devices[0].device_kind == "cpu":
+            arrays.keep_on_calling_thread(self.compiled)
         direct, tokens = jits.direct_call(self.compiled), self._tokens
 
         def call(*args: Array) -> Sequence[Array]:
             given = (tokens[i].write_wire(x) if i in tokens else x for i, x in enumerate(args))
-            return direct(*given)[:count]
+            return direct(*given)
 
-        self.call = self._guarded(call if self._on_caller or tokens else direct)
+        self.call = self._guarded(call if tokens else direct)
 
     def _guarded(self, launch: Launch) -> Launch:
         return launch

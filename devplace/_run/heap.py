@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import threading
 import warnings
 import weakref
@@ -53,14 +54,24 @@ class Lease:
 def _restore(libc: ctypes.CDLL) -> None:
     if _current is not None and _current() is not None:
         return
-    for option, variable, default in (
-        (_M_MMAP_MAX, "MALLOC_MMAP_MAX_", 65536),
-        (_M_MMAP_THRESHOLD, "MALLOC_MMAP_THRESHOLD_", _TUNED_MMAP_THRESHOLD),
-        (_M_TRIM_THRESHOLD, "MALLOC_TRIM_THRESHOLD_", 2 * _TUNED_MMAP_THRESHOLD),
-    ):
-        libc.mallopt(option, int(os.environ.get(variable, default)))
+    libc.mallopt(_M_MMAP_MAX, _setting("mmap_max", 65536))
+    libc.mallopt(_M_TRIM_THRESHOLD, _setting("trim_threshold", 2 * _TUNED_MMAP_THRESHOLD))
+    libc.mallopt(_M_MMAP_THRESHOLD, _setting("mmap_threshold", _TUNED_MMAP_THRESHOLD))
     libc.mallopt(_M_MXFAST, 16 * ctypes.sizeof(ctypes.c_size_t))
     libc.malloc_trim(0)
+
+
+def _setting(name: str, default: int) -> int:
+    """The value that the process was started with, in either of glibc's spellings."""
+    tunable = re.search(rf"glibc\.malloc\.{name}=(\w+)", os.environ.get("GLIBC_TUNABLES", ""))
+    text = tunable[1] if tunable else os.environ.get(f"MALLOC_{name.upper()}_", "")
+    try:
+        value = int(text, 0)
+    except ValueError:
+        return default
+    # `mallopt` takes an int, to which ctypes would cut a larger number down in silence. glibc reads
+    # -1 as the largest size there is.
+    return value if value < 2**31 else -1
 
 
 @functools.cache

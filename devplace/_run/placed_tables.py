@@ -1,5 +1,11 @@
-"""Tables on devices. All plans share one copy, which goes when the last of them does."""
+"""Tables on devices. All plans share one copy, which goes when the last of them does.
 
+f = devplace.jit(lambda x: x @ table)
+f(x)          # A NumPy table is copied now, unless it is read-only.
+table += 1    # As under `jax.jit`, this does not change `f`.
+"""
+
+import jax
 import numpy as np
 
 from devplace._compat.types import Array, Aval, HostArray
@@ -14,9 +20,14 @@ class PlacedTable:
 
     def __init__(self, table: Array | HostArray, aval: Aval, site: Site) -> None:
         self.original = table
-        if isinstance(table, np.ndarray) and site.is_local and site.devices[0].platform == "cpu":
-            table = tables.aligned(np.asarray(table), aval.dtype)
+        on_host = site.makes_views or any(d.device_kind == "cpu" for d in site.devices)
+        if isinstance(table, np.ndarray) and on_host:
+            must_align = site.is_local and not tables.is_aligned(table, aval.dtype)
+            if must_align or tables.can_change(table):
+                table = tables.copied(np.asarray(table), aval.dtype)
         self.array = routes.bring(table, aval, site)
+        if tables.can_change(self.original) and not site.is_remote:
+            jax.block_until_ready(self.array)  # An upload reads its source for as long as it takes.
 
 
 _placed = Shared()

@@ -18,8 +18,8 @@ from devplace._compat import arrays
 from devplace._compat.types import AnyArray, Array, Aval, Device
 from devplace._core import avals, sites
 from devplace._core.codec import codec_for
-from devplace._core.sites import HOST, PINNED, Foreign, Host, Local, Location, Remote, Sharded, Site
-from devplace._run import meshes, remote
+from devplace._core.sites import HOST, Foreign, Host, Local, Location, Remote, Sharded, Site
+from devplace._run import meshes, pinned, remote
 from devplace._split.policy import LARGE_BYTES
 
 Hop = Callable[[Any], Any]
@@ -118,20 +118,14 @@ def _directly(aval: Aval, device: Device) -> Route:
 
 def _staged(aval: Aval, device: Device) -> Route:
     """Reading an accelerator's own memory makes two more copies on the host. Pinned memory none."""
-    can_pin = any(memory.kind == PINNED for memory in device.addressable_memories())
-    pin = arrays.copier(avals.unsharded(aval), device, PINNED) if can_pin else None
+    begin, finish = pinned.download(aval, device)
 
     def start(x: Array) -> Array:
         if type(x) is not arrays.Concrete or arrays.has_host_copy(x) or thread.in_callback:
             return x
-        if pin:
-            return pin(x)
-        # JAX keeps the host's copy for as long as the array object lives, so use another object.
-        x = arrays.alias(x, False)
-        x.copy_to_host_async()
-        return x
+        return begin(x)
 
-    return Route(np.asarray, start)
+    return Route(finish, start)
 
 
 @functools.cache

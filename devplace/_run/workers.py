@@ -17,6 +17,8 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from devplace._core.context import Context
+
 T = TypeVar("T")
 
 Work = Callable[[], None]
@@ -54,6 +56,8 @@ def _serve(inbox: queue.SimpleQueue[tuple[Work, Work]]) -> None:
 class Team:
     """Functions that one thread starts on others. As a context, it ends when they have.
 
+    They run with that thread's JAX settings and overrides.
+
     After an error, in the block or in a function, those that have not begun are dropped. Futures
     would do the same, but they wait on a `threading.Condition`, whose lock is corrupted by Ctrl-C
     in the middle of its Python code.
@@ -65,6 +69,7 @@ class Team:
         """A lock for each function, which its thread holds while it runs."""
         self._failures: list[BaseException] = []
         self._news = queue.SimpleQueue[None]()
+        self._context: Context | None = None
 
     def __enter__(self) -> Team:
         return self
@@ -87,15 +92,18 @@ class Team:
         _stopping.discard(self)
 
     def start(self, work: Work) -> None:
+        self._context = self._context or Context.of_thread()
         running = threading.Lock()
         self.unfinished.add(running)
-        start(functools.partial(self._run, work, running), functools.partial(self._end, running))
+        run = functools.partial(self._run, work, self._context, running)
+        start(run, functools.partial(self._end, running))
 
-    def _run(self, work: Work, running: threading.Lock) -> None:
+    def _run(self, work: Work, context: Context, running: threading.Lock) -> None:
         with running:
             try:
                 if not self.is_stopped:
-                    work()
+                    with context.applied():
+                        work()
             except BaseException as failure:
                 self._failures.append(failure)
                 self.is_stopped = True

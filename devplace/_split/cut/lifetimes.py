@@ -1,10 +1,16 @@
-"""Free each array after its last use, and let a segment overwrite those that it owns."""
+"""Free each array after its last use, and let a segment overwrite those that it owns.
+
+y = segment(x)         y = segment(x)     # It overwrites x, if nothing else can see that.
+z = move(y)      ->    free x
+                       z = move(y); free y
+"""
 
 import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from devplace._core import avals
 from devplace._split.cut.steps import Body, Free, Move, Repeat, Run, Step, Switch
 from devplace._split.graph import Value
 
@@ -54,14 +60,21 @@ def _batch_moves(steps: Sequence[Step]) -> list[Step]:
 
 
 def _donations(step: Run, spare: Collection[int]) -> tuple[int, ...]:
-    """The spare inputs for which there is an output of the same shape and dtype."""
+    """The spare inputs for which there is an output of the same shape and dtype.
+
+    XLA may give a donated buffer to any output of its size, and aborts if that one is in another
+    kind of memory. So an input is kept if there is such an output.
+    """
 
     def kind(value: Value) -> object:
         return getattr(value.aval, "shape", None), getattr(value.aval, "dtype", None)
 
-    wanted, donated = Counter(map(kind, step.segment.outputs)), []
+    outputs = step.segment.outputs
+    memories = {(v.nbytes, avals.is_offloaded(v.aval)) for v in outputs}
+    wanted, donated = Counter(map(kind, outputs)), []
     for i, (slot, value) in enumerate(zip(step.inputs, step.segment.inputs, strict=True)):
-        if slot in spare and wanted[kind(value)] and value.nbytes:
+        is_safe = (value.nbytes, not avals.is_offloaded(value.aval)) not in memories
+        if slot in spare and wanted[kind(value)] and value.nbytes and is_safe:
             wanted[kind(value)] -= 1
             donated.append(i)
     return tuple(donated)

@@ -1,10 +1,16 @@
-"""Send many small arrays between two segments as one, since a hop costs more than their bytes."""
+"""Send many small arrays between two segments as one, since a hop costs more than their bytes.
+
+Five results of type `f32[3]` that one CPU segment reads cross as one `f32[15]`: their maker joins
+them, and their reader takes them apart again.
+"""
 
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from devplace._compat import lowering
 from devplace._core import avals
@@ -43,10 +49,16 @@ def bundle(items: Sequence[Segment | Node], also_read: Iterable[Value]) -> list[
         for values in (all_values[k : k + _MOST] for k in range(0, len(all_values), _MOST)):
             if len(values) >= _FEWEST:
                 size = sum(avals.size(v.aval) for v in values)
-                whole = Value(jax.core.ShapedArray((size,), dtype), parts=tuple(values))
+                whole = Value(jax.core.ShapedArray((size,), _carrier(dtype)), parts=tuple(values))
                 segments[i] = _packing(segments[i], whole)
                 segments[j] = _unpacking(segments[j], whole)
     return [segments.get(i, item) for i, item in enumerate(items)]
+
+
+def _carrier(dtype: np.dtype) -> np.dtype:
+    """XLA joins narrow floats by way of float32, which changes a NaN's bits. Integers keep them."""
+    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+    return np.dtype(f"uint{8 * dtype.itemsize}") if is_narrow else dtype
 
 
 def _is_small(value: Value) -> bool:

@@ -1,4 +1,8 @@
-"""Take out what depends on tables alone, so that it is computed once and not at each call."""
+"""Take out what depends on tables alone, so that it is computed once and not at each call.
+
+def f(x):
+    return x * jnp.cumsum(table)    # The sum is made when the plan is loaded, and then kept.
+"""
 
 from devplace._core import avals, operations
 from devplace._split.graph import Graph, Loop, Node, Role, Send, Value, inside
@@ -59,5 +63,7 @@ def _can_run_early(node: Node, always_runs: bool) -> bool:
         return False  # It may never end where the program would not have reached it.
     if not node.contents.primitives.isdisjoint(_CALLBACKS):
         return False
+    if node.contents.primitives & operations.UNREPEATABLE:
+        return False  # Such as a draw from XLA's own generator, which each call must make anew.
     read, written = (sum(v.nbytes for v in vs) for vs in (node.reads, node.outputs))
     return node.role is Role.REBUILT or written <= _GROWTH * max(read, avals.TABLE_BYTES)

@@ -1,0 +1,84 @@
+"""Downloading into pinned memory, for as long as XLA's pool of it has room.
+
+    start, finish = pinned.download(aval, gpu)
+    finish(start(x))    # A NumPy view of pinned memory, or a copy in ordinary memory.
+
+XLA caps each GPU's pool, whatever memory the host has. Asked for more, it waits ten seconds, logs
+its allocator's state, and fails. So devplace counts what it holds there, and stops short of the
+cap. If other code has filled the pool, the first failure shows how much room is really left.
+"""
+
+import functools
+import os
+import threading
+import weakref
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from devplace._compat import arrays
+from devplace._compat.types import Array, Aval, Device, HostArray
+from devplace._core import avals
+from devplace._core.sites import PINNED
+
+_USABLE = 0.9
+"""The share of the pool that devplace counts on, since the allocator rounds sizes up."""
+
+
+class _Pool:
+    """How much of one GPU's pool devplace holds, and how much it may."""
+
+    def __init__(self) -> None:
+        gibibytes = os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "")
+        self.room = _USABLE * 2**30 * (int(gibibytes) if gibibytes.isdecimal() else 64)
+        self._held, self._lock = 0, threading.Lock()
+        # An array can be collected while the lock is held, so its size only joins this list.
+        self._released: list[int] = []
+
+    def held(self, more: int = 0) -> int:
+        with self._lock:
+            self._held += more
+            while self._released:
+                self._held -= self._released.pop()
+            return self._held
+
+    def count(self, holder: object, size: int) -> None:
+        """Count so many bytes for as long as an object lives."""
+        self.held(size)
+        weakref.finalize(holder, self._released.append, size).atexit = False
+
+
+@functools.cache
+def _pool(device: Device) -> _Pool:
+    return _Pool()
+
+
+def download(
+    aval: Aval, device: Device
+) -> tuple[Callable[[Array], Array], Callable[[Array], HostArray]]:
+    """The two halves of a download: one starts the copy, and the other waits for it."""
+    pool, size = _pool(device), avals.nbytes(aval)
+    can_pin = any(memory.kind == PINNED for memory in device.addressable_memories())
+    pin = arrays.copier(avals.unsharded(aval), device, PINNED) if can_pin else None
+
+    def start(x: Array) -> Array:
+        if pin and pool.held() + size <= pool.room:
+            try:
+                return pin(x)
+            except jax.errors.JaxRuntimeError as failure:
+                if "RESOURCE_EXHAUSTED" not in str(failure):
+                    raise
+                pool.room = _USABLE * pool.held()
+        # JAX keeps the host's copy for as long as the array object lives, so use another object.
+        x = arrays.alias(x, False)
+        x.copy_to_host_async()
+        return x
+
+    def finish(x: Array) -> HostArray:
+        data = np.asarray(x)
+        if type(x) is arrays.Concrete and x.sharding.memory_kind == PINNED:
+            pool.count(data, size)
+        return data
+
+    return start, finish
