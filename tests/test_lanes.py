@@ -126,8 +126,8 @@ def test_an_error_on_a_lane_reaches_the_caller():
     assert_same(f(x), 2 * heavy(x))
 
 
-def job(action, reads, outputs, lane, overwrites=(), is_large=False):
-    return lanes.Job(action, reads, outputs, lane, True, is_large, False, overwrites, False, False)
+def job(action, reads, outputs, lane, overwrites=(), **pacing):
+    return lanes.Job(action, reads, outputs, lane, True, overwrites, **pacing)
 
 
 def test_a_buffer_is_overwritten_only_after_its_other_readers_end():
@@ -155,8 +155,8 @@ def test_a_lane_fills_one_buffer_ahead_and_no_more():
 
     with lanes.Lanes(1) as running:
         for _ in range(200):
-            running.submit(job(fetch, (), (0,), "link", is_large=True), env)
-            running.submit(job(compute, (0,), (), "device"), env)
+            running.submit(job(fetch, (), (0,), "link", fills=["device"]), env)
+            running.submit(job(compute, (0,), (), "device", marks=["device"]), env)
     assert ahead == [1] * 199 + [0]
 
 

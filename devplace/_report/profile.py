@@ -65,7 +65,8 @@ def profile(fun: Function, /, *args: object, **kwargs: object) -> "Profile":
 
     operands = [jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in operands]
     start = time.perf_counter()
-    loader = launch.loader_for(plan, operands, Recorder, Options(apart=object()))
+    options = launch.options_of(program, Options(apart=object()))
+    loader = launch.loader_for(plan, operands, Recorder, options)
     launcher = launch.Launcher(loader, operands)
     loading = time.perf_counter() - start
     timing = interleaved({0: lambda: launcher(operands)}, 0 if program.jaxpr.effects else 0.3)[0]

@@ -1,13 +1,25 @@
-"""The error for running out of memory."""
+"""The error for running out of memory, which names the device and the lines that really failed.
+
+    y = segment_on_gpu(x)    # It has no room for `y`, but only `y` carries that error.
+    np.asarray(y)            # So it is this move to the CPU that raises it.
+
+Each later executable writes its own name over the one in XLA's message. The allocator and the size
+that was asked for stay, so those say which step it was.
+"""
+
+import math
+import re
+from collections.abc import Mapping
 
 import jax
 
+from devplace._compat.types import Device
 from devplace._core import sites
 from devplace._core.errors import PlacementError
 from devplace._format import words
 from devplace._split import describe
-from devplace._split.cut.steps import Move, Run
-from devplace._split.plan import Plan
+from devplace._split.cut.steps import Move, Run, Step, walk
+from devplace._split.plan import Measured, Plan
 
 
 class OutOfMemory(jax.errors.JaxRuntimeError, PlacementError):
@@ -16,22 +28,75 @@ class OutOfMemory(jax.errors.JaxRuntimeError, PlacementError):
     __module__ = "devplace"
 
 
-def explain(failure: Exception, plan: Plan, step: Run | Move) -> None:
-    """If a step failed for lack of memory, raise an error that says what was in it."""
-    if "RESOURCE_EXHAUSTED" not in str(failure) and "Out of memory" not in str(failure):
+def explain(
+    plan: Plan, compiled: Mapping[Run, Measured], failure: Exception, seen_at: Step
+) -> None:
+    """If a step was stopped by a lack of memory, raise an error that says what was in it."""
+    message = str(failure)
+    is_exhaustion = "RESOURCE_EXHAUSTED" in message or "Out of memory" in message
+    if not is_exhaustion or isinstance(failure, OutOfMemory):
         return
+    step = _culprit(message, plan, seen_at, compiled)
+    if step is None:
+        return  # An argument brought the error along.
     if isinstance(step, Run):
-        site, source = step.site, step.segment.source
+        source = step.segment.source
         what = f"running the segment at {words.short_lines(describe.lines_of(step.segment))}"
     else:
-        site, source = step.transfers[0].end, step.transfers[0].needed_at
+        source = step.transfers[0].needed_at
         what = f"receiving {words.short_bytes(sum(t.nbytes for t in step.transfers))}"
-    site = site if site.devices else sites.beside_host()
+    site = _site_of(step)
     moment = plan.replay.peak(site.devices[0], lambda step: 0, at=step)
     raise OutOfMemory(
         f"{source}: {site.name} ran out of memory while {what}. Besides XLA's temporaries and"
         f" whatever else the process holds, this call had there:\n{moment}\nTry a smaller batch or"
         " devplace.chunked; keep large arguments on the CPU and transfer each part where it is"
         ' used; park activations with on(..., residuals="cpu"); or donate arguments. Check'
-        f" plan.peak_bytes beforehand. XLA said: {str(failure).partition(chr(10))[0]}"
+        f" plan.peak_bytes beforehand. XLA said: {message.partition(chr(10))[0]}"
     ) from failure
+
+
+def _site_of(step: Run | Move) -> sites.Site:
+    site = step.site if isinstance(step, Run) else step.transfers[0].end
+    return site if site.devices and not site.memory else sites.beside_host()
+
+
+def _culprit(
+    message: str, plan: Plan, seen_at: Step, compiled: Mapping[Run, Measured]
+) -> Run | Move | None:
+    """The step that asked for the memory: the one that saw the error, or one that led up to it."""
+    suspects = [
+        step
+        for step in _leading_to(seen_at, plan)
+        if any(_is_allocator_of(message, device) for device in _site_of(step).devices)
+    ]
+    asked = _bytes_asked(message)
+
+    def asks_for_that(step: Run | Move) -> bool:
+        sizes = [plan.slots[slot].value.nbytes for slot in step.outputs]
+        if isinstance(step, Run) and step in compiled:
+            sizes.append(compiled[step].scratch_bytes())
+        return any(math.isclose(size, asked, rel_tol=0.01, abs_tol=256) for size in sizes)
+
+    # On a mesh each device asks for its share alone, so there no size may fit.
+    return next(filter(asks_for_that, suspects), suspects[0] if suspects else None)
+
+
+def _leading_to(last: Step, plan: Plan) -> list[Run | Move]:
+    """The segments and moves from one step backwards, and then the rest, for a loop's last trip."""
+    steps = [*walk([*plan.setup.steps, *plan.main.steps])]
+    end = steps.index([*walk([last])][-1]) + 1
+    return [s for s in [*steps[end:], *steps[:end]][::-1] if isinstance(s, Run | Move)]
+
+
+def _is_allocator_of(message: str, device: Device) -> bool:
+    if gpu := re.search(r"allocator GPU_\w+ on device (\d+)", message):
+        return device.device_kind != "cpu" and device.local_hardware_id == int(gpu[1])
+    if re.search(r"Out of (host memory|memory allocating)", message):
+        return device.device_kind == "cpu"
+    return True
+
+
+def _bytes_asked(message: str) -> float:
+    found = re.search(r"allocat\w+ (\d[\d.]*) ?([KMGTP]?)(?:i?B|bytes)", message)
+    return float(found[1]) * 1024 ** " KMGTP".index(found[2] or " ") if found else math.nan

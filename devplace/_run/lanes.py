@@ -5,6 +5,12 @@ rest on JAX's asynchronous dispatch. Instead each device, and each direction of 
 *lane* that does one step at a time on a worker thread. The calling thread goes through the plan in
 order and hands over each slow step, whose slots then hold a `Pending` value. A step starts when
 the steps that it waits for have ended. Those are always earlier ones, so nothing can deadlock.
+
+    link:  upload 1 | upload 2  | upload 3
+    gpu:            | segment 1 | segment 2 | segment 3
+
+A lane waits for a launch to end only when another step needs that. So the call returns once its
+last steps are launched, as a `jax.jit` does.
 """
 
 import contextlib
@@ -13,8 +19,8 @@ import functools
 import heapq
 import itertools
 import threading
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,14 +47,21 @@ class Job:
     outputs: Sequence[int]
     lane: Hashable
     is_slow: bool
-    is_large: bool
-    """Whether its outputs take enough memory that its lane must not run far ahead."""
-    joins: bool
-    """Whether those outputs belong to the same set of buffers as its lane's last large ones."""
-    overwrites: Sequence[int]
-    has_effects: bool
-    needs_caller: bool
+    overwrites: Sequence[int] = ()
+    has_effects: bool = False
+    needs_caller: bool = False
     """Whether it calls the user's Python, which expects to be on the user's thread."""
+    wait_for: Callable[[list[Any]], object] = jax.block_until_ready
+    """Waits for its outputs, and raises the error that they carry, if any."""
+
+    # The rest says how it takes part in the rules of `_split/cut/pacing.py`.
+    fills: Sequence[Hashable] = ()
+    """The sites at which its arrays arrive."""
+    marks: Sequence[Hashable] = ()
+    """The sites at which it is a mark. A whole loop counts as two, so that none runs beside it."""
+    holds: Sequence[Hashable] = ()
+    """The sites at which it keeps much memory in use. A whole loop counts twice here too."""
+    writes_much: bool = False
 
 
 class _Task:
@@ -58,7 +71,7 @@ class _Task:
         self.job, self.inputs = job, inputs
         self.outputs = [Pending(lanes, self) for _ in job.outputs]
         self.waits_for, self.followers = 0, list[_Task]()
-        self.is_done = False
+        self.is_needed = self.is_launched = self.is_done = False
 
 
 class Pending:
@@ -75,15 +88,18 @@ class Pending:
 
 
 class Lanes:
-    """The lanes of one call. As a context, it ends when they have, or stops them on an error."""
+    """The lanes of one call. As a context, it ends when all is launched, or stops on an error."""
 
     def __init__(self, slots: int) -> None:
         self._slots, self._numbers = slots, itertools.count()
         self._lock, self._team = threading.Lock(), workers.Team()
         self._ready: dict[Hashable, list[tuple[int, _Task]]] = {}  # For each lane that is busy.
         self._order: dict[_Task, int] = {}  # The unfinished tasks.
-        self._large: dict[Hashable, deque[list[list[_Task]]]] = defaultdict(
-            lambda: deque([[], [], []], 3)
+        self._unwatched: set[_Task] = set()  # Those that are launched, and that no lane waits for.
+        self._marks: dict[Hashable, list[_Task]] = defaultdict(list)
+        # For each site, the tasks before the last that writes much there, and those from it on.
+        self._holders: dict[Hashable, tuple[list[_Task], list[_Task]]] = defaultdict(
+            lambda: ([], [])
         )
         self._last_effect: _Task | None = None
 
@@ -91,7 +107,11 @@ class Lanes:
         return self
 
     def __exit__(self, kind: object, failure: BaseException | None, traceback: object) -> None:
-        self._team.__exit__(kind, failure, traceback)
+        try:
+            self._team.__exit__(kind, failure, traceback)
+        finally:
+            for task in self._order.copy():  # Their cycles would keep arrays until a collection.
+                task.inputs, task.outputs = [], []
 
     def submit(self, job: Job, env: Env) -> None:
         for slot in job.reads:
@@ -101,18 +121,21 @@ class Lanes:
         first = self._prerequisites(task, env)
         for slot, output in zip(job.outputs, task.outputs, strict=True):
             env[slot] = output
-        if job.needs_caller or not (job.is_slow or any(not t.is_done for t in first)):
+        is_here = job.needs_caller or not (job.is_slow or any(not t.is_done for t in first))
+        if is_here:
             self.wait(first)
-            self._run(task)
-            task.is_done = True
-            return
-        self._team.wait_until(lambda: len(self._order) < _MOST_UNFINISHED)
+        if len(self._order) >= _MOST_UNFINISHED:
+            self._watch([*self._order.copy()])
+            self._team.wait_until(lambda: len(self._order) < _MOST_UNFINISHED)
         with self._lock:
             self._order[task] = next(self._numbers)
             for earlier in (t for t in first if not t.is_done):
                 earlier.followers.append(task)
                 task.waits_for += 1
             ready = [] if task.waits_for else [task]
+        if is_here:
+            return self._advance(task, may_wait=False)
+        self._watch(first)
         self._queue(ready)
 
     def _prerequisites(self, task: _Task, env: Env) -> set[_Task]:
@@ -120,23 +143,37 @@ class Lanes:
         first = {x.maker for x in task.inputs}
         first.update(reader for slot in job.overwrites for reader in env[slot].readers)
         for x in task.inputs:
-            x.readers[:] = [*(reader for reader in x.readers if not reader.is_done), task]
-        if job.is_large:
-            # Two sets of buffers for each lane: one is filled while the other is being read.
-            sets = self._large[job.lane]
-            if not job.joins:
-                sets.append([])
-            sets[-1] += [[task], *(y.readers for y in task.outputs)]
-            # A step that also reads the set in between, as one that sends a carry off with the
-            # next results does, is waited for when that set's turn comes.
-            first.update(set().union(*sets[0]).difference(*sets[1]))
+            x.readers[:] = [*_unfinished(x.readers), task]
+        for site in job.marks:
+            self._marks[site] = [*_unfinished(self._marks[site]), task]
+        for site in job.fills:
+            first.update(self._marks[site][:-1])
+        for site in job.holds:
+            older, newer = self._holders[site]
+            if job.writes_much:
+                first.update(older)
+                self._holders[site] = _unfinished([*older, *newer]), [task]
+            else:
+                newer[:] = [*_unfinished(newer), task]
         if job.has_effects:
             first.add(self._last_effect)
             self._last_effect = task
         return {earlier for earlier in first if earlier and earlier is not task}
 
     def wait(self, tasks: Iterable[_Task | None]) -> None:
-        self._team.wait_until(lambda: all(task is None or task.is_done for task in tasks))
+        unfinished = _unfinished(task for task in tasks if task)
+        if unfinished:
+            self._watch(unfinished)
+            self._team.wait_until(lambda: all(task.is_done for task in unfinished))
+
+    def _watch(self, tasks: Collection[_Task]) -> None:
+        """Have the lanes of these tasks wait for them to end, since something now depends on it."""
+        with self._lock:
+            for task in tasks:
+                task.is_needed = True
+            launched = self._unwatched.intersection(tasks)
+            self._unwatched -= launched
+        self._queue(launched)
 
     def _queue(self, tasks: Iterable[_Task]) -> None:
         """Give tasks that wait for nothing to their lanes."""
@@ -151,8 +188,22 @@ class Lanes:
     def _work(self, lane: Hashable) -> None:
         with arrays.explicit_transfers():
             while task := self._next(lane):
-                self._run(task)
-                self._finish(task)
+                self._advance(task, may_wait=True)
+
+    def _advance(self, task: _Task, may_wait: bool) -> None:
+        """Launch a task if it has not been, and finish it unless that means a needless wait."""
+        job = task.job
+        if not task.is_launched:
+            self._launch(task)
+        if job.is_slow or job.marks or job.holds:
+            outputs = [y.value for y in task.outputs if isinstance(y.value, jax.Array)]
+            is_ready = all(y.is_ready() for y in outputs)
+            with self._lock:
+                if not (is_ready or (may_wait and task.is_needed)):
+                    self._unwatched.add(task)
+                    return
+            job.wait_for(outputs)
+        self._finish(task)
 
     def _next(self, lane: Hashable) -> _Task | None:
         with self._lock:
@@ -163,7 +214,7 @@ class Lanes:
 
     def _finish(self, task: _Task) -> None:
         with self._lock:
-            task.is_done = True
+            task.is_done, task.outputs = True, []
             del self._order[task]
             for follower in task.followers:
                 follower.waits_for -= 1
@@ -172,7 +223,7 @@ class Lanes:
         self._queue(ready)
         self._team.wake()
 
-    def _run(self, task: _Task) -> None:
+    def _launch(self, task: _Task) -> None:
         job, env = task.job, list[object]([None] * self._slots)
         for slot, x in zip(job.reads, task.inputs, strict=True):
             env[slot] = x.value
@@ -181,9 +232,11 @@ class Lanes:
             job.action(env)
         for slot, y in zip(job.outputs, task.outputs, strict=True):
             y.value = env[slot]
-            if job.is_slow and isinstance(y.value, jax.Array):
-                y.value.block_until_ready()
-        task.inputs, task.outputs = [], []
+        task.inputs, task.is_launched = [], True
+
+
+def _unfinished(tasks: Iterable[_Task]) -> list[_Task]:
+    return [task for task in tasks if not task.is_done]
 
 
 def value_of(x: object) -> Any:

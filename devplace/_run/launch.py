@@ -1,6 +1,7 @@
 """A call that devplace owns: choose the home, load the plan once, and run it."""
 
 import dataclasses
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -54,9 +55,15 @@ def plan_for(
         home = homes.of_call(program, locations)
         shared = remote.as_all_see(locations, home, homes.targets_of(program))
         plan = split(program, Policy(home), shared, donated)
-        return dataclasses.replace(plan, compiler=compiled_segments)
+        compiler = functools.partial(compiled_segments, options=options_of(program))
+        return dataclasses.replace(plan, compiler=compiler)
 
     return program.memo(("plan", tuple(locations), donated, traces.current_mesh()), build)
+
+
+def options_of(program: Program, options: Options | None = None) -> Options:
+    """Some options, with the `compiler_options` that the program's `jit` was given."""
+    return dataclasses.replace(options or Options(), compiler=program.compiler_options)
 
 
 def plan_of(program: Program, args: Sequence[Array]) -> Plan:
@@ -215,7 +222,7 @@ def load(program: Program, args: Sequence[Array], options: Options | None = None
             program,
             plan_of(program, args),
             arguments.as_sharded(program, args),
-            dataclasses.replace(options or Options(), compiler=program.compiler_options),
+            options_of(program, options),
             arguments.arrangement(args, wanted) if wanted else None,
         )
 

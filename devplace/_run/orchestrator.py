@@ -1,9 +1,10 @@
 """Running a plan from the host. Loading turns its steps into one function, which a call runs."""
 
 import dataclasses
+import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,11 +13,12 @@ from jax.stages import Lowered
 
 from devplace._compat import arrays, traces
 from devplace._compat.types import Array
-from devplace._core import sites
-from devplace._run import compiling, placed_tables, remote, routes, script, slices
+from devplace._core import sites, tables
+from devplace._run import compiling, exhaustion, placed_tables, remote, routes, script, slices
 from devplace._run.executables import Executable, Options, executable
 from devplace._run.lanes import Action, Env, Job, Lanes, value_of
 from devplace._run.script import Line
+from devplace._run.waits import Waits
 from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch, walk
 from devplace._split.plan import Plan
 from devplace._split.policy import LARGE_BYTES
@@ -37,7 +39,8 @@ class Loader:
         self.plan, self.options, self.specs = plan, options, specs or {}
         self.executables: dict[Run, Executable] = {}
         self._tables: list[placed_tables.PlacedTable] = []
-        self._read_once = set(_read_once(plan.main))
+        self._read_once, self._waits = set(_read_once(plan)), Waits(plan)
+        self._explain = functools.partial(exhaustion.explain, plan, self.executables)
 
     def executable(self, step: Run) -> Executable:
         if step not in self.executables:
@@ -56,13 +59,13 @@ class Loader:
     def main(self) -> Action:
         """Compile the plan, and give the action of a whole call."""
         compiling.compile_all(self.parts(), self.plan.name)
-        main, count = self.plan.main, len(self.plan.slots)
+        main, count = self.plan.main, self._waits.slot_count
         if self.options.on_caller or not _can_reorder(self.plan) or not overlap.overlaps(main):
-            return script.function(self._lines(main.steps), self.plan)
+            return self._function(self._paced(main.steps))
         # An upload that is left to its segment's launch could not overlap with anything. Even a
         # small one would hold the segment up, while it waits behind large ones for the link.
         self._read_once.clear()
-        hand_over = script.function(self._on_lanes(main.steps), self.plan)
+        hand_over = self._function(self._on_lanes(main.steps))
         has_effects = any(map(_has_effects, main.steps))
 
         def side_by_side(env: Env) -> None:
@@ -78,46 +81,45 @@ class Loader:
     def _on_lanes(self, steps: Sequence[Step]) -> list[Line]:
         """Lines that hand steps to the lanes, which are in the last slot."""
 
-        open_lanes: set[Hashable] = set()
-
         def hand_over(step: Step) -> list[Line]:
             if isinstance(step, Free):
                 return script.free(step.slots)
             if isinstance(step, Repeat | Switch) and overlap.overlaps_inside(step):
                 return _BUILDERS[type(step)](self, step, self._on_lanes)
-            # The moves along a link between two slow segments serve one of them, so count as one.
-            job = self._job(step, overlap.lane_of(step) in open_lanes)
-            if isinstance(step, Move) and job.is_large:
-                open_lanes.add(job.lane)
-            elif job.is_slow and not isinstance(step, Move):
-                open_lanes.clear()
-            return [Line("env[-1].submit({}, env)", job)]
+            return [Line("env[-1].submit({}, env)", self._job(step))]
 
         return [line for step in steps for line in hand_over(step)]
 
-    def _job(self, step: Step, joins: bool) -> Job:
-        written = sum(self.plan.slots[slot].value.nbytes for slot in step.outputs)
+    def _job(self, step: Step) -> Job:
         donated = [step.inputs[i] for i in step.donated] if isinstance(step, Run) else []
+        wait = Line("{}(env)", jax.block_until_ready, step)
         return Job(
-            action=self.action(step),
+            action=self._function(self._paced([step])) if step.bodies else self.action(step),
             reads=tuple(step.reads),
             outputs=step.outputs,
             lane=overlap.lane_of(step),
             is_slow=overlap.is_slow(step),
-            is_large=written >= LARGE_BYTES and overlap.duration(step) > 0,
-            joins=joins,
             overwrites=tuple(step.reads if step.bodies else donated),
             has_effects=_has_effects(step),
             needs_caller=any(isinstance(inner, Call) for inner in walk([step])),
+            wait_for=self._function([wait]),
+            **self._waits.on_lanes(step),
         )
 
     def constants(self) -> Env:
         """Run the plan's setup. Each call starts from a copy of the slots that this fills."""
         plan = self.plan
-        env: Env = [None] * len(plan.slots)
-        for slot in plan.setup.params:
-            env[slot] = plan.slots[slot].value.table
+        env: Env = [None] * self._waits.slot_count
+        # A table that is not only moved is sliced on the host, and a slice shares its memory.
+        viewed = {*plan.setup.results}
+        viewed.update(s for x in plan.setup.steps if not isinstance(x, Move) for s in x.reads)
         with traces.top_level(), arrays.explicit_transfers():
+            for slot in plan.setup.params:
+                value = plan.slots[slot].value
+                env[slot] = value.table
+                if slot in viewed and tables.can_change(value.table):
+                    self._tables.append(placed_tables.place(value.table, value.aval, sites.HOST))
+                    env[slot] = self._tables[-1].array
             for step in plan.setup.steps:
                 if not isinstance(step, Move):
                     self.action(step)(env)
@@ -138,22 +140,30 @@ class Loader:
         return env
 
     def action(self, step: Step) -> Action:
-        return script.function(self._lines([step]), self.plan)
+        return self._function(self._lines([step]))
 
     def _lines(self, steps: Sequence[Step]) -> list[Line]:
-        return [line for step in steps for line in self._lines_of(step)]
+        return [line for step in steps for line in self._lines_of(step, self._lines)]
 
-    def _lines_of(self, step: Step) -> list[Line]:
+    def _paced(self, steps: Sequence[Step]) -> list[Line]:
+        """The same lines, for a thread that would otherwise run far ahead of its devices."""
+        around = self._waits.around
+        return [line for step in steps for line in around(step, self._lines_of(step, self._paced))]
+
+    def _function(self, lines: Sequence[Line]) -> Action:
+        return script.function(lines, self._explain)
+
+    def _lines_of(self, step: Step, build: Builder) -> list[Line]:
         if isinstance(step, Free):
             return script.free(step.slots)
         if isinstance(step, Call) and step.site.is_remote:
             return self._skip(step)
         if isinstance(step, Repeat | Switch):
-            return _BUILDERS[type(step)](self, step, self._lines)
+            return _BUILDERS[type(step)](self, step, build)
         lines = _BUILDERS[type(step)](self, step)
         if self.observe is None:
             return lines
-        return [script.do(self.observe(step, script.function(lines, self.plan)))]
+        return [script.do(self.observe(step, self._function(lines)))]
 
     def _skip(self, step: Call) -> list[Line]:
         types = [self.plan.slots[slot].value.aval for slot in step.outputs]
@@ -206,7 +216,7 @@ class Loader:
         arms, (index,) = [], step.inputs
         for arm in step.arms:
             ending = script.assign(step.outputs, arm.results), *script.free(_locals(arm))
-            arms.append(script.function([*build(arm.steps), *ending], self.plan))
+            arms.append(self._function([*build(arm.steps), *ending]))
 
         def switch(env: Env) -> None:
             arms[min(max(int(np.asarray(env[index])), 0), len(arms) - 1)](env)
@@ -228,7 +238,7 @@ class Loader:
             *script.free(_locals(body)),
         ]
         # Python limits how deeply blocks can nest, so each loop is a function of its own.
-        return [script.do(script.function(lines, self.plan))]
+        return [script.do(self._function(lines))]
 
 
 _BUILDERS: dict[type, Callable[..., list[Line]]] = {
@@ -289,9 +299,9 @@ class _Divided(Executable):
         self.call = call
 
 
-def compiled_segments(plan: Plan) -> Mapping[Run, Executable]:
+def compiled_segments(plan: Plan, options: Options) -> Mapping[Run, Executable]:
     """Compile a plan without running anything, for `plan.peak_bytes`."""
-    loader = Loader(plan, Options())
+    loader = Loader(plan, options)
     compiling.compile_all(loader.parts(), plan.name)
     return loader.executables
 
@@ -317,15 +327,21 @@ def reader(slots: Sequence[int]) -> Callable[[Env], Sequence[Any]]:
     return operator.itemgetter(*slots) if len(slots) > 1 else operator.itemgetter(span(slots))
 
 
-def _read_once(body: Body) -> Iterator[int]:
-    """The slots that are filled for one launch of one segment."""
-    readers = Counter([*body.results, *(slot for step in body.steps for slot in step.reads)])
-    local = {slot for step in body.steps for slot in step.outputs}
-    for step in body.steps:
-        if isinstance(step, Run) and step.site.is_local:
-            yield from (slot for slot in step.inputs if readers[slot] == 1 and slot in local)
-        for inner in step.bodies:
-            yield from _read_once(inner)
+def _read_once(plan: Plan) -> Iterator[int]:
+    """The slots that are filled for one launch of one segment, which can do the upload itself.
+
+    A large upload is not left to it, so as to be under way while the launch waits for the last.
+    """
+    bodies = [plan.main, *(body for step in walk(plan.main.steps) for body in step.bodies)]
+    for body in bodies:
+        readers = Counter([*body.results, *(slot for step in body.steps for slot in step.reads)])
+        local = {slot for step in body.steps for slot in step.outputs}
+        for step in body.steps:
+            if isinstance(step, Run) and step.site.is_local:
+                for slot in local.intersection(step.inputs):
+                    is_small = plan.slots[slot].value.nbytes < LARGE_BYTES
+                    if readers[slot] == 1 and (is_small or step.site.is_cpu):
+                        yield slot
 
 
 def _locals(body: Body) -> list[int]:

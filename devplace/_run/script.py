@@ -14,10 +14,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from devplace._run import exhaustion
 from devplace._run.lanes import Action
-from devplace._split.cut.steps import Move, Run
-from devplace._split.plan import Plan
+from devplace._split.cut.steps import Move, Run, Step
 
 _FILE = f"{__file__}, generated"
 
@@ -26,8 +24,8 @@ class Line(NamedTuple):
     text: str
     uses: object = None
     """What `{}` in the text stands for."""
-    step: Run | Move | None = None
-    """The step to blame if the line runs out of memory."""
+    step: Step | None = None
+    """The step from which to look for the cause, if the line runs out of memory."""
 
 
 def _listed(slots: Iterable[int]) -> str:
@@ -58,19 +56,19 @@ def indented(lines: Iterable[Line]) -> list[Line]:
     return [line._replace(text=f"    {line.text}") for line in lines]
 
 
-def function(lines: Sequence[Line], plan: Plan) -> Action:
-    """The function whose body is these lines."""
+def function(lines: Sequence[Line], explain: Callable[[Exception, Step], None]) -> Action:
+    """The function whose body is these lines. `explain` may replace an error of XLA's."""
 
-    def explain(failure: Exception) -> None:
+    def explain_line(failure: Exception) -> None:
         number = failure.__traceback__.tb_lineno if failure.__traceback__ else 0
         if step := steps[number]:
-            exhaustion.explain(failure, plan, step)
+            explain(failure, step)
 
     body = [
         Line("try:"),
         *indented([*lines, Line("pass")]),
         Line("except {} as failure:", jax.errors.JaxRuntimeError),
-        *indented([Line("{}(failure)", explain), Line("raise")]),
+        *indented([Line("{}(failure)", explain_line), Line("raise")]),
     ]
     whole = dict(enumerate([Line("def run(env):"), *indented(body)], 1))
     steps = {number: line.step for number, line in whole.items()}

@@ -1,7 +1,13 @@
-"""The most memory that a call holds on each device, found by following a plan without arrays."""
+"""The most memory that a call holds on each device, found by following a plan without arrays.
+
+    layer 1 arrives; segment 1; layer 2 arrives; segment 2
+
+Here the peak is two layers and a segment's own arrays, since layer 2 may arrive while segment 1
+runs. Each buffer counts from the earliest moment that `pacing` allows until the latest.
+"""
 
 import dataclasses
-import itertools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -9,7 +15,9 @@ from devplace._compat.types import Device
 from devplace._core import avals, liveness, sites
 from devplace._core.errors import Source
 from devplace._core.liveness import Use
+from devplace._core.sites import Site
 from devplace._format import words
+from devplace._split.cut import pacing
 from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step, Switch
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.tune import overlap
@@ -23,6 +31,8 @@ class Buffer:
     slot: Slot
     origin: str
     """Such as "an argument", or the line that made it."""
+    after: dict[Site, int] = dataclasses.field(default_factory=dict)
+    """For each site, the moment of the last segment there that it is computed from."""
 
     def bytes_on(self, device: Device) -> int:
         site = self.slot.site
@@ -40,13 +50,21 @@ class Moment(NamedTuple):
     step: Step | None
     alive: list[Buffer]
     scratch: int
+    slack: int = 0
+    """What the allocator may lose to gaps between the buffers."""
 
     def __str__(self) -> str:
         rows = [(b.slot.value.nbytes, str(b)) for b in self.alive[:_MOST_LISTED]]
         rest = self.alive[_MOST_LISTED:]
         rows += [(sum(b.slot.value.nbytes for b in rest), f"{len(rest):,} more")] * bool(rest)
         rows += [(self.scratch, "XLA's temporaries")] * bool(self.scratch)
+        rows += [(self.slack, "gaps that the allocator may leave")] * bool(self.slack)
         return "\n".join(f"{words.short_bytes(size):>10}  {what}" for size, what in rows)
+
+
+class _Use(NamedTuple):
+    reads: list[Buffer]
+    writes: list[Buffer]
 
 
 class Replay:
@@ -57,61 +75,101 @@ class Replay:
         self._env = {slot: Buffer(slots[slot], "an argument") for slot in main.params}
         self._env |= {slot: Buffer(slots[slot], "a constant") for slot in main.free}
         self._given = [*self._env.values()]
-        self._sent: dict[int, list[Buffer]] = {}
+        self._marks = pacing.marks(main, slots)
+        # For each site, the moments of its marks and of the segments that write much.
+        self._marked: dict[Site, list[int]] = defaultdict(lambda: [0, 0])
+        self._writers: dict[Site, list[int]] = defaultdict(lambda: [0])
+        self._leaving: dict[Site, list[tuple[int, Buffer]]] = defaultdict(list)
+        self._moved: set[Buffer] = set()
         self._steps: list[Step | None] = [None]
-        self._uses = [Use[Buffer]([], self._given)]
+        self._uses = [_Use([], self._given)]
         self._follow(main, overlap.overlaps(main), 0)
+        for site in self._leaving:
+            self._release(site, before=len(self._uses))
         self._kept = [*self._given, *(self._env[slot] for slot in main.results)]
 
-    def _follow(self, body: Body, runs_ahead: bool, depth: int) -> None:
+    def _follow(self, body: Body, on_lanes: bool, depth: int) -> None:
         env = self._env
         for step in body.steps:
             if isinstance(step, Repeat):
                 values = [env[slot] for slot in step.inputs]
-                self._mark(step, values, [])
+                self._add(step, values, [])
                 index = [Buffer(self._slots[slot], "an index") for slot in step.body.params[-1:]]
                 trips = 3 if depth < _DEEPEST_REPLAY else 1
                 for _ in range(min(step.length or trips, trips)):
                     env.update(zip(step.body.params, [*values, *index], strict=False))
                     self._follow(step.body, overlap.overlaps_inside(step), depth + 1)
                     values = [env[slot] for slot in step.body.results]
-                self._mark(step, [env[slot] for slot in step.reads], [])
+                self._add(step, [env[slot] for slot in step.reads], [])
                 env.update(zip(step.outputs, values, strict=True))
             elif isinstance(step, Switch):
                 for arm in step.arms:
-                    self._follow(arm, overlap.overlaps(arm), depth + 1)
+                    self._follow(arm, overlap.overlaps_inside(step), depth + 1)
                 env.update(zip(step.outputs, [env[s] for s in step.arms[-1].results], strict=True))
             elif not isinstance(step, Free):
-                self._leaf(step, runs_ahead)
+                self._leaf(step, on_lanes)
 
-    def _leaf(self, step: Step, runs_ahead: bool) -> None:
-        env, made = self._env, []
+    def _leaf(self, step: Step, on_lanes: bool) -> None:
+        env, made, now = self._env, list[Buffer](), len(self._uses)
         reads = [env[slot] for slot in step.inputs]
-        self._sent[len(self._uses)] = reads
-        spare = [reads[i] for i in step.donated] if isinstance(step, Run) else []
+        after: dict[Site, int] = {}
+        for site, moment in (pair for buffer in reads for pair in buffer.after.items()):
+            after[site] = max(moment, after.get(site, 0))
+        start = self._earliest(step, after, on_lanes)
+        spare = []
+        if isinstance(step, Run):
+            after[step.site], spare = now, [reads[i] for i in step.donated]
         for slot, origin in zip(step.outputs, _origins(step), strict=True):
-            aval = self._slots[slot].value.aval
-            reused = next((b for b in spare if b.slot.value.nbytes == avals.nbytes(aval)), None)
+            size = self._slots[slot].value.nbytes
+            reused = next((b for b in spare if b.slot.value.nbytes == size), None)
             env[slot] = reused or Buffer(self._slots[slot], origin)
+            env[slot].after = after
             spare.remove(reused) if reused else made.append(env[slot])
-        if runs_ahead and isinstance(step, Move) and overlap.duration(step) >= LARGE_BYTES:
-            # A lane starts a move while the last one's arrays are in use. So the new arrays exist
-            # from that earlier move on, and what that move sends lives until this one.
-            lane, earlier = overlap.lane_of(step), reversed(range(len(self._steps)))
-            steps = itertools.dropwhile(
-                lambda pair: not isinstance(pair[1], Run) or not overlap.is_slow(pair[1]),
-                ((i, self._steps[i]) for i in earlier),
-            )
-            last = next((i for i, s in steps if s and overlap.lane_of(s) == lane), None)
-            if last is not None:
-                before = self._uses[last]
-                self._uses[last] = before._replace(writes=[*before.writes, *made])
-                reads, made = [*reads, *self._sent[last]], []
-        self._mark(step, reads, made)
 
-    def _mark(self, step: Step, reads: list[Buffer], writes: list[Buffer]) -> None:
+        if isinstance(step, Run) and step in self._marks:
+            self._marked[step.site].append(now)
+        if isinstance(step, Run) and pacing.writes_much(step, self._slots):
+            self._release(step.site, before=self._writers[step.site][-1])
+            self._writers[step.site].append(now)
+        if isinstance(step, Move) and on_lanes and pacing.source(step):
+            self._leaving[step.transfers[0].start] += [(now, buffer) for buffer in reads]
+        if isinstance(step, Move):
+            self._moved.update(reads, made)
+        self._add(step, reads, [])
+        self._uses[start].writes.extend(made)
+
+    def _earliest(self, step: Step, after: dict[Site, int], on_lanes: bool) -> int:
+        """The first moment at which a step's outputs may exist beside its device's other work."""
+        now = len(self._uses)
+        if site := pacing.destination(step):
+            second_last, last = self._marked[site][-2:]
+            # With lanes it starts as soon as it may. Without, it is only the last mark that may
+            # not have ended yet.
+            allowed = second_last + 1 if on_lanes else last or now
+        elif isinstance(step, Run) and on_lanes and pacing.writes_much(step, self._slots):
+            site, allowed = step.site, max(self._writers[step.site][-1], 1)
+        else:
+            return now
+        if after.get(site, 0) < allowed:
+            return allowed
+        # It follows a segment there by way of its inputs. It can only overlap with later ones.
+        later = (i for i in range(after[site] + 1, now) if _runs_at(self._steps[i], site))
+        return next(later, now)
+
+    def _release(self, site: Site, before: int) -> None:
+        """End the moves out of a site that began before a moment. They lasted until its last
+        segment, which may have run beside them.
+        """
+        waiting = self._leaving[site]
+        if waiting and waiting[0][0] < before:
+            moments = reversed(range(len(self._steps)))
+            last = next((i for i in moments if _runs_at(self._steps[i], site)), 0)
+            self._uses[last].reads.extend(buffer for i, buffer in waiting if i < min(before, last))
+            waiting[:] = [(i, buffer) for i, buffer in waiting if i >= before]
+
+    def _add(self, step: Step, reads: list[Buffer], writes: list[Buffer]) -> None:
         self._steps.append(step)
-        self._uses.append(Use(reads, writes))
+        self._uses.append(_Use(reads, writes))
 
     def devices(self) -> list[Device]:
         held = (sites.beside_host() if slot.site.memory else slot.site for slot in self._slots)
@@ -120,9 +178,7 @@ class Replay:
     def peak(self, device: Device, scratch: Callable[[Run], int], at: Step | None = None) -> Moment:
         """The moment at which a device holds the most, of all or of those of one step."""
         uses = [
-            use._replace(scratch=scratch(step))
-            if isinstance(step, Run) and device in step.site.devices
-            else use
+            Use(*use, scratch(step) if isinstance(step, Run) and device in step.site.devices else 0)
             for step, use in zip(self._steps, self._uses, strict=True)
         ]
         held = liveness.held(uses, lambda buffer: buffer.bytes_on(device), self._kept)
@@ -137,7 +193,23 @@ class Replay:
             b for use in uses[: i + 1] for b in use.writes if b in later and b.bytes_on(device)
         ]
         alive.sort(key=lambda buffer: -buffer.bytes_on(device))
-        return Moment(held[i], self._steps[i], alive, uses[i].scratch)
+        slack = self._slack(device)
+        return Moment(held[i] + slack, self._steps[i], alive, uses[i].scratch, slack)
+
+    def _slack(self, device: Device) -> int:
+        """Room for one more of the largest arrays that keep coming and going.
+
+        XLA's allocator for GPUs gives a buffer a whole gap unless that is twice its size. As layers
+        pass through, small arrays settle between them and leave such gaps.
+        """
+        if device.device_kind == "cpu":
+            return 0
+        sizes = Counter(buffer.bytes_on(device) for buffer in self._moved)
+        return max((n for n, times in sizes.items() if times > 2 and n >= LARGE_BYTES), default=0)
+
+
+def _runs_at(step: Step | None, site: Site) -> bool:
+    return isinstance(step, Run) and step.site == site
 
 
 def _line(source: Source) -> str:
