@@ -1,0 +1,15 @@
+"""Vector kernels for batches of small matrices on a CPU.
+
+LAPACK takes one matrix at a time, so on small ones it spends its time on calls and short loops.
+A kernel takes a *block* of 8 or 16 matrices and puts each in one *lane* of the processor's vector
+registers. Every instruction then works on the whole block.
+
+| Files | Job |
+|---|---|
+| `code`, `vector`, `matrix` | A small language: loops, numbers with one value a lane, and arrays |
+| `jacobi`, `householder`, `elimination` | The decompositions, written in that language |
+| `products`, `rules` | Products, and what each of JAX's primitives does to one matrix |
+| `limits` | Which operations are worth a kernel |
+| `groups`, `rewrite` | Which operations of a program share a kernel, and the program that calls it |
+| `lanes`, `blocks`, `handler` | One kernel's code, and how XLA calls it on its threads |
+"""

@@ -1,0 +1,80 @@
+"""Which operations are worth a kernel: heavy batches of small matrices.
+
+    svd f32[4096,7,64]     a kernel
+    svd f32[16,7,64]       LAPACK: there is too little work to repay compiling one
+    svd f32[4096,64,64]    LAPACK: it needs fewer operations than Jacobi's method, and they are long
+
+The answer follows from an equation's types and parameters alone. So a decomposition that is
+computed again, as under `jax.checkpoint`, goes the same way and gets the same signs.
+`benchmarks/kernels.py limits` measures both ways on either side of each limit.
+"""
+
+import math
+from collections.abc import Iterator
+
+from devplace._compat import jaxprs
+from devplace._compat.types import Eqn, Jaxpr
+from devplace._core import operations, survey
+from devplace._core.operations import Kind
+from devplace._kernels import rules
+
+FEWEST_ROWS = 64
+"""The smallest batch. It must fill a block, which has up to 16 lanes."""
+
+FEWEST_FLOPS = 1e6
+"""By the table of operations' count, which makes it some tenths of a millisecond of LAPACK's."""
+
+MOST_ENTRIES = 4096
+"""The most numbers that any array of a kernel may have for one matrix. A block must stay in cache."""
+
+_LONGEST_SIDE = {"svd": 32, "eigh": 24, "qr": 32, "lu": 24, "cholesky": 32, "triangular_solve": 32}
+"""The most that a matrix's shorter side may be, in float32."""
+
+_MOST_REUSE = 6
+"""A product's multiplications for each number that it reads or writes. XLA is good at more."""
+
+_CANDIDATES = frozenset({*_LONGEST_SIDE, "dot_general"})
+
+
+def batch_axes(eqn: Eqn) -> list[int]:
+    """The axes of a decomposition's or a product's results along which its matrices lie."""
+    shape = eqn.outvars[0].aval.shape
+    if eqn.primitive.name == "dot_general":
+        count = len(eqn.params["dimension_numbers"][1][0])
+    else:
+        count = eqn.invars[0].aval.ndim - 2
+    return [axis for axis in range(count) if shape[axis] > 1]
+
+
+def is_worth_a_kernel(eqn: Eqn) -> bool:
+    name = eqn.primitive.name
+    if name not in _CANDIDATES or not rules.has_rule(eqn):
+        return False
+    rows = math.prod(eqn.outvars[0].aval.shape[axis] for axis in batch_axes(eqn))
+    flops, sizes = (
+        operations.of(name).flops(eqn),
+        [v.aval.size for v in (*eqn.invars, *eqn.outvars)],
+    )
+    if rows < FEWEST_ROWS or flops < FEWEST_FLOPS or max(sizes) > rows * MOST_ENTRIES:
+        return False
+    if name == "dot_general":
+        return flops / 2 <= _MOST_REUSE * sum(sizes)
+    return min(eqn.invars[0].aval.shape[-2:]) <= _LONGEST_SIDE[name]
+
+
+def found_in(eqn: Eqn) -> Iterator[Eqn]:
+    """The equations, at any depth, that get a kernel if this one is in a region on a CPU."""
+    if is_worth_a_kernel(eqn):
+        yield eqn
+    for body in bodies(eqn):
+        if not _CANDIDATES.isdisjoint(survey.survey(body).primitives):
+            for inner in body.eqns:
+                yield from found_in(inner)
+
+
+def bodies(eqn: Eqn) -> list[Jaxpr]:
+    """The programs in an equation that may call a kernel. A reducer's may not, for one."""
+    if operations.of(eqn.primitive.name).kind in (Kind.LOOP, Kind.BRANCH):
+        return [*jaxprs.in_params(eqn.params)]
+    call = jaxprs.call_body(eqn)
+    return [call[0]] if call else []

@@ -1,0 +1,217 @@
+"""Arrays inside a kernel. Each entry is a vector that holds that entry of every matrix in the block.
+
+    b = stored(Array(a.shape, a.dtype, lambda i, j: a[i, j] + a[j, i]))
+
+An `Array` is only a rule for its entries, so a transpose or a slice costs nothing. `Dense` and
+`stored` give one memory: on the stack if it is tiny, where LLVM turns it into registers, and
+otherwise in the kernel's scratch memory.
+"""
+
+import copy
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from devplace._kernels import code, vector
+from devplace._kernels.code import Whole
+from devplace._kernels.vector import BOOL, INT, Number, Vector
+
+_STACK_ENTRIES = 16
+
+
+class Array:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        get: Callable[..., Number],
+        put: Callable[[tuple[Whole, ...], Number], None] | None = None,
+        computes: bool = False,
+    ) -> None:
+        self.shape, self.dtype, self._get, self._put = tuple(shape), dtype, get, put
+        self.computes = computes
+        """Whether reading an entry does arithmetic, which a second read would repeat."""
+
+    def __getitem__(self, at: Any) -> Number:
+        return self._get(*at) if isinstance(at, tuple) else self._get(at)
+
+    def __setitem__(self, at: Any, x: Number) -> None:
+        if self._put is None:
+            raise TypeError("this array has no memory")
+        self._put(at if isinstance(at, tuple) else (at,), x)
+
+    def view(self, shape: Sequence[int], place: Callable[..., Sequence[Whole]]) -> "Array":
+        """The array whose entry at each position is this one's at `place(*position)`."""
+        return Array(
+            shape,
+            self.dtype,
+            lambda *at: self[tuple(place(*at))],
+            lambda at, x: self.__setitem__(tuple(place(*at)), x),
+            self.computes,
+        )
+
+    @property
+    def T(self) -> "Array":
+        return self.view(self.shape[::-1], lambda *at: at[::-1])
+
+    def conj(self) -> "Array":
+        return Array(self.shape, self.dtype, lambda *at: self[at].conj(), computes=self.computes)
+
+    def column(self, j: Whole) -> "Array":
+        return self.view(self.shape[:1], lambda i: (i, j))
+
+    def reshape(self, shape: Sequence[int]) -> "Array":
+        def place(*at: Whole) -> list[Whole]:
+            moving = [i for i, size in zip(at, shape, strict=True) if size > 1]
+            sizes = [size for size in self.shape if size > 1]
+            if sizes != [size for size in shape if size > 1]:
+                flat = flat_index(at, shape)
+                moving = [flat // math.prod(sizes[k + 1 :]) % n for k, n in enumerate(sizes)]
+            return [moving.pop(0) if size > 1 else 0 for size in self.shape]
+
+        return self.view(shape, place)
+
+
+def flat_index(at: Sequence[Whole], shape: Sequence[int]) -> Whole:
+    flat: Whole = 0
+    for i, size in zip(at, shape, strict=True):
+        flat = flat * size + i
+    return flat
+
+
+class Dense(Array):
+    """An array in memory, row by row. A complex entry is two vectors, one after the other."""
+
+    def __init__(self, shape: Sequence[int], dtype: np.dtype) -> None:
+        super().__init__(shape, dtype, self._load, self._store)
+        function = code.current()
+        # Processors hold a vector of truth values as integers, not as bits.
+        self._part = INT if dtype == BOOL else vector.real_type(dtype)
+        self._parts = 2 if dtype.kind == "c" else 1
+        self._bytes, self._base = function.lanes * self._part.itemsize, function.name()
+        self.count = math.prod(shape) * self._parts
+        """How many vectors it holds."""
+        nbytes = self.count * self._bytes
+        if math.prod(shape) <= _STACK_ENTRIES:
+            function.entry.append(f"{self._base} = alloca [{nbytes} x i8], align 64")
+        else:
+            function.buffers[self._base] = code.Buffer(nbytes, function.stage, function.stage)
+
+    def reshape(self, shape: Sequence[int]) -> "Dense":
+        same = copy.copy(self)
+        Array.__init__(same, shape, self.dtype, same._load, same._store)
+        return same
+
+    def _pointer(self, position: Whole) -> str:
+        function = code.current()
+        if self._base in function.buffers:
+            function.buffers[self._base].last = function.stage
+        return (
+            f"ptr {code.address(self._base, position * self._bytes)}, align {min(self._bytes, 64)}"
+        )
+
+    def load_vector(self, position: Whole) -> Vector:
+        kind = vector.vector_type(self._part)
+        x = Vector(code.value(f"load {kind}, {self._pointer(position)}"), self._part)
+        return x < 0 if self.dtype == BOOL else x
+
+    def store_vector(self, position: Whole, x: Vector) -> None:
+        x = x.cast("sext", INT) if self.dtype == BOOL else x
+        code.do(f"store {x}, {self._pointer(position)}")
+
+    def _load(self, *at: Whole) -> Number:
+        first = flat_index(at, self.shape) * self._parts
+        return vector.from_parts([self.load_vector(first + k) for k in range(self._parts)])
+
+    def _store(self, at: tuple[Whole, ...], x: Number) -> None:
+        first = flat_index(at, self.shape) * self._parts
+        for k, part in enumerate(vector.typed(x, self.dtype).parts):
+            self.store_vector(first + k, part)
+
+
+class Cell:
+    """A variable that a loop can change."""
+
+    def __init__(self, start: Number) -> None:
+        self._memory = Dense((), start.dtype)
+        self.value = start
+
+    @property
+    def value(self) -> Number:
+        return self._memory[()]
+
+    @value.setter
+    def value(self, x: Number) -> None:
+        self._memory[()] = x
+
+
+def stored(a: Array) -> Dense:
+    """A copy in memory."""
+    memory = Dense(a.shape, a.dtype)
+    for at in code.indices(a.shape):
+        memory[at] = a[at]
+    return memory
+
+
+def by_columns(a: Array) -> Array:
+    """A copy of a matrix in which each column is contiguous."""
+    return stored(a.T).T
+
+
+def identity(shape: Sequence[int], dtype: np.dtype) -> Array:
+    def entry(i: Whole, j: Whole) -> Number:
+        return vector.where(
+            vector.counter(i).equals(vector.counter(j)), vector.constant(1, dtype), 0
+        )
+
+    return Array(shape, dtype, entry)
+
+
+def fold(
+    combine: Callable[[Number, Number], Number],
+    neutral: Number,
+    term: Callable[[Whole], Number],
+    start: Whole,
+    stop: Whole,
+) -> Number:
+    """Combine the terms of a range. Several running results let the processor work ahead."""
+    running: dict[int, Cell] = {}
+    cells = [Cell(neutral) for _ in range(code.CHAINS)]
+    for i, chain in code.chains(start, stop):
+        cell = running[chain] = cells[chain]
+        cell.value = combine(cell.value, term(i))
+    return functools.reduce(combine, [cell.value for cell in running.values()] or [neutral])
+
+
+def total(term: Callable[[Whole], Number], start: Whole, stop: Whole, dtype: np.dtype) -> Number:
+    # Adding -0.0 changes nothing, so LLVM leaves it out. Adding 0.0 would change -0.0.
+    return fold(operator.add, -vector.constant(0, dtype), term, start, stop)
+
+
+def dot(x: Array, y: Array, start: Whole = 0, stop: Whole | None = None) -> Number:
+    """The inner product of `x[start:stop]` and `y[start:stop]`, with the first conjugated."""
+    return total(lambda i: x[i].conj() * y[i], start, x.shape[0] if stop is None else stop, x.dtype)
+
+
+def sum_of_squares(x: Array, start: Whole = 0, scale: Vector | None = None) -> Vector:
+    def term(i: Whole) -> Vector:
+        return (x[i] if scale is None else x[i] * scale).squared()
+
+    return total(term, start, x.shape[0], vector.real_type(x.dtype))
+
+
+def largest(x: Array, start: Whole = 0) -> Vector:
+    """The size of a vector's largest entry, from some entry on. NaNs are passed over."""
+    zero = vector.constant(0, vector.real_type(x.dtype))
+    return fold(lambda a, b: vector.maximum(b, a), zero, lambda i: x[i].size(), start, x.shape[0])
+
+
+def swap(condition: Vector, x: Array, y: Array) -> None:
+    """Exchange two vectors in the lanes where a condition holds."""
+    for i in code.each(x.shape[0]):
+        a, b = x[i], y[i]
+        x[i], y[i] = vector.where(condition, b, a), vector.where(condition, a, b)
