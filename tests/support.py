@@ -25,7 +25,12 @@ from devplace._split.split import split
 
 TESTS = pathlib.Path(__file__).parent
 X = np.array([0.5, 1.0, 2.0, 3.0], np.float32)
-LOG1P, EXPM1, TANH, SVD = "log_plus_one", "exponential_minus_one", "stablehlo.tanh", "gesdd|gesvd"
+LOG1P, EXPM1, TANH, SVD = (
+    "log_plus_one",
+    "exponential_minus_one",
+    "stablehlo.tanh",
+    "gesdd|gesvd|@devplace_svd",
+)
 
 RUNNERS = {"eager": lambda f: f, "devplace.jit": devplace.jit, "jax.jit": jax.jit}
 everywhere = pytest.mark.parametrize("run", RUNNERS.values(), ids=RUNNERS)

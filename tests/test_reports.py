@@ -91,7 +91,7 @@ def test_the_timeline_shows_steps_that_overlap(monkeypatch):
 
 
 def test_the_timeline_has_each_slice_inside_its_segment():
-    report = devplace.profile(devplace.on("cpu")(jnp.linalg.eigvalsh), normal(512, 32, 32))
+    report = devplace.profile(devplace.on("cpu")(jnp.linalg.eigvalsh), normal(200, 48, 48))
     slices = [e for e in report.events if e.is_slice]
     (whole,) = [e for e in report.events if e.lane == "cpu:0" and not e.is_slice]
     assert len({e.name for e in slices}) == len(slices) > 1

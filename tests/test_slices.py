@@ -15,9 +15,16 @@ from support import SVD, assert_same, everywhere, normal, python, refused, total
 import devplace
 from devplace._compat import lowering
 from devplace._core import cores, costs, operations
+from devplace._kernels import limits
 from devplace._run import slices, workers
 
 on_cpu = devplace.on("cpu")
+
+
+@pytest.fixture(autouse=True)
+def no_kernels(monkeypatch):
+    """Then small matrices can stand for those that are too large for a kernel."""
+    monkeypatch.setattr(limits, "FEWEST_FLOPS", float("inf"))
 
 
 def lapack_batches(xla):
@@ -31,7 +38,7 @@ def test_a_batch_and_its_derivative_are_sliced(run, xla):
     def gradient(on):
         return jax.grad(total(lambda x: jnp.tanh(on("cpu")(jnp.linalg.pinv)(jnp.tanh(x)))))
 
-    x = normal(1201, 9, 64)  # With 7 rows the products would be written out.
+    x = normal(1201, 9, 64)
     got = run(gradient(devplace.on))(x)
     assert lapack_batches(xla) == {"38"} and xla.on_cpu(SVD) and xla.at_home()
     assert xla.where("dot_general.*tensor<38x")
@@ -90,24 +97,16 @@ def test_slices_give_the_whole_answer(name, xla, monkeypatch):
     assert_same(got, jax.jit(PROGRAMS[name])(devplace.transfer(x, "cpu")), 1e-3)
 
 
-@pytest.mark.parametrize("x64", [False, True])
-@pytest.mark.parametrize("formula", ["bij,bjk->bik", "jib,kbj->bik", "abji,abkj->abik"])
-def test_a_heavy_batch_of_short_products_is_written_out(formula, x64, xla, monkeypatch):
-    monkeypatch.setattr(costs, "HEAVY", 1000)
-    sizes, rng = dict(a=2, b=9, i=6, j=4, k=5), np.random.default_rng(0)
-    operands = [rng.normal(size=[sizes[c] for c in x]) for x in re.split(",|->", formula)[:2]]
-    with jax.enable_x64(x64):
-        got = devplace.jit(on_cpu(jnp.einsum), static_argnums=0)(formula, *operands)
-    assert xla.on_cpu("stablehlo.multiply") and not xla.where("dot_general .*contracting")
-    np.testing.assert_allclose(got, np.einsum(formula, *operands), atol=1e-12 if x64 else 1e-5)
+def test_a_kernel_beside_slices_gets_its_whole_batch(xla, monkeypatch):
+    monkeypatch.setattr(limits, "FEWEST_FLOPS", 0)
 
+    def f(a):
+        return jnp.linalg.eigvalsh(a), jnp.linalg.eigvalsh(a[:, :3, :3])
 
-@pytest.mark.parametrize(
-    "shape, dtype", [((9, 4, 4), "f"), ((9999, 9, 9), "f"), ((10**5, 4, 4), "i")]
-)
-def test_other_products_are_left_to_xla(shape, dtype, xla):
-    devplace.jit(on_cpu(lambda x: x @ x))(jnp.ones(shape, np.dtype(dtype)))
-    assert xla.on_cpu("dot_general .*contracting")
+    x = normal(200, 48, 48)
+    got = devplace.jit(on_cpu(f))(x)
+    assert lapack_batches(xla) == {"7"} and xla.on_cpu("devplace_eigh_f32.*tensor<200x3x")
+    assert_same(got, jax.jit(f)(devplace.transfer(x, "cpu")), 1e-3)
 
 
 def is_batch(eqn):

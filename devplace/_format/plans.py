@@ -37,8 +37,7 @@ def outline(rows: Sequence[Data], depth: int = 0) -> Iterator[tuple[int, str, st
     for row in rows:
         kind = row["kind"]
         if kind == "segment":
-            threads = f" ({row['threads']} threads)" if row.get("threads", 1) > 1 else ""
-            yield depth, f"{row['number']}. {row['device']}", ", ".join(row["main"]) + threads, row
+            yield depth, f"{row['number']}. {row['device']}", _work(row), row
         elif kind == "transfer":
             what = (
                 row["types"][0] if len(row["types"]) == 1 else f"{len(row['types'])} small arrays"
@@ -52,6 +51,13 @@ def outline(rows: Sequence[Data], depth: int = 0) -> Iterator[tuple[int, str, st
             loop = "while true:" if trips is None else f"{trips:,} times:"
             yield depth, loop if kind == "loop" else _arm(i, len(row["bodies"])), "", row
             yield from outline(body, depth + 1)
+
+
+def _work(segment: Data) -> str:
+    notes = ["kernels"] if segment.get("kernels") else []
+    if segment.get("threads", 1) > 1:
+        notes.append(f"{segment['threads']} threads")
+    return ", ".join(segment["main"]) + (f" ({', '.join(notes)})" if notes else "")
 
 
 def _arm(index: int, count: int) -> str:
@@ -72,7 +78,8 @@ def _where(row: Data) -> str:
 def _reasons(row: Data) -> list[str]:
     names = defaultdict(list)
     for op in row.get("operations", ()):
-        names[short_lines([op["line"]]), op["reason"]].append(op["name"])
+        how = f", on kernels for {', '.join(op['kernels'])}" if op.get("kernels") else ""
+        names[short_lines([op["line"]]), op["reason"] + how].append(op["name"])
     return [
         printable(f"{line} {', '.join(dict.fromkeys(ops))}: {why}")
         for (line, why), ops in names.items()

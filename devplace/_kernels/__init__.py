@@ -10,6 +10,6 @@ registers. Every instruction then works on the whole block.
 | `jacobi`, `householder`, `elimination` | The decompositions, written in that language |
 | `products`, `rules` | Products, and what each of JAX's primitives does to one matrix |
 | `limits` | Which operations are worth a kernel |
-| `groups`, `rewrite` | Which operations of a program share a kernel, and the program that calls it |
+| `groups`, `rewrite` | Which operations share a kernel, and the program that calls it |
 | `lanes`, `blocks`, `handler` | One kernel's code, and how XLA calls it on its threads |
 """

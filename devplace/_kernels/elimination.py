@@ -10,7 +10,7 @@ from devplace._kernels.vector import BOOL, INT, Vector, constant, counter, sqrt,
 
 
 def lu(a: Array) -> tuple[Array, Array, Array]:
-    """L and U in one matrix, the row that each step took as its pivot, and the order of the rows."""
+    """L and U in one matrix, each step's pivot row, and the order in which the rows end."""
     (m, n), a = a.shape, stored(a)
     pivots, order = Dense((min(m, n),), INT), stored(Array((m,), INT, counter))
     for k in loop(min(m, n)):

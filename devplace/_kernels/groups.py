@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from devplace._compat.types import AnyArray, Aval, Eqn
 from devplace._core import operations
+from devplace._core.inflation import left_to_xla
 from devplace._core.operations import Kind
 from devplace._kernels import limits, rules
 
@@ -135,21 +136,6 @@ def _followers(steps: Sequence[Step]) -> dict[Step, Member]:
     return members
 
 
-def _drop_inflated(members: dict[Step, Member], readers: dict[Value, list[Step | None]]) -> None:
-    """Leave a broadcast to XLA if it would have to be stored. XLA may fuse it into a sum."""
-    source: dict[Value, int] = {}
-    for step, member in members.items():
-        if _kind(step) in (Kind.DECOMPOSITION, Kind.PRODUCT):
-            size = _entries(member.outputs)
-        else:
-            size = max(source.get(use.value, 0) for use in member.inputs)
-        source.update(dict.fromkeys(step.outputs, size))
-    for step, member in reversed(list(members.items())):
-        leaves = any(reader not in members for value in step.outputs for reader in readers[value])
-        if leaves and _entries(member.outputs) > source[step.outputs[0]]:
-            del members[step]
-
-
 def schedule(steps: Sequence[Step], results: Sequence[Value]) -> Iterator[Step | Group]:
     """The steps in an order that respects their needs, with groups in place of some."""
     readers: dict[Value, list[Step | None]] = defaultdict(list)
@@ -160,7 +146,8 @@ def schedule(steps: Sequence[Step], results: Sequence[Value]) -> Iterator[Step |
         readers[value].append(None)
     makers = {value: step for step in steps for value in step.outputs}
     members = _followers(steps)
-    _drop_inflated(members, readers)
+    for step in left_to_xla([*members], lambda s: (r for v in s.outputs for r in readers[v])):
+        del members[step]
 
     for wave in _waves(steps, members):
         yield from (step for step in wave if step not in members)
@@ -222,7 +209,7 @@ def _group(
     readers: dict[Value, list[Step | None]],
     taken: dict[Step, Member],
 ) -> Group:
-    """A group, with copies of the light steps that lead up to it. XLA drops the unused originals."""
+    """A group, with copies of the light steps that lead to it. XLA drops unused originals."""
     inside: set[Step | None] = {member.step for member in core}
     outputs = [u for m in core for u in m.outputs if not inside.issuperset(readers[u.value])]
     known = {use for member in core for use in member.outputs}

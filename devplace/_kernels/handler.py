@@ -19,7 +19,7 @@ import jax
 import numpy as np
 import xxhash
 
-from devplace._compat.types import Array, Aval
+from devplace._compat.types import Array
 from devplace._kernels import code
 from devplace._kernels.blocks import Block
 from devplace._kernels.code import Index, address, do, index, value, when, written
@@ -141,13 +141,10 @@ def _handle(block: Block) -> None:
     claim, rows, threads = (
         _number(_pointer("%frame", _Frame.ATTRIBUTES, 8 * i, 8), 0) for i in range(3)
     )
-    for offset, number in {
-        _Job.NEXT_ROW: 0,
-        _Job.SEATS: 0,
-        _Job.ROWS: rows,
-        _Job.CLAIM: claim,
-    }.items():
-        _set(job, offset, f"i64 {written(number)}")
+    for offset in (_Job.NEXT_ROW, _Job.SEATS):
+        _set(job, offset, "i64 0")
+    _set(job, _Job.ROWS, f"i64 {written(rows)}")
+    _set(job, _Job.CLAIM, f"i64 {written(claim)}")
     for i, pointer in enumerate(arrays):
         _set(job, _Job.ARRAYS + 8 * i, f"ptr {pointer}")
 
@@ -175,7 +172,7 @@ def _handle(block: Block) -> None:
 
 def module(block: Block) -> str:
     """A whole kernel in LLVM's text form."""
-    parts, declarations = [block.text], {}
+    parts, declarations = [block.text], dict[str, None]()
     for head, write in {
         "internal void @work(ptr %job) noinline": _work,
         "internal void @task(ptr %job) noinline": _task,
@@ -240,7 +237,7 @@ def call(
     label: str,
     block: Block,
     operands: Sequence[Array],
-    types: Sequence[Aval],
+    types: Sequence[jax.ShapeDtypeStruct],
     rows: int,
     threads: int,
 ) -> Sequence[Array]:

@@ -5,7 +5,9 @@ every pair. The steps are the same for every matrix, which is what lanes need. A
 converged gets the rotation by zero, which changes nothing, until its neighbours have too.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -64,7 +66,7 @@ def _scaled(a: Array) -> _Scaled:
     for i in each(flat.shape[0]):
         flat[i] *= scale
     negligible = (size * scale * float(np.finfo(a.dtype).eps) ** 2).squared()
-    return _Scaled(columns.T, unscale, negligible, sum(failure.parts, start=0))
+    return _Scaled(columns.T, unscale, negligible, functools.reduce(operator.add, failure.parts))
 
 
 class _Pair(NamedTuple):

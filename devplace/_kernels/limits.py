@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from devplace._compat import jaxprs
 from devplace._compat.types import Eqn, Jaxpr
-from devplace._core import operations, survey
+from devplace._core import cores, operations, survey
 from devplace._core.operations import Kind
 from devplace._kernels import rules
 
@@ -25,7 +25,7 @@ FEWEST_FLOPS = 1e6
 """By the table of operations' count, which makes it some tenths of a millisecond of LAPACK's."""
 
 MOST_ENTRIES = 4096
-"""The most numbers that any array of a kernel may have for one matrix. A block must stay in cache."""
+"""The most numbers that an array may have for one matrix, so that a block stays in cache."""
 
 _LONGEST_SIDE = {"svd": 32, "eigh": 24, "qr": 32, "lu": 24, "cholesky": 32, "triangular_solve": 32}
 """The most that a matrix's shorter side may be, in float32."""
@@ -33,7 +33,10 @@ _LONGEST_SIDE = {"svd": 32, "eigh": 24, "qr": 32, "lu": 24, "cholesky": 32, "tri
 _MOST_REUSE = 6
 """A product's multiplications for each number that it reads or writes. XLA is good at more."""
 
-_CANDIDATES = frozenset({*_LONGEST_SIDE, "dot_general"})
+_FLOPS_FOR_A_THREAD = 2e6
+"""Waking a thread takes some tens of microseconds, which this much work repays."""
+
+_LINEAR_ALGEBRA = operations.DECOMPOSITIONS | {"dot_general"}
 
 
 def batch_axes(eqn: Eqn) -> list[int]:
@@ -48,7 +51,7 @@ def batch_axes(eqn: Eqn) -> list[int]:
 
 def is_worth_a_kernel(eqn: Eqn) -> bool:
     name = eqn.primitive.name
-    if name not in _CANDIDATES or not rules.has_rule(eqn):
+    if name not in _LINEAR_ALGEBRA or not rules.has_rule(eqn):
         return False
     rows = math.prod(eqn.outvars[0].aval.shape[axis] for axis in batch_axes(eqn))
     flops, sizes = (
@@ -62,14 +65,23 @@ def is_worth_a_kernel(eqn: Eqn) -> bool:
     return min(eqn.invars[0].aval.shape[-2:]) <= _LONGEST_SIDE[name]
 
 
-def found_in(eqn: Eqn) -> Iterator[Eqn]:
-    """The equations, at any depth, that get a kernel if this one is in a region on a CPU."""
-    if is_worth_a_kernel(eqn):
+def threads_for(flops: float) -> int:
+    return min(cores.threads(), max(int(flops / _FLOPS_FOR_A_THREAD), 1))
+
+
+def linear_algebra_in(eqn: Eqn) -> Iterator[Eqn]:
+    """The decompositions and products in an equation, at any depth."""
+    if eqn.primitive.name in _LINEAR_ALGEBRA:
         yield eqn
     for body in bodies(eqn):
-        if not _CANDIDATES.isdisjoint(survey.survey(body).primitives):
+        if not _LINEAR_ALGEBRA.isdisjoint(survey.survey(body).primitives):
             for inner in body.eqns:
-                yield from found_in(inner)
+                yield from linear_algebra_in(inner)
+
+
+def found_in(eqn: Eqn) -> Iterator[Eqn]:
+    """Those of them that get a kernel, if the equation is in a region on a CPU."""
+    return filter(is_worth_a_kernel, linear_algebra_in(eqn))
 
 
 def bodies(eqn: Eqn) -> list[Jaxpr]:

@@ -1,4 +1,4 @@
-"""Arrays inside a kernel. Each entry is a vector that holds that entry of every matrix in the block.
+"""Arrays inside a kernel. Each entry is a vector, which holds it for every matrix of the block.
 
     b = stored(Array(a.shape, a.dtype, lambda i, j: a[i, j] + a[j, i]))
 

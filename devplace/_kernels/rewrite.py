@@ -1,12 +1,11 @@
 """A program with kernels in place of its heavy batches of small matrices, at any depth.
 
-    with_kernels(jnp.linalg.inv, [x])     # One custom call, devplace_lu_f32_..., and no LAPACK
+    lu, gather, triangular_solve, triangular_solve    ->    custom call devplace_lu_f32_...
 
 Calls are opened, so that work on both sides of a `jit` can share a kernel. Loops and branches get
 the same treatment inside.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -16,20 +15,17 @@ import jax
 import jax.numpy as jnp
 
 from devplace._compat import arrays, jaxprs
-from devplace._compat.types import Array, Eqn, Jaxpr
-from devplace._core import cores
+from devplace._compat.types import Array, Atom, Eqn, Jaxpr
 from devplace._kernels import blocks, groups, handler, limits
 from devplace._kernels.groups import Group, Step, Value
 
 _REGION = "devplace_region"
 
-_FLOPS_FOR_A_THREAD = 2e6
-"""Waking a thread takes some tens of microseconds, which this much work repays."""
 
-
-def region() -> contextlib.AbstractContextManager[Any]:
-    """Marks the operations that may get kernels, while `with_kernels` traces a function."""
-    return jax.named_scope(_REGION)
+def in_a_region(eqn: Eqn) -> Eqn:
+    """The equation with a mark that lets it, and all that it holds, use kernels."""
+    info = eqn.source_info
+    return eqn.replace(source_info=info.replace(name_stack=info.name_stack.extend(_REGION)))
 
 
 def with_kernels(function: Callable[..., Sequence[Array]], args: Sequence[Array]) -> list[Array]:
@@ -48,7 +44,7 @@ def _flatten(
     values = dict(zip(jaxpr.invars, args, strict=True))
     values |= {v: Value(v.aval, x) for v, x in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
 
-    def read(atoms: Sequence[Any]) -> list[Value]:
+    def read(atoms: Sequence[Atom]) -> list[Value]:
         return [Value(v.aval, v.val) if isinstance(v, jaxprs.Literal) else values[v] for v in atoms]
 
     for eqn in jaxpr.eqns:
@@ -77,7 +73,7 @@ def _evaluate(jaxpr: Jaxpr, in_region: bool, *args: Array) -> list[Array]:
     results = _flatten(jaxpr, params, in_region, steps)
     env = dict(zip(params, args, strict=True))
 
-    def read(value: Value) -> Array:
+    def read(value: Value) -> Any:
         return env[value] if value.constant is None else value.constant
 
     for item in groups.schedule(_without_dead_code(steps, results), results):
@@ -117,7 +113,7 @@ def _call_kernel(group: Group, read: Callable[[Value], Array]) -> dict[Value, Ar
         types.append(jax.ShapeDtypeStruct((*group.batch, *rest), value.aval.dtype))
     dtype = main.invars[0].aval.dtype
     label = f"{main.primitive.name}_{dtype.kind}{8 * dtype.itemsize}"
-    threads = min(cores.threads(), max(int(group.flops / _FLOPS_FOR_A_THREAD), 1))
+    threads = limits.threads_for(group.flops)
     with jaxprs.located_at(main):
         results = handler.call(label, block, operands, types, math.prod(group.batch), threads)
     return {

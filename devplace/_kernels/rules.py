@@ -204,7 +204,7 @@ def _keeps_type(eqn: Eqn) -> bool:
     return eqn.params.get("out_dtype") is None and eqn.params.get("accuracy") is None
 
 
-for _names, _kinds, _function in [
+_ARITHMETIC: list[tuple[str, str, Callable[..., Number]]] = [
     ("add add_any", "ifc", operator.add),
     ("sub", "ifc", operator.sub),
     ("mul", "ifc", operator.mul),
@@ -231,7 +231,8 @@ for _names, _kinds, _function in [
     ("imag", "c", lambda x: x.imag),
     ("conj", "c", lambda x: x.conj()),
     ("complex", "f", Complex),
-]:
+]
+for _names, _kinds, _function in _ARITHMETIC:
     _rule(*_names.split(), kinds=_kinds, accepts=_keeps_type)(
         functools.partial(_mapped, function=_function)
     )

@@ -41,6 +41,14 @@ def time_programs(
     return dict.fromkeys(programs, math.inf) | medians
 
 
+def _as_placed(operation: Occurrence, device: Site, home: Site) -> Program:
+    """Away from home it would be in a region, where a CPU has its vector kernels."""
+    program = as_program(operation.jaxpr, device)
+    if device == home:
+        return program
+    return dataclasses.replace(program, tag=Tag(device))
+
+
 def _transfer_model(home: Site, device: Site) -> Callable[[int], float]:
     """Seconds to move some bytes one way, with the segment that this adds, fitted on two sizes."""
 
@@ -87,7 +95,7 @@ def measure(
     for i, group in enumerate(groups):
         seconds, moving = np.zeros(len(devices)), np.zeros(len(devices))
         for o in group:
-            programs = {d: as_program(o.jaxpr, d) for d in dict.fromkeys(runs_like.values())}
+            programs = {d: _as_placed(o, d, home) for d in dict.fromkeys(runs_like.values())}
             args = {d: [routes.bring(x, jax.typeof(x), d) for x in o.args] for d in programs}
             times = time_programs(programs, args)
             seconds += [o.calls * times[runs_like[d]] for d in devices]

@@ -25,6 +25,7 @@ from devplace._core.sites import HOME, HOST, Foreign, Location, Site
 from devplace._core.survey import Trait
 from devplace._run import emit, propagate, routes
 from devplace._run.executables import Options
+from devplace._run.kernels import emit_with_kernels
 from devplace._run.orchestrator import Loader
 from devplace._run.stage import Stager
 from devplace._split.cut.steps import Call, Run, Step, walk
@@ -124,6 +125,8 @@ class _Bridge:
         self, program: Program, home: Site, obstacle: str | None, fix: str, source: Source
     ) -> None:
         self._home = home
+        # Like a callback, a kernel exists only in this process, so an export cannot hold one.
+        self._stays_here = obstacle is None
         # On a CPU a callback is the way to keep tables out of the executable.
         has_tables = Trait.TABLES in survey.survey(program.jaxpr).traits and obstacle is None
         base = Location(_private(home) if has_tables else home)
@@ -194,6 +197,8 @@ class _Bridge:
             given = self._stager.filled(step, args)
             if any(node.after for node in step.segment.nodes):
                 given = lax.optimization_barrier(given)
+            if step.segment.kernels and self._stays_here:
+                return emit_with_kernels(step.segment, given)
             return emit.emit(step.segment, given, keep_mesh=True)
         if not self._propagates:
             return self._call_back(step, args)

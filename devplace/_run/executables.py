@@ -19,8 +19,9 @@ from devplace._core import avals
 from devplace._core.cache import Shared
 from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Local, Remote, Sharded, Site
-from devplace._run import meshes, products, remote, views
+from devplace._run import meshes, remote, views
 from devplace._run.emit import emit, explaining_failure, mesh_for
+from devplace._run.kernels import emit_with_kernels
 from devplace._split import describe
 from devplace._split.cut.identity import key_of
 from devplace._split.cut.steps import Run, Segment
@@ -94,7 +95,7 @@ class OnDevice(Executable):
             given = [
                 self._tokens[i].from_wire(x) if i in self._tokens else x for i, x in enumerate(args)
             ]
-            return emit(products.tuned(segment), given, keep_mesh=False)
+            return emit_with_kernels(segment, given)
 
         if self._lowered is None:
             types = [self._argument(v.aval) for v in segment.inputs]

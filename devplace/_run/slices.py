@@ -19,8 +19,8 @@ from devplace._core import avals, cores, sites, tables
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location
 from devplace._run import blas, routes, workers
-from devplace._run.emit import emit
 from devplace._run.executables import Executable, Launch, OnDevice, Options
+from devplace._run.kernels import emit_with_kernels
 from devplace._split.cut.steps import Run, Segment
 from devplace._split.plan import Plan
 from devplace._split.split import split
@@ -28,11 +28,14 @@ from devplace._split.tune import batches, hazards
 
 
 def divide(step: Run) -> Plan:
-    """The plan within a plan: a segment's sliced parts, and the rest of it between them."""
+    """The plan within a plan: a segment's sliced parts, and the rest of it between them.
+
+    Kernels are chosen here, for the whole batch. They use XLA's threads, and are never sliced.
+    """
     segment = step.segment
     types = [avals.unsharded(v.aval) for v in segment.inputs]
     with traces.top_level(), jax.enable_x64(segment.needs_x64):
-        jaxpr = jaxprs.trace(lambda *args: emit(segment, args, keep_mesh=False), types)
+        jaxpr = jaxprs.trace(lambda *args: emit_with_kernels(segment, args), types)
         program = Program(jaxpr, "slices", (False,) * len(segment.outputs))
     home = Location(segment.site)
     arguments = [Location(segment.site.keeping(aval)) for aval in types]

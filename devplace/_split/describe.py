@@ -4,11 +4,23 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from devplace._compat.types import Eqn
 from devplace._core import avals, operations
 from devplace._core.sites import UNPLACED, Site
 from devplace._format.plans import Data
 from devplace._split import graph
-from devplace._split.cut.steps import Body, Call, Move, Repeat, Run, Segment, Step, Switch, Transfer
+from devplace._split.cut.steps import (
+    Body,
+    Call,
+    Move,
+    Repeat,
+    Run,
+    Segment,
+    Step,
+    Switch,
+    Transfer,
+    kernels_of,
+)
 from devplace._split.graph import Control, Graph, Node, Op, Role, Value
 
 VERSION = 1
@@ -78,12 +90,23 @@ def _segment(segment: Segment, number: int) -> Data:
         "device": segment.site.name,
         "main": main_operations(segment),
         "threads": segment.threads,
+        "kernels": _names(segment.kernels),
         "primitives": sorted(segment.primitives),
         "lines": lines_of(segment),
         "operations": [
-            {"name": name_of_op(n), "line": str(n.source), "reason": n.why} for n in leaves
+            {
+                "name": name_of_op(n),
+                "line": str(n.source),
+                "reason": n.why,
+                "kernels": _names(kernels_of(n)) if segment.kernels else [],
+            }
+            for n in leaves
         ],
     }
+
+
+def _names(eqns: Sequence[Eqn]) -> list[str]:
+    return sorted({eqn.primitive.name for eqn in eqns})
 
 
 def name_of_op(node: Op) -> str:

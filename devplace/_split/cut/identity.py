@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 
 from devplace._core import fingerprint
-from devplace._split.cut.steps import Segment
+from devplace._split.cut.steps import Segment, may_use_kernels
 from devplace._split.graph import Loop, Op, Value, walk
 
 
@@ -24,6 +24,7 @@ def key_of(segment: Segment, of_literal: Callable[[Value], Hashable] = _of_liter
     for node in walk(segment.nodes):
         if isinstance(node, Op):
             parts.append(fingerprint.of_operation(node.eqn))
+            parts.append(bool(segment.kernels) and may_use_kernels(node))
         elif isinstance(node, Loop):
             parts.append((node.length, node.reverse, node.unroll))
         bodies = tuple((name(b.params), len(b.nodes), name(b.results)) for b in node.bodies)

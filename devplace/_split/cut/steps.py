@@ -6,12 +6,14 @@ from collections.abc import Iterable, Iterator
 
 import jax
 
-from devplace._compat.types import Aval, Device, Effect, Mesh
-from devplace._core import avals, cores, survey
+from devplace._compat.types import Aval, Device, Effect, Eqn, Mesh
+from devplace._core import avals, cores, costs, survey
 from devplace._core.errors import Source
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
-from devplace._split.graph import Node, Python, Role, Value, record
+from devplace._kernels import limits
+from devplace._split import graph
+from devplace._split.graph import Node, Op, Python, Role, Value, record
 
 Slots = tuple[int, ...]
 
@@ -22,6 +24,16 @@ class Slot:
 
     value: Value
     site: Site
+
+
+def may_use_kernels(node: Node) -> bool:
+    """Whether a node is in a region. `jit(device=...)` makes one only inside another jit."""
+    return node.obeyed is not None and not node.obeyed.is_home
+
+
+def kernels_of(node: Node) -> list[Eqn]:
+    """The equations in a node that run on vector kernels, if it is on a CPU."""
+    return [*limits.found_in(node.eqn)] if isinstance(node, Op) and may_use_kernels(node) else []
 
 
 @record
@@ -51,14 +63,33 @@ class Segment:
     def effects(self) -> frozenset[Effect]:
         return frozenset().union(*(node.effects for node in self.nodes))
 
+    @functools.cached_property
+    def kernels(self) -> tuple[Eqn, ...]:
+        """The decompositions and products in it that run on vector kernels."""
+        if not (self.site.is_local and self.site.is_cpu):
+            return ()
+        return tuple(eqn for node in graph.walk(self.nodes) for eqn in kernels_of(node))
+
+    @functools.cached_property
+    def slices(self) -> int:
+        """Into how many slices the heaviest of its batches that stay with LAPACK is cut."""
+        if not (self.site.is_local and self.site.is_cpu and self.contents.slices > 1):
+            return 1
+        nodes = (node for node in graph.walk(self.nodes) if isinstance(node, Op))
+        found = (eqn for node in nodes for eqn in limits.linear_algebra_in(node.eqn))
+        on_kernels = set(map(id, self.kernels))
+        rest = (eqn for eqn in found if id(eqn) not in on_kernels)
+        return max((costs.slices_of(eqn, costs.of_operation(eqn)) for eqn in rest), default=1)
+
     @property
     def threads(self) -> int:
         """How many threads share out its batches. That is one unless it is heavy and on a CPU."""
-        return min(cores.threads(), self.contents.slices) if self.has_heavy_batch else 1
+        by_kernels = limits.threads_for(sum(map(costs.of_operation, self.kernels)))
+        return max(min(cores.threads(), self.slices), by_kernels)
 
     @property
     def has_heavy_batch(self) -> bool:
-        return self.site.is_local and self.site.is_cpu and self.contents.slices > 1
+        return self.slices > 1
 
     @property
     def batch_size(self) -> int | None:

@@ -1,9 +1,12 @@
 """Every core: find the part of a CPU segment that can run in slices of a batch.
 
-LAPACK takes one matrix at a time, so a batch of SVDs uses one core. The matrices are independent,
-and so is most of the work around them. Starting from each heavy batch, this pass marks every
-neighbouring operation that treats those rows independently too. The marked nodes then form
-segments of their own, in a plan within the plan, which `_run/slices.py` runs on many threads.
+LAPACK takes one matrix at a time, so a batch that is too large for a vector kernel uses one core.
+The matrices are independent, and so is most of the work around them. Starting from each heavy
+batch, this pass marks every neighbouring operation that treats those rows independently too. The
+marked nodes then form segments of their own, in a plan within the plan, which `_run/slices.py`
+runs on many threads:
+
+    eigh f32[256,64,64], mul, reduce_sum    ->    32 slices of: eigh f32[8,64,64], mul, reduce_sum
 """
 
 import dataclasses
@@ -11,6 +14,7 @@ from collections import defaultdict, deque
 
 from devplace._core import avals, axes, costs, operations, survey
 from devplace._core.codec import codec_for
+from devplace._core.inflation import left_to_xla
 from devplace._core.sites import HOST
 from devplace._core.survey import Contents
 from devplace._split.cut.steps import Segment
@@ -28,7 +32,7 @@ class SlicingPolicy(Policy):
         return name not in ("scan", "while") or contents.slices > 1
 
     def refine(self, graph: Graph) -> Graph:
-        chosen = _align([node for node in graph.nodes if isinstance(node, Op)])
+        chosen = _without_inflated(graph, _align([n for n in graph.nodes if isinstance(n, Op)]))
         sliced = {v for node, batch in chosen.items() for v in batch.axes_of(node)}
         loops = [n for n in graph.nodes if isinstance(n, Control) and n.contents.slices > 1]
         handed_in = {v for loop in loops for v in loop.reads}
@@ -89,6 +93,16 @@ def _align(nodes: list[Op]) -> dict[Node, Batch]:
                     if alignment[at] == cut[value]:
                         offer(other, alignment)
     return chosen
+
+
+def _without_inflated(graph: Graph, chosen: dict[Node, Batch]) -> dict[Node, Batch]:
+    readers: dict[Value, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for value in node.reads:
+            readers[value].append(node)
+    taken = [node for node in graph.nodes if isinstance(node, Op) and node in chosen]
+    dropped = left_to_xla(taken, lambda node: (r for v in node.outputs for r in readers[v]))
+    return {node: batch for node, batch in chosen.items() if node not in dropped}
 
 
 def _can_slice(node: Op) -> bool:

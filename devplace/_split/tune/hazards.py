@@ -10,7 +10,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from devplace._compat import jaxprs
 from devplace._compat.types import Eqn
 from devplace._core import operations, survey
-from devplace._split.cut.steps import Segment
+from devplace._kernels import limits
+from devplace._split.cut.steps import Segment, may_use_kernels
 from devplace._split.graph import Node, Op
 
 _FEWEST_FLOPS = 2e4
@@ -25,12 +26,16 @@ def pooled_calls(segment: Segment) -> int:
 def _of_nodes(nodes: Sequence[Node]) -> int:
     def count(node: Node) -> int:
         inner = (_of_nodes(body.nodes) for body in node.bodies)
-        return _of_eqn(node.eqn) if isinstance(node, Op) else max(inner, default=0)
+        if isinstance(node, Op):
+            return _of_eqn(node.eqn, may_use_kernels(node))
+        return max(inner, default=0)
 
     return _at_once((node.reads, node.outputs, count(node)) for node in nodes)
 
 
-def _of_eqn(eqn: Eqn) -> int:
+def _of_eqn(eqn: Eqn, in_region: bool) -> int:
+    if in_region and limits.is_worth_a_kernel(eqn):
+        return 0
     if eqn.primitive.name in operations.DECOMPOSITIONS:
         shape = max((v.aval.shape for v in eqn.invars), key=math.prod)
         return math.prod(shape[:-2]) > 1 and math.prod(shape) * max(shape[-2:]) >= _FEWEST_FLOPS
@@ -39,7 +44,7 @@ def _of_eqn(eqn: Eqn) -> int:
         if survey.survey(body).primitives & operations.DECOMPOSITIONS:
             reads = ([v for v in e.invars if not isinstance(v, jaxprs.Literal)] for e in body.eqns)
             pairs = zip(reads, body.eqns, strict=True)
-            counts.append(_at_once((read, e.outvars, _of_eqn(e)) for read, e in pairs))
+            counts.append(_at_once((read, e.outvars, _of_eqn(e, in_region)) for read, e in pairs))
     return max(counts)
 
 
