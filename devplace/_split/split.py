@@ -59,7 +59,7 @@ def split(
     owned: Collection[int] = ()
     if policy.holds_values:
         main, owned = with_owned_carries(main, [main.params[i] for i in donated], slots)
-        main = with_fresh_results(main, [d.fresh for d in destinations], slots, source)
+        main = with_fresh_results(main, slots, source)
     return Plan(
         name=program.name,
         home=policy.home,

@@ -131,13 +131,13 @@ def _copy(slot: int, slots: list[Slot], source: Source) -> Move:
     return Move(inputs=(slot,), outputs=(len(slots) - 1,), transfers=(copy,))
 
 
-def with_fresh_results(
-    body: Body, fresh: Sequence[bool], slots: list[Slot], source: Source
-) -> Body:
-    """Copy each result that must be `fresh` but may share memory with an input or a result."""
+def with_fresh_results(body: Body, slots: list[Slot], source: Source) -> Body:
+    """Copy each result that may share memory with an argument, a constant or another result.
+
+    That holds in a block too, where results stay in place: the user may donate or delete any.
+    """
     steps, results = list(body.steps), list(body.results)
-    checked = [i for i, is_fresh in enumerate(fresh) if is_fresh]
-    for at, is_new in zip(checked, _are_new(body, [results[i] for i in checked]), strict=True):
+    for at, is_new in enumerate(_are_new(body, body.results)):
         if not is_new:
             steps.append(_copy(results[at], slots, source))
             (results[at],) = steps[-1].outputs
