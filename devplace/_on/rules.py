@@ -38,9 +38,9 @@ def _impl(*args: Array, program: Program, **_: object) -> list[Array]:
 
 
 def _derived(program: Program, key: Hashable, build: Callable[[], T]) -> T:
-    """What a rule makes of a program. It is built once for each kind of runner."""
+    """What a rule makes of a program. The runner is among the settings that key the memo."""
     with runner.deciding():
-        return program.memo((key, runner.is_orchestrated()), build)
+        return program.memo(key, build)
 
 
 def _select(items: Sequence[T], mask: Sequence[bool], keep: bool = True) -> list[T]:
