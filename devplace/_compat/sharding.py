@@ -14,29 +14,43 @@ from devplace._compat.types import AnyArray, Array, Aval
 
 distributed = private.Module("jax._src.distributed")
 
-Spec = tuple[tuple[str, ...], ...]
-"""For each dimension, the names of the mesh axes that split it."""
+Spec = tuple[tuple[int, ...], ...]
+"""For each dimension, the positions of the mesh axes that split it."""
 
 
-def propagated(lowered: Any, count: int) -> list[Spec | None]:
-    """The shardings that XLA would give the last `count` results. Nothing is compiled."""
+def propagated(lowered: Any, count: int, sizes: Sequence[int]) -> list[Spec | None]:
+    """The shardings that XLA would give the last `count` results. Nothing is compiled.
+
+    A program may have several meshes. A result gets None if its mesh has other axis `sizes`.
+    """
     original = lowered.compiler_ir()
     with original.context:
         module = original.operation.clone(ip=False)
         passmanager.PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(module)
-        main = ir.SymbolTable(module)["main"]
+        symbols = ir.SymbolTable(module)
+        main = symbols["main"]
         if "res_attrs" not in main.attributes:
-            return [None] * count
+            return [()] * count
         results = [ir.DictAttr(a) for a in ir.ArrayAttr(main.attributes["res_attrs"])]
-        return [_spec(attributes) for attributes in results[len(results) - count :]]
+        return [_spec(found, symbols, sizes) for found in results[len(results) - count :]]
 
 
-def _spec(attributes: Any) -> Spec | None:
+def _spec(attributes: Any, symbols: Any, sizes: Sequence[int]) -> Spec | None:
     if "sdy.sharding" not in attributes:
+        return ()
+    found = sdy.TensorShardingAttr(attributes["sdy.sharding"])
+    dimensions = [sdy.DimensionShardingAttr(d).axes for d in found.dimension_shardings]
+    if not any(dimensions):
+        return ()
+    mesh = symbols[ir.FlatSymbolRefAttr(found.mesh_or_ref).value].attributes["mesh"]
+    axes = [*map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)]
+    if [axis.size for axis in axes] != [*sizes]:
         return None
-    dimensions = sdy.TensorShardingAttr(attributes["sdy.sharding"]).dimension_shardings
-    axes = [map(sdy.AxisRefAttr, sdy.DimensionShardingAttr(d).axes) for d in dimensions]
-    return tuple(tuple(a.name for a in refs if a.sub_axis_info is None) for refs in axes)
+    names = [axis.name for axis in axes]
+    return tuple(
+        tuple(names.index(a.name) for a in map(sdy.AxisRefAttr, refs) if a.sub_axis_info is None)
+        for refs in dimensions
+    )
 
 
 def scatter(x: np.ndarray, aval: Aval, sharding: jax.NamedSharding) -> Array:

@@ -1,4 +1,8 @@
-"""Reading JAX's `device_put` equations, which devplace obeys as transfers."""
+"""Reading JAX's `device_put` equations, which devplace obeys as transfers.
+
+jax.device_put(x, cpu)                          # A transfer to the CPU.
+jax.device_put(x, NamedSharding(cpus, rows))    # One to that mesh, split as it says.
+"""
 
 from typing import NamedTuple
 
@@ -15,6 +19,8 @@ class Put(NamedTuple):
     site: Site
     transposed: bool
     """JAX's transpose of a move names only the site that the cotangent leaves."""
+    spec: jax.P | None
+    """How to split the value, if the site is a mesh."""
 
 
 def puts_of(eqn: Eqn) -> list[Put | None]:
@@ -25,17 +31,22 @@ def puts_of(eqn: Eqn) -> list[Put | None]:
     fields = (eqn.params[name] for name in ("devices", "srcs", "copy_semantics"))
     for target, source, copy in zip(*fields, strict=True):
         transposed = target is None and copy.name == "ALWAYS_COPY"
-        site = _site(source if transposed else target)
-        found.append(Put(site, transposed) if site else None)
+        place = source if transposed else target
+        site = _site(place)
+        found.append(site and Put(site, transposed, place.spec if site.is_mesh else None))
     return found
 
 
 def _site(target: object) -> Site | None:
     if isinstance(target, jax.Device):
         return sites.at(target)
-    site = sites.of_sharding(target) if isinstance(target, jax.sharding.Sharding) else None
-    # A mesh of one device is that device. On the default backend it only says how to shard.
-    if site and site.is_mesh and len(site.devices) == 1:
-        is_away = site.devices[0].client is not jax.devices()[0].client
-        site = sites.at(site.devices[0]) if is_away else None
-    return site if site and len(site.devices) == 1 and not (site.is_mesh or site.memory) else None
+    if not isinstance(target, jax.sharding.Sharding):
+        return None
+    site, first = sites.of_sharding(target), jax.devices()[0]
+    if not site.is_mesh:
+        return site if site.devices and not site.memory else None
+    # On the default backend a mesh of one device, or one around the first, only says how to shard.
+    if len(site.devices) == 1:
+        return sites.at(site.devices[0]) if site.devices[0].client is not first.client else None
+    is_plain = isinstance(target, jax.NamedSharding) and target.memory_kind in (None, "device")
+    return site if is_plain and first not in site.devices else None

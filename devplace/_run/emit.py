@@ -16,7 +16,7 @@ from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
 from devplace._core.survey import Trait
 from devplace._split.cut.steps import Segment
-from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Unpack, Value, walk
+from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Send, Unpack, Value, walk
 
 _State = tuple[Array, list[Array]]
 _ONLY_SHARDING = named(Kind.PLACEMENT)
@@ -66,6 +66,11 @@ def _node(
         ]
         pairs = zip(pieces, types, strict=True)
         return [arrays.with_type(_bits_as(x.reshape(a.shape), a), a) for x, a in pairs]
+    if isinstance(node, Send) and node.spec is not None and keep_mesh:
+        # A transfer within a mesh, in XLA's own loop. Over Explicit axes the type has the split.
+        mesh = traces.current_mesh() or node.site.mesh
+        if mesh is not None and mesh.are_all_axes_auto:
+            return [lax.with_sharding_constraint(args[0], jax.NamedSharding(mesh, node.spec))]
     if not isinstance(node, Op):
         return args
     eqn, params = node.eqn, node.eqn.params

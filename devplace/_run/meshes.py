@@ -1,4 +1,8 @@
-"""Moving arrays to and from a mesh."""
+"""Moving arrays to and from a mesh.
+
+transfer(x, NamedSharding(cpu_mesh, P("rows")))    # `onto` moves each shard of `x` by itself,
+on("cpu")(f)(x)                                    # and `gather` joins them for one device.
+"""
 
 import functools
 from collections.abc import Callable
@@ -35,7 +39,7 @@ def onto(
     It is split by `spec`; or else as it was, if the two meshes have the same shape.
     """
     plain = avals.unsharded(aval)
-    is_same = set(start.devices) == set(end.devices) and start.is_mesh
+    is_same = start.devices == end.devices and start.is_mesh
 
     def move(x: Array) -> Array:
         if is_same:

@@ -1,5 +1,7 @@
 """The shardings that values would have had without the annotations.
 
+    y = on("cpu")(jnp.sin)(x)    # If `x` is split by rows over a mesh, `y` comes back split so.
+
 XLA's propagation cannot see through a region, so it is run on the program as if there were none.
 That program is lowered but never compiled.
 """
@@ -15,7 +17,7 @@ from devplace._compat import sharding, traces
 from devplace._compat.types import Array, Aval
 from devplace._core import avals
 from devplace._core.codec import codec_for
-from devplace._core.sites import HOST
+from devplace._core.sites import HOST, Site
 from devplace._run import emit
 from devplace._run.stage import Stager
 from devplace._split.cut.steps import Call, Move, Run, Segment
@@ -23,17 +25,17 @@ from devplace._split.plan import Plan
 
 
 def _propagate(
-    fun: Callable[..., list[Array]], args: Sequence[object], count: int
+    fun: Callable[..., list[Array]], args: Sequence[object], count: int, sizes: Sequence[int]
 ) -> list[sharding.Spec | None]:
     if jax.config.jax_use_shardy_partitioner:
         traced = jax.jit(fun).trace(*args)
         # The CPU has every operation, and the default platform every callback.
         for platforms in (("cpu",), None):
             try:
-                return sharding.propagated(traced.lower(lowering_platforms=platforms), count)
+                return sharding.propagated(traced.lower(lowering_platforms=platforms), count, sizes)
             except (NotImplementedError, ValueError):
                 continue
-    return [None] * count
+    return [()] * count
 
 
 def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.P]:
@@ -41,9 +43,23 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.P]:
     home, mesh = plan.home.site, plan.home.site.mesh
     if mesh is None or mesh.are_all_axes_explicit:
         return {}
-    if all(slot.site in (home, HOST) for slot in plan.slots) and len(plan.segments) == 1:
+
+    def is_home(site: Site) -> bool:
+        """XLA mixes meshes of the same devices in one program, so nothing moves between them."""
+        return site.is_mesh and site.devices == home.devices
+
+    if (
+        all(is_home(slot.site) or slot.site == HOST for slot in plan.slots)
+        and len(plan.segments) == 1
+    ):
         return {}
-    returning = [s for step in plan.main.steps if isinstance(step, Move) for s in step.outputs]
+    moves = [step for step in plan.main.steps if isinstance(step, Move)]
+    returning = [
+        slot
+        for move in moves
+        for slot, transfer in zip(move.outputs, move.transfers, strict=True)
+        if not is_home(transfer.start)
+    ]
     slots = [
         s
         for s in (*plan.main.results, *returning)
@@ -67,16 +83,17 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.P]:
 
     stager = Stager(compute, zeros)
     types = [
-        x if plan.slots[slot].site == home else avals.unsharded(plan.slots[slot].value.aval)
+        x if is_home(plan.slots[slot].site) else avals.unsharded(plan.slots[slot].value.aval)
         for x, slot in zip(args, plan.main.params, strict=True)
     ]
     with traces.top_level(), traces.ambient_mesh(mesh):
-        specs = _propagate(whole, types, len(slots))
-    names = {str(name): name for name in mesh.axis_names}
+        specs = _propagate(whole, types, len(slots), mesh.axis_sizes)
     found = {}
     for slot, spec in zip(slots, specs, strict=True):
+        if spec is None:
+            continue  # Its mesh has another shape, so the segments split it as they see fit.
         shape = plan.slots[slot].value.aval.shape
-        axes = [tuple(names[a] for a in dim) for dim in spec or ()][: len(shape)]
+        axes = [tuple(mesh.axis_names[a] for a in dim) for dim in spec][: len(shape)]
         even = [
             dim if n % math.prod(mesh.shape[a] for a in dim) == 0 else ()
             for dim, n in zip(axes, shape, strict=False)
@@ -145,12 +162,12 @@ def _carried_dimensions(segment: Segment, which: int) -> list[dict[int, int]]:
         shape, types[which].dtype, sharding=split.update(spec=jax.P())
     )
     with traces.top_level():
-        specs = _propagate(probe, types, len(segment.outputs))
+        specs = _propagate(probe, types, len(segment.outputs), mesh.axis_sizes)
     return [
         {
-            int(axes[0]): d
+            axes[0]: d
             for d, (axes, n) in enumerate(zip(spec or (), v.aval.shape, strict=False))
-            if axes and shape[int(axes[0])] == n
+            if axes and shape[axes[0]] == n
         }
         for spec, v in zip(specs, segment.outputs, strict=True)
     ]

@@ -33,11 +33,16 @@ def drop_needless(
         is_cheap = value.nbytes < LARGE_BYTES or (is_invariant and send.site.is_cpu)
         return not (is_cheap and readers[sent] <= {send.site})
 
-    def visit(graph: Graph, can_move: bool, outer: Collection[Value] = ()) -> Graph:
+    def visit(
+        graph: Graph, can_move: bool, outer: Collection[Value] = (), in_segment: bool = False
+    ) -> Graph:
         nodes = []
         for node in graph.nodes:
             is_invariant = all(v in outer for v in node.inputs)
             node = renamed(node, names) if names else node
+            if isinstance(node, Send) and node.spec is not None and in_segment:
+                nodes.append(node)  # Nothing moves in XLA's own loop, but the value is split anew.
+                continue
             if isinstance(node, Send) and not (can_move and is_needed(node, is_invariant)):
                 names[node.outputs[0]] = node.inputs[0]
                 continue
@@ -46,6 +51,7 @@ def drop_needless(
                     body,
                     can_move and node.is_driven,
                     set(body.free if isinstance(node, Loop) else ()),
+                    not node.is_driven,
                 )
                 for body in node.bodies
             )
