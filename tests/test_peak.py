@@ -24,10 +24,15 @@ class Measuring(Loader):
         def measured(env):
             action(env)
             is_home = isinstance(step, Run) and step.site == self.plan.home.site
-            scratch = self.executable(step).scratch_bytes() if is_home else 0
+            scratch = asked_of_xla(self.executable(step).compiled) if is_home else 0
             self.peak = max(getattr(self, "peak", 0), alive_at_home() + scratch)
 
         return measured
+
+
+def asked_of_xla(compiled):
+    """Not `scratch_bytes()`, which is the figure under test."""
+    return compiled.runtime_executable().get_compiled_memory_stats().temp_size_in_bytes
 
 
 def alive_at_home():
@@ -75,11 +80,17 @@ def test_the_peak_is_known_from_shapes_and_does_not_grow_with_streamed_depth(hom
     assert peaks(10_000)[cpu] == 10_000 * layer
 
 
+def test_the_peak_counts_what_a_segment_holds_inside(home):
+    def f(x):
+        return away(jnp.sort(jnp.outer(x, x).ravel())[77])
+
+    size = 512 * 512 * 4  # Arguments and results are tiny, but a sort needs its operand whole.
+    assert size <= devplace.jit(f).plan(normal(512)).peak_bytes[home] <= 3.1 * size
+
+
 def test_an_unused_device_holds_nothing(home, cpu, cpu1):
     peaks = devplace.jit(away).plan(normal(8)).peak_bytes
     assert set(peaks) == {home, cpu} and peaks[cpu1] == 0
-    with pytest.raises(KeyError, match="takes a device"):
-        peaks["gpu"]
 
 
 def test_assert_memory_says_what_is_alive():

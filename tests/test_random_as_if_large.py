@@ -9,7 +9,7 @@ import jax
 import programs
 import pytest
 import test_random_programs as plain
-from hypothesis import event, given
+from hypothesis import given
 from hypothesis import strategies as st
 
 from devplace._core import costs, operations
@@ -54,17 +54,39 @@ def as_if_large():
 BATCH = st.tuples(st.just("block"), st.just(1), st.just([("operation", "batch", 0, 1)]))
 STREAM = st.tuples(st.just("streamed"), st.booleans(), programs.blocks(0))
 CASES = programs.cases(
-    depth=2, transformations=2, extra=st.lists(BATCH | STREAM, max_size=1)
+    depth=2, transformations=2, extra=st.lists(BATCH | STREAM, min_size=1, max_size=1)
 ).filter(
     lambda case: len(str(case.block)) < 300  # A few huge ones would take most of the time.
 )
 
 
+def run(case):
+    plain.test_a_random_program_is_unchanged_but_for_where_it_runs.hypothesis.inner_test(case)
+
+
+@pytest.mark.parametrize(
+    "block, mechanisms",
+    [
+        ([("block", 1, [("operation", "batch", 0, 1)])], {"has slices", "runs on lanes"}),
+        ([("streamed", False, [])], {"streams", "updates in the backward loop"}),
+    ],
+    ids=["batch", "stream"],
+)
+def test_the_mechanisms_are_switched_on(as_if_large, block, mechanisms):
+    run(programs.Case(block, [], "devplace.jit", []))
+    assert as_if_large >= mechanisms
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
-@given(case=CASES.map(lambda case: dataclasses.replace(case, way="devplace.jit")))
-def test_a_random_program_is_unchanged_when_all_of_it_counts_as_large(as_if_large, case):
-    as_if_large.clear()
-    plain.test_a_random_program_is_unchanged_but_for_where_it_runs.hypothesis.inner_test(case)
-    for label in as_if_large:
-        event(label)  # For `--hypothesis-show-statistics`. Only the test's own thread may call it.
+def test_a_random_program_is_unchanged_when_all_of_it_counts_as_large(as_if_large):
+    reached = set()
+
+    @given(CASES.map(lambda case: dataclasses.replace(case, way="devplace.jit")))
+    def check(case):
+        as_if_large.clear()
+        run(case)
+        reached.update(as_if_large)
+
+    check()
+    assert reached >= {"runs on lanes", "has slices", "streams"}

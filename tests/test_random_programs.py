@@ -11,6 +11,9 @@ from support import Compilations, assert_same
 
 from devplace._compat.arrays import private_cpu
 
+JAX_REFUSES = "forward-mode autodiff .jvp. to a custom_vjp|Tracer has no attribute accum"
+"""What JAX cannot do even without annotations. The second is a Ref in a transposed program."""
+
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @given(programs.cases())
@@ -20,8 +23,11 @@ def test_a_random_program_is_unchanged_but_for_where_it_runs(case):
     try:
         reference = jax.jit(case.function(None, wanted_effects)).lower(*args).compile()
         want = jax.block_until_ready(reference(*args))
-    except (AttributeError, NotImplementedError, TypeError, ValueError):
-        reject()  # JAX refuses it, as it does forward mode through a custom_vjp.
+    except (AttributeError, NotImplementedError, TypeError, ValueError) as failure:
+        # Any other error is a fault of the generator, which would leave its cases untried.
+        if not re.search(JAX_REFUSES, str(failure)):
+            raise
+        reject()
 
     # A callback cannot reach a second accelerator.
     has_second = jax.device_count() > 1 and case.way == "devplace.jit"

@@ -64,7 +64,7 @@ def test_a_stack_and_its_gradient_stay_where_it_lives(network, keep, xla, home, 
     xla.forget()
     value, gradient = f(keep(ws), x)
     assert xla.at_home() and home not in xla.where("11x256x256")
-    assert f.plan(keep(ws), x).peak_bytes[home] < 7 * LAYER or network is unrolled
+    assert f.plan(keep(ws), x).peak_bytes[home] < 7 * LAYER
     assert gradient.device == cpu
     assert_same(
         (value, gradient), jax.jit(jax.value_and_grad(network), static_argnums=2)(ws, x, same), 1e-3

@@ -5,6 +5,7 @@ import pytest
 from support import LOG1P, TANH, X, assert_same, away, callbacks, everywhere, refused, total
 
 import devplace
+from devplace._compat.arrays import private_cpu
 from devplace.testing import assert_runs_on
 
 
@@ -54,7 +55,7 @@ def test_override_renames_once_and_is_part_of_the_caches(run, xla, home, cpu, cp
     with devplace.override({" CPU": "cpu:1"}), devplace.override({"cpu:1": "home"}):
         f(X)
     assert xla.at_home() and xla.on_cpu()
-    assert run is jax.jit or xla.where(LOG1P) == {cpu1}
+    assert xla.where(LOG1P) == {private_cpu() if run is jax.jit else cpu1}
 
 
 def test_what_is_overridden_to_home_needs_no_callback_and_exports():
