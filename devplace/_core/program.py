@@ -41,6 +41,8 @@ class Program:
     linear: bool = False
     """Whether this is such a missing forward derivative, which can be transposed but not run."""
     x64: bool = dataclasses.field(default_factory=lambda: jax.config.jax_enable_x64)
+    saved: int = 0
+    """How many of the last outputs are residuals. Only those may share an argument's buffer."""
     boundary: Boundary = _NO_BOUNDARY
     compiler_options: tuple[tuple[str, Hashable], ...] = ()
 
@@ -60,7 +62,7 @@ class Program:
     def derive(self, jaxpr: Jaxpr, left_in_place: Sequence[bool], **changes: Any) -> "Program":
         """The program for a transformed jaxpr, whose arguments and results are other ones."""
         changes.update(jaxpr=jaxpr, left_in_place=tuple(left_in_place), boundary=_NO_BOUNDARY)
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **{"saved": 0} | changes)
 
     def at(self, home: Location) -> "Program":
         """The same program, with its home settled."""

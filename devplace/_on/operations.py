@@ -122,6 +122,7 @@ def _standing_for(inner: Program, outer: Program, added: int) -> Program:
     return dataclasses.replace(
         outer,
         home=inner.home,
+        saved=inner.saved,
         boundary=inner.boundary.after(added),
         compiler_options=inner.compiler_options,
     )

@@ -59,7 +59,8 @@ def split(
     owned: Collection[int] = ()
     if policy.holds_values:
         main, owned = with_owned_carries(main, [main.params[i] for i in donated], slots)
-        main = with_fresh_results(main, slots, source)
+        count = len(program.left_in_place)
+        main = with_fresh_results(main, range(count - program.saved, count), slots, source)
     return Plan(
         name=program.name,
         home=policy.home,

@@ -131,13 +131,15 @@ def _copy(slot: int, slots: list[Slot], source: Source) -> Move:
     return Move(inputs=(slot,), outputs=(len(slots) - 1,), transfers=(copy,))
 
 
-def with_fresh_results(body: Body, slots: list[Slot], source: Source) -> Body:
+def with_fresh_results(body: Body, saved: range, slots: list[Slot], source: Source) -> Body:
     """Copy each result that may share memory with an argument, a constant or another result.
 
     That holds in a block too, where results stay in place: the user may donate or delete any.
+    Those at the positions `saved` go only to a backward pass, and are left as they are.
     """
     steps, results = list(body.steps), list(body.results)
-    for at, is_new in enumerate(_are_new(body, body.results)):
+    checked = [i for i in range(len(results)) if i not in saved]
+    for at, is_new in zip(checked, _are_new(body, [results[i] for i in checked]), strict=True):
         if not is_new:
             steps.append(_copy(results[at], slots, source))
             (results[at],) = steps[-1].outputs
