@@ -27,6 +27,12 @@ def frames(info: Any) -> Iterator[tuple[str, int]]:
     return ((f.file_name, f.start_line) for f in source_info.user_frames(info.traceback))
 
 
+def traced_function(info: Any) -> object:
+    """The code of the function that JAX was tracing. Its record of the stack begins there."""
+    codes = info.traceback.raw_frames()[0] if info.traceback else ()
+    return next((code for code in reversed(codes) if is_users(code.co_filename)), None)
+
+
 def is_users(file: str) -> bool:
     return source_info.is_user_filename(file)
 

@@ -243,15 +243,15 @@ def reordered(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
     return _Closed(jaxpr.jaxpr.replace(eqns=list(eqns)), jaxpr.consts)
 
 
-def pruned(jaxpr: Jaxpr, eqn: Eqn, output: Atom) -> Eqn:
-    """One of a jaxpr's equations, with only the work and operands that an output needs."""
+def pruned(jaxpr: Jaxpr, eqn: Eqn, outputs: Sequence[Atom]) -> Eqn:
+    """One of a jaxpr's equations, with only the work and operands that some outputs need."""
     operands = dict.fromkeys(v for v in eqn.invars if not isinstance(v, Literal))
     alone = jaxpr.jaxpr.replace(
         constvars=[],
         invars=list(operands),
-        outvars=[output],
+        outvars=list(outputs),
         eqns=[eqn],
         effects=frozenset(),
         debug_info=jaxpr.jaxpr.debug_info.with_unknown_names(),
     )
-    return public_pe.dce_jaxpr(alone, [True])[0].eqns[0]
+    return public_pe.dce_jaxpr(alone, [True] * len(outputs))[0].eqns[0]

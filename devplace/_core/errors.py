@@ -80,6 +80,11 @@ class Source:
         return _best(itertools.chain.from_iterable(found)) or ("<unknown>", 0)
 
     @property
+    def functions(self) -> set[object]:
+        """The traced functions that the equation was written in, such as the body of a scan."""
+        return {sources.traced_function(s.info) for s in self._chain() if s.info} - {None}
+
+    @property
     def is_backward(self) -> bool:
         """Whether the equation belongs to a backward pass.
 

@@ -70,10 +70,10 @@ class Operation:
     @property
     def is_light(self) -> bool:
         """Whether it takes about as long as reading its operands and writing its results."""
-        return self.kind in _LIGHT_KINDS and self.repeatable
+        return self.kind not in _HEAVY_KINDS and self.repeatable
 
 
-_LIGHT_KINDS = {Kind.VIEW, Kind.FILL, Kind.ASSEMBLY, Kind.ELEMENTWISE, Kind.SWEEP, Kind.CALL}
+_HEAVY_KINDS = {Kind.PRODUCT, Kind.DECOMPOSITION, Kind.LOOP, Kind.CALLBACK, Kind.OPAQUE}
 
 
 def _shape(eqn: Eqn) -> list[int]:
@@ -259,6 +259,8 @@ DECOMPOSITIONS = named(Kind.DECOMPOSITION)
 LOOPS = named(Kind.LOOP)
 CALLS = named(Kind.CALL)
 LIGHT = frozenset(name for name, row in _TABLE.items() if row.is_light)
+UPDATES = frozenset(name for name in named(Kind.ASSEMBLY) if of(name).indexes)
+"""The operations that write a part of an array."""
 UNREPEATABLE = frozenset(name for name, row in _TABLE.items() if not row.repeatable)
 
 

@@ -1,23 +1,29 @@
-"""Which values of a forward pass to keep for the backward pass, and which to compute again.
+"""What the residuals of a jaxpr cost, in the three cases where JAX's own choice is a poor one.
 
-JAX keeps whatever its derivative rules read. That is right when keeping is free. There are three
-cases in which it is not, and each has a function here that finds the cheapest cut.
+JAX keeps whatever its derivative rules read. That is right when keeping is free. Each function
+here gives the chooser's `Options` for the values of a forward pass in a case where it is not:
+
+    through_home       under a foreign jit, a region's residuals go home and come back
+    to_park            with `residuals=`, they go to another device and come back
+    without_fetched    they include weights that were fetched, one layer at a time
 """
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from devplace._compat import jaxprs, transforms
 from devplace._compat.types import Atom, Eqn, Jaxpr
-from devplace._core import avals, costs, cuts, operations, survey
-from devplace._core.primitives import placed_p, python_p, transfer_p
+from devplace._core import avals, costs, operations, survey
+from devplace._core.operations import Kind
+from devplace._core.primitives import transfer_p
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
+from devplace._keep import fetches
+from devplace._keep.chooser import LAST_RESORT, Cost, Options, Step, Way, choose
+from devplace._keep.fetches import FREE, Makeup
 from devplace._keep.replay import variables
-from devplace._split.fetched import is_light
 
 _FAR_LARGER = 4
 """A residual of this many times the region's inputs and outputs together does not go home."""
@@ -26,14 +32,11 @@ _NEGLIGIBLE_BYTES = 1024
 _LONGEST_CHAIN = 12
 """The most operations in a row that are computed again from parked values, all alive at once."""
 
-_COSTLY = operations.DECOMPOSITIONS | {"scan", "while", "pure_callback", "ffi_call"}
-_PRODUCTS = {"dot_general", "conv_general_dilated", "sort", "fft"}
-_UNREPEATABLE = {python_p.name, transfer_p.name, "rng_uniform"}
 _EVERYDAY_DTYPES = {np.dtype(name) for name in ("bool", "int32", "uint32", "float32")}
-_VIEWS = frozenset(
-    "broadcast_in_dim convert_element_type copy dynamic_slice name reduce_precision reshape rev"
-    " slice split squeeze stop_gradient transpose unstack".split()
-)
+_LIGHT_OR_PRODUCTS = operations.LIGHT | operations.named(Kind.PRODUCT)
+
+Choice = dict[Atom, Eqn | None]
+"""For each value that the backward pass uses, the equation that it repeats, or None to keep it."""
 
 
 class Forward:
@@ -48,168 +51,170 @@ class Forward:
     def varying(self, atoms: Sequence[Atom]) -> list[Atom]:
         return [v for v in variables(atoms) if v not in self._constants]
 
-    def crossing_bytes(self, value: Atom) -> int:
+    def crossing(self, value: Atom) -> Cost:
         """An input or an output has made one of its two crossings already."""
-        return avals.nbytes(value.aval) * (1 if value in self.boundary else 2)
+        return Cost(moved=1 + avals.nbytes(value.aval) * (1 if value in self.boundary else 2))
 
-    def cut(
+    def choose(
         self,
         wanted: Sequence[Atom],
-        maker: Callable[[Atom], Eqn | None],
-        price: Callable[[Atom], int],
-        is_banned: Callable[[Atom], bool] = lambda _: False,
-    ) -> "Choice":
-        """`maker(v)` is the equation that may compute a value again. A banned value is kept only
-        if there is no way around it.
-        """
-        fine = sum(map(self.crossing_bytes, [*self.jaxpr.invars, *wanted])) + 1
+        keep: Callable[[Atom], Cost],
+        again: Callable[[Atom], tuple[Eqn, Cost] | None],
+    ) -> Choice:
+        """`again` gives the equation that may compute a value again, and what that costs."""
+        eqns = {}
 
-        def operands(value: Atom) -> list[Atom] | None:
-            eqn = maker(value) if value in self.makers else None
-            return None if eqn is None else self.varying(eqn.invars)
+        def options(value: Atom) -> Options:
+            found = again(value) if value in self.makers else None
+            if found is None:
+                return Options(keep(value))
+            eqns[value], cost = found
+            return Options(keep(value), Step(id(found[0]), self.varying(found[0].invars), cost))
 
-        kept = cuts.cheapest(wanted, operands, lambda v: 1 + price(v) + fine * is_banned(v))
-        return Choice(kept, maker)
-
-    def recipe(self, wanted: Sequence[Atom], choice: "Choice") -> list[Eqn]:
-        """The equations that give the wanted values from the kept ones, in their first order."""
-        missing, found = set(wanted), dict[int, Eqn]()
-        for value in reversed(self.makers):
-            eqn = choice.maker(value) if value in missing and value not in choice.kept else None
-            if eqn is not None:
-                found[id(eqn)] = eqn
-                missing.update(self.varying(eqn.invars))
-        return [*reversed(found.values())]
-
-
-class Choice(NamedTuple):
-    kept: Collection[Atom]
-    maker: Callable[[Atom], Eqn | None]
-    """The equation that gives a value that is not kept."""
-
-
-def is_repeatable(eqn: Eqn) -> bool:
-    return not eqn.effects and _UNREPEATABLE.isdisjoint(survey.survey_eqn(eqn).primitives)
-
-
-def _is_costly(eqn: Eqn) -> bool:
-    contents, written = survey.survey_eqn(eqn), sum(avals.nbytes(v.aval) for v in eqn.outvars)
-    if not _COSTLY.isdisjoint(contents.primitives):
-        return True
-    is_product = not _PRODUCTS.isdisjoint(contents.primitives)
-    return is_product and contents.cost > costs.FLOPS_PER_BYTE * written
+        ways = choose(wanted, options)
+        return {v: eqns[v] if way is Way.AGAIN else None for v, way in ways.items()}
 
 
 def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice:
-    """Under a foreign jit, a residual goes from the region's site to home and back.
+    """Cheap work is done again if less then travels.
 
-    So cheap work is done again if less then travels. Costly work, such as a decomposition or a
-    loop, is done again only when what it gives is far too large, or has a dtype that home may lack.
+    Costly work, such as a decomposition or a loop, is done again only when what it gives is far
+    too large, or has a dtype that home may lack.
     """
     boundary = [v.aval for v in forward.boundary if avals.is_array(v.aval)]
     usual = max(sum(map(avals.nbytes, boundary)), _NEGLIGIBLE_BYTES)
     dtypes = _EVERYDAY_DTYPES | {aval.dtype for aval in boundary}
 
-    def is_banned(value: Atom) -> bool:
-        if not avals.is_array(value.aval) or avals.is_key(value.aval):
-            return False
-        return value.aval.dtype not in dtypes or avals.nbytes(value.aval) > _FAR_LARGER * usual
+    def keep(value: Atom) -> Cost:
+        is_plain = avals.is_array(value.aval) and not avals.is_key(value.aval)
+        is_large = avals.nbytes(value.aval) > _FAR_LARGER * usual
+        if is_plain and (is_large or value.aval.dtype not in dtypes):
+            return LAST_RESORT
+        return forward.crossing(value)
 
-    @functools.cache
-    def any_maker(value: Atom) -> Eqn | None:
+    def again(value: Atom, at_any_cost: bool = False) -> tuple[Eqn, Cost] | None:
         eqn = forward.makers[value]
-        return eqn if is_repeatable(eqn) and survey.survey_eqn(eqn).targets <= {site} else None
+        contents, written = survey.survey_eqn(eqn), sum(avals.nbytes(v.aval) for v in eqn.outvars)
+        if not (fetches.is_repeatable(eqn, contents) and contents.targets <= {site}):
+            return None
+        is_small = contents.cost <= costs.FLOPS_PER_BYTE * written
+        is_cheap = contents.primitives <= (_LIGHT_OR_PRODUCTS if is_small else operations.LIGHT)
+        if is_cheap or at_any_cost:
+            return eqn, Cost()
+        # This is more than sending all of its results, so only a last resort is worse.
+        return eqn, Cost(moved=2 * sum(forward.crossing(v).moved for v in eqn.outvars))
 
-    forced = set[int]()
-
-    def cheap_maker(value: Atom) -> Eqn | None:
-        eqn = any_maker(value)
-        is_allowed = eqn and (id(eqn) in forced or is_banned(value) or not _is_costly(eqn))
-        return eqn if is_allowed else None
-
-    choice = forward.cut(wanted, cheap_maker, forward.crossing_bytes, is_banned)
-    forced.update(id(eqn) for eqn in forward.recipe(wanted, choice) if _is_costly(eqn))
-    if forced:  # Their other outputs now come for free.
-        choice = forward.cut(wanted, cheap_maker, forward.crossing_bytes, is_banned)
-    if sum(avals.nbytes(v.aval) for v in choice.kept) <= _FAR_LARGER_IN_ALL * usual:
+    choice = forward.choose(wanted, keep, again)
+    kept = sum(avals.nbytes(v.aval) for v, eqn in choice.items() if eqn is None)
+    if kept <= _FAR_LARGER_IN_ALL * usual:
         return choice
-    return forward.cut(wanted, any_maker, forward.crossing_bytes, is_banned)
+    return forward.choose(wanted, keep, functools.partial(again, at_any_cost=True))
 
 
 def to_park(forward: Forward, wanted: Sequence[Atom]) -> Choice:
-    """With `residuals=`, park the fewest bytes from which elementwise work gives the rest."""
+    """Park the fewest bytes from which light work gives the rest."""
     depth: dict[Atom, int] = {}
     for eqn in forward.jaxpr.eqns:
         chain = 1 + max((depth.get(v, 0) for v in variables(eqn.invars)), default=0)
-        contents = survey.survey_eqn(eqn)
-        is_light = contents.primitives.isdisjoint(_COSTLY | _PRODUCTS) and is_repeatable(eqn)
-        if is_light and chain <= _LONGEST_CHAIN:
+        if chain <= _LONGEST_CHAIN and fetches.is_light(eqn, survey.survey_eqn(eqn)):
             depth.update(dict.fromkeys(eqn.outvars, chain if forward.varying(eqn.invars) else 0))
-    return forward.cut(
-        wanted, lambda v: forward.makers[v] if v in depth else None, forward.crossing_bytes
+    return forward.choose(
+        wanted, forward.crossing, lambda v: (forward.makers[v], Cost()) if v in depth else None
     )
 
 
 def without_fetched(forward: Forward, wanted: Sequence[Atom]) -> Choice:
-    """Keep nothing that a transfer brought to an accelerator: the backward pass fetches it again.
+    """Keep nothing that stands for a fetch, nor a scan's stack of such values.
 
-    That includes the results of light work on such a value, and a scan's stack of them.
+    The backward pass gets a copy of the scan, cut down to what makes that stack. The splitter then
+    sees the stack being made and read in one program, and fetches a layer at a time instead.
     """
-    inputs, makers = set(forward.jaxpr.invars), dict[Atom, Eqn]()
-    fetched, copies = set[Atom](), set[Atom]()
-    for whole in forward.jaxpr.eqns:
-        for value in () if whole.effects else whole.outvars:
-            can_prune = survey.bodies(whole) and Trait.TRANSFERS in survey.survey_eqn(whole).traits
-            eqn = transforms.pruned(forward.jaxpr, whole, value) if can_prune else whole
-            operands, only_moves = forward.varying(eqn.invars), _moves(eqn, _is_view)
-            is_fetched = _fetches(eqn) or not fetched.isdisjoint(operands)
-            others = [v for v in operands if v not in inputs and v not in copies]
-            if not only_moves:
-                # Work that also reads something as large, or a second fetch, makes activations.
-                sizes = sorted(avals.nbytes(v.aval) for v in {*operands} if v in fetched)[:-1]
-                rest = sum(sizes) + sum(avals.nbytes(v.aval) for v in others)
-                if rest >= avals.nbytes(value.aval) or not _moves(eqn, _is_light):
-                    continue
-            if is_fetched:
-                fetched.add(value)
-            elif others:
-                continue
-            copies.add(value)
-            makers[value] = eqn
-    return forward.cut(
-        wanted,
-        makers.get,
-        lambda v: 0 if v in inputs else avals.nbytes(v.aval),
-        fetched.__contains__,
-    )
+    found, residuals = _makeups(forward.jaxpr, [FREE] * len(forward.jaxpr.invars)), set(wanted)
+
+    def keep(value: Atom) -> Cost:
+        if found[value].fetches:
+            return LAST_RESORT
+        return Cost(held=avals.nbytes(value.aval) if value in forward.makers else 0)
+
+    def can_repeat(value: Atom) -> bool:
+        # What JAX chose to save is left alone, unless it is fetched or only a view of an input.
+        is_view = operations.of(forward.makers[value].primitive.name).kind is Kind.VIEW
+        makeup = found[value]
+        return bool(makeup.steps and (makeup.fetches or is_view or value not in residuals))
+
+    @functools.cache
+    def step(first: Atom) -> Eqn | None:
+        """What to repeat of the equation that has this first output."""
+        whole = forward.makers[first]
+        outputs = [*filter(can_repeat, whole.outvars)]
+        if whole.effects or not outputs:
+            return None
+        if not survey.bodies(whole):
+            return whole
+        part = transforms.pruned(forward.jaxpr, whole, outputs)
+        primitives = survey.survey_eqn(part).primitives
+        if "cond" in primitives:
+            # The backward pass must branch on the copy's own tests, or the splitter cannot tell
+            # that both take the same arms.
+            part, primitives = whole, survey.survey_eqn(whole).primitives
+        return None if primitives & operations.UNREPEATABLE - {transfer_p.name} else part
+
+    def again(value: Atom) -> tuple[Eqn, Cost] | None:
+        eqn = step(forward.makers[value].outvars[0])
+        if eqn is None or value not in eqn.outvars:
+            return None
+        is_for_fetch = any(found[v].fetches for v in eqn.outvars)
+        if not (can_repeat(value) or is_for_fetch):
+            return None
+        return eqn, Cost(flops=survey.survey_eqn(eqn).cost)
+
+    return forward.choose(wanted, keep, again)
 
 
-def _moves(eqn: Eqn, allows: Callable[[Eqn], bool]) -> bool:
-    """Whether an equation sends nothing away to stay there, and does only allowed work."""
+def _makeups(jaxpr: Jaxpr, given: Sequence[Makeup]) -> dict[Atom, Makeup]:
+    """The makeup of each variable of a jaxpr, given those of its inputs."""
+    found = dict.fromkeys(jaxpr.constvars, FREE) | dict(zip(jaxpr.invars, given, strict=True))
+    for eqn in jaxpr.eqns:
+        operands = [_look_up(v, found) for v in eqn.invars]
+        found.update(zip(eqn.outvars, _of_results(eqn, operands), strict=True))
+    return found
+
+
+def _look_up(atom: Atom, found: dict[Atom, Makeup]) -> Makeup:
+    return FREE if isinstance(atom, jaxprs.Literal) else found[atom]
+
+
+def _through(body: Jaxpr, given: Sequence[Makeup]) -> list[Makeup]:
+    found = _makeups(body, given)
+    return [_look_up(v, found) for v in body.outvars]
+
+
+def _of_results(eqn: Eqn, operands: list[Makeup]) -> list[Makeup]:
+    kept = [Makeup(needs=avals.nbytes(v.aval)) for v in eqn.outvars]
     if eqn.primitive is transfer_p:
-        to = eqn.params["to"]
-        return to is None or bool(eqn.params.get("parking")) or _fetches(eqn)
-    if eqn.primitive.name == "scan" and allows is not _is_view:
+        to, source = eqn.params["to"], operands[0]
+        if to is None or eqn.params.get("parking"):
+            return [source._replace(steps=source.steps + 1)] if source.fetches else kept
+        if not fetches.is_fetch(None, to):
+            return [FREE]
+        # An activation that goes on to another accelerator was not on the CPU.
+        is_stored = source.needs < kept[0].needs
+        return [fetches.fetched(eqn.outvars[0], kept[0].needs)] if is_stored else kept
+    contents, bodies = survey.survey_eqn(eqn), survey.bodies(eqn)
+    whole = fetches.of_results(eqn, contents, operands)
+    has_fetches = Trait.TRANSFERS in contents.traits or any(m.fetches for m in operands)
+    if not (bodies and has_fetches) or any(m.steps for m in whole):
+        return whole
+    if eqn.primitive.name == "scan":
         first, count = jaxprs.scan_counts(eqn)
-        if any(v.aval.shape for v in eqn.invars[first : first + count]):
-            return False  # It would run the whole network again.
-    if eqn.primitive is placed_p or eqn.primitive.name in ("scan", "jit", "closed_call"):
-        return all(_moves(inner, allows) for body in survey.bodies(eqn) for inner in body.eqns)
-    return is_repeatable(eqn) and allows(eqn)
-
-
-def _is_view(eqn: Eqn) -> bool:
-    """Whether an equation computes nothing but indices."""
-    scalars = (avals.is_array(v.aval) and not v.aval.shape for v in (*eqn.invars, *eqn.outvars))
-    return not survey.bodies(eqn) and (eqn.primitive.name in _VIEWS or all(scalars))
-
-
-def _is_light(eqn: Eqn) -> bool:
-    return _is_view(eqn) or is_light(eqn, survey.survey_eqn(eqn))
-
-
-def _fetches(eqn: Eqn) -> bool:
-    if eqn.primitive is transfer_p:
-        to = eqn.params["to"]
-        return to is not None and not (to.is_cpu or to.memory or eqn.params.get("parking"))
-    return any(_fetches(inner) for body in survey.bodies(eqn) for inner in body.eqns)
+        given = [m if m.fetches else FREE for m in operands]
+        given[first : first + count] = kept[:count]
+        inner = [*kept[:count], *_through(bodies[0], given)[count:]]
+    elif eqn.primitive.name == "cond":
+        arms = zip(*(_through(arm, operands[1:]) for arm in bodies), strict=True)
+        inner = [max(results, key=lambda m: m.largest_fetch) for results in arms]
+    elif operations.of(eqn.primitive.name).kind is Kind.CALL:
+        inner = _through(bodies[0], operands)
+    else:
+        return kept
+    return [m if m.fetches else other for m, other in zip(inner, kept, strict=True)]

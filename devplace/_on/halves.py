@@ -37,7 +37,7 @@ class Halves:
     ) -> None:
         self.later_outputs, self._count = halves.later_outputs, len(in_place_now)
         now, later, self._kept = _without_constants(halves, self._count)
-        if self._kept and residuals.applies_to(program):
+        if self._kept and residuals.applies_to(program, is_eager):
             uses = [
                 Use.RESULT if i < self._count else Use.RESIDUAL for i in range(len(now.outvars))
             ]

@@ -45,9 +45,15 @@ class Recut(NamedTuple):
     kept: list[int]
 
 
-def applies_to(program: Program) -> bool:
-    """Whether JAX's own choice of residuals may be a poor one for this program."""
-    return bool(program.tag and program.tag.residuals) or _travels(program) or _fetches(program)
+def applies_to(program: Program, is_eager: bool = False) -> bool:
+    """Whether JAX's own choice of residuals may be a poor one for this program.
+
+    Fetched weights matter here only if the two passes are run apart. Where one program holds both,
+    the splitter has them fetched again, and it knows where each array is.
+    """
+    if (program.tag and program.tag.residuals) or _travels(program):
+        return True
+    return is_eager and Trait.TRANSFERS in survey.survey(program.jaxpr).traits
 
 
 def _travels(program: Program) -> bool:
@@ -63,10 +69,6 @@ def _travels(program: Program) -> bool:
     }:
         return False
     return tag.site is not HOME and not tag.site.is_mesh and tag.site != sites.default()
-
-
-def _fetches(program: Program) -> bool:
-    return Trait.TRANSFERS in survey.survey(program.jaxpr).traits
 
 
 def recut(
@@ -97,8 +99,9 @@ def recut(
         choice = keeping.through_home(flow, needed, tag.site)
     else:
         choice = keeping.without_fetched(flow, needed)
-    kept = [v for v in (*flat.invars, *flow.makers) if v in choice.kept]
-    if not target and len(kept) == len(links) and choice.kept == set(needed):
+    kept = [v for v in (*flat.invars, *flow.makers) if v in choice and choice[v] is None]
+    repeated = {id(eqn): eqn for eqn in map(choice.get, flow.makers) if eqn}.values()
+    if not (target or repeated) and len(kept) == len(links):
         return None
 
     parked = {v for v in kept if target and can_park(v.aval)}
@@ -122,7 +125,7 @@ def recut(
         values, rest = replay.Values(flat), iter(args[len(kept) :])
         for v, x in zip(kept, args, strict=False):
             values[v] = unpark(x, tag) if tag and v in parked else x
-        for eqn in flow.recipe(needed, choice):
+        for eqn in repeated:
             values.run(eqn, _apart(eqn) if eqn.primitive is placed_p else None)
         count = len(backward.invars)
         given = [values.read([wanted[i]])[0] if i in links else next(rest) for i in range(count)]

@@ -12,7 +12,7 @@ from jax import lax
 
 from devplace._compat import arrays, jaxprs, sources
 from devplace._compat.types import AnyArray, Array, Atom, Aval, Eqn, Jaxpr
-from devplace._core import avals, sites, survey, tables
+from devplace._core import avals, operations, sites, survey, tables
 from devplace._core.codec import codec_for
 from devplace._core.device_puts import Put, puts_of
 from devplace._core.errors import Source, error
@@ -25,8 +25,6 @@ from devplace._split.fetched import Fetched
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Python, Role, Send, Value
 from devplace._split.policy import Policy
 from devplace._split.prune import prune
-
-_INDEXING = set("add convert_element_type dynamic_slice jit lt select_n squeeze".split())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -206,7 +204,7 @@ class _Flattener:
             or not self._from_tables.isdisjoint(inputs)
             or any(contents.may_match(tag) for tag in context.tags if not tag.is_total)
             # A slice that is transferred is taken where its array is, so it must be in view.
-            or (self._has_transfers and {"dynamic_slice"} <= contents.primitives <= _INDEXING)
+            or (self._has_transfers and _looks_up(contents))
             # Work that leaves a mesh has its sharded types removed, equation by equation.
             or (Trait.MESHED in contents.traits and (self._has_transfers or bool(context.tags)))
         )
@@ -297,7 +295,8 @@ class _Flattener:
 
         counts = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         if counts["length"]:
-            graphs = (self.graph([*carries, index], body),)
+            with self._fetched.in_loop(carries):
+                graphs = (self.graph([*carries, index], body),)
             outputs = self._add(Loop, context, types, inputs=init, graphs=graphs, **counts)
         return [*outputs[:num_carry], *map(finished, outputs[num_carry:], wanted[num_carry:])]
 
@@ -366,7 +365,8 @@ class _Flattener:
                 ]
             return [*test(new, inner), *new]
 
-        graphs = (self.graph(carries, body),)
+        with self._fetched.in_loop(carries):
+            graphs = (self.graph(carries, body),)
         return self._add(Loop, context, types, inputs=(*flags, *init), graphs=graphs)[len(flags) :]
 
     def _cond(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
@@ -384,6 +384,12 @@ class _Flattener:
 
 def _types(eqn: Eqn) -> list[Aval]:
     return [avals.stored(v.aval) for v in eqn.outvars]
+
+
+def _looks_up(contents: survey.Contents) -> bool:
+    """Whether a call is light work that picks rows by an index, as `jnp.take` does."""
+    picks = not contents.primitives.isdisjoint({"dynamic_slice", "gather"})
+    return picks and contents.primitives <= operations.LIGHT - {"cond"}
 
 
 def _plain(aval: Aval) -> Aval:

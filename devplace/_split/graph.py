@@ -59,6 +59,7 @@ class Reason(enum.Enum):
     REBUILT = "rebuilt where it is needed"
     STACKED = "stacked where it is read"
     SLICED = "sliced where it is kept"
+    WAITS = "its operands wait there"
     WITH_INPUT = "goes with its input"
     MESH = "needs the mesh"
     BODY = "all of its body runs there"

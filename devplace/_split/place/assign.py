@@ -42,7 +42,7 @@ def assign(
     graph, found = follow(graph, policy, arguments)
     graph = obey.move_unsupported(graph, policy)
     graph = meshes.keep_collectives_on_their_mesh(graph, policy)
-    graph = prune(refetch(graph, found) if policy.holds_values else graph)
+    graph = prune(refetch(graph, policy, found) if policy.holds_values else graph)
     refuge = Refuge(graph, policy)
     graph = refuge.sheltered(rebuild.choose_roles(graph))
     graph = slice_at_source(graph, found) if policy.holds_values else graph

@@ -1,6 +1,11 @@
 """Transfers: as in eager JAX, what is computed from a transferred value runs where that was sent.
 
-This goes on until the next transfer or annotation. Nodes that are left over run at home.
+This goes on until the next transfer or annotation. Light work on arrays that wait on the CPU runs
+there (`waiting.py`). Nodes that are left over run at home.
+
+    y = jnp.sin(transfer(x, "cpu"))    # On the CPU.
+    z = jnp.tanh(transfer(y, "gpu"))   # On the GPU.
+    return z + jnp.cos(x)              # The cosine at home, and the sum on the GPU.
 """
 
 import enum
@@ -8,11 +13,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from devplace._core import sites
+from devplace._core import avals, operations, sites
 from devplace._core.errors import error
+from devplace._core.operations import Kind
 from devplace._core.sites import HOST, UNPLACED, Location, Site
-from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value, walk
-from devplace._split.policy import Policy
+from devplace._keep import fetches
+from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value
+from devplace._split.place import rebuild, waiting
+from devplace._split.policy import LARGE_BYTES, Policy
 
 
 class Pull(enum.IntEnum):
@@ -33,44 +41,38 @@ class Whereabouts(NamedTuple):
     pull: Pull = Pull.NONE
     holds_on: bool = False
     """Whether this is an argument or a stack that lives away from home, or a view of one."""
+    waits: bool = False
+    """Whether it is on the CPU in order to save an accelerator's memory, and so should stay."""
 
 
-VIEWS = frozenset("dynamic_slice gather reshape rev slice split squeeze transpose unstack".split())
-_UNDO_VIEWS = VIEWS.union(
-    "add_any broadcast_in_dim concatenate dynamic_update_slice pad scatter-add stack".split()
-)
+def _picks(node: Node) -> bool:
+    return isinstance(node, Op) and node.operation.kind is Kind.VIEW
 
 
 def is_view(node: Op, whole: Whereabouts) -> bool:
     """Whether a node only picks out elements of an array, and may do so where that is kept."""
     is_free = node.reason is not Reason.TAG or node.is_left_home or node.stacks
-    return node.name in VIEWS and (is_free or (node.is_on_accelerator and whole.site.is_cpu))
+    return _picks(node) and (is_free or (node.is_on_accelerator and whole.site.is_cpu))
 
 
 def follow(
     graph: Graph, policy: Policy, arguments: Sequence[Location]
 ) -> tuple[Graph, dict[Value, Whereabouts]]:
     """The graph with a site on every node, and what was learned of each value."""
-    follower = _Follower(policy, _transferred(graph))
+    follower = _Follower(policy, graph)
     for param, at in zip(graph.params, arguments, strict=True):
         is_away = at.committed and at.site.processor != policy.home.site
         follower.found[param] = Whereabouts(at.site.processor, holds_on=is_away)
     return follower.graph(graph), follower.found
 
 
-def _transferred(graph: Graph) -> set[Value]:
-    """The values that are transferred, or of which a view is."""
-    found = set[Value]()
-    for node in reversed([*walk(graph.nodes)]):
-        is_view = isinstance(node, Op) and node.name in VIEWS and not found.isdisjoint(node.outputs)
-        found.update(node.inputs[:1] if is_view or (isinstance(node, Send) and node.to) else ())
-    return found
-
-
 class _Follower:
-    def __init__(self, policy: Policy, transferred: set[Value]) -> None:
-        self._transferred, self._parked = transferred, set[Value]()
+    def __init__(self, policy: Policy, graph: Graph) -> None:
         self._policy, self._nowhere = policy, Whereabouts(policy.home.site)
+        self._bound = waiting.bound_for_fetches(graph, policy)
+        self._can_wait = policy.holds_values and not policy.home.site.is_cpu
+        self._fills = rebuild.fills(graph) if self._bound else {}
+        self._moved_carries: dict[Value, Whereabouts] = {}
         self._loops = 0
         self.found: dict[Value, Whereabouts] = defaultdict(lambda: self._nowhere)
 
@@ -101,6 +103,9 @@ class _Follower:
     def _node(self, node: Node) -> Node:
         if isinstance(node, Send):
             return self._send(node)
+        if isinstance(node, Op) and self._bound and (there := self._beside_waiting(node)):
+            self.found.update(dict.fromkeys(node.outputs, there))
+            return node.replace(site=there.site, reason=Reason.WAITS, obeyed=None)
         node, pull = self._placed(node)
         if isinstance(node, Loop):
             return self._loop(node)
@@ -110,24 +115,61 @@ class _Follower:
         self.found.update(dict.fromkeys(node.outputs, found))
         return node
 
+    def _beside_waiting(self, node: Op) -> Whereabouts | None:
+        """Where a node's results wait, if it is light work that should run on the CPU."""
+        is_bound = not self._bound.isdisjoint(node.outputs)
+        is_free = node.site is UNPLACED or (is_bound and node.is_left_home)
+        if not (self._can_wait and is_free) or node.stacks or _picks(node):
+            return None
+        inputs = [(v, self._where(v)) for v in node.inputs]
+        stored = [v for v, at in inputs if at.waits and not at.pull]
+        is_drawn = any(at.pull and at.site.is_cpu for _, at in inputs)
+        if (
+            not stored
+            or is_drawn
+            or not waiting.can_run_there(node, stored, is_bound, self._crossing)
+        ):
+            return None
+        return Whereabouts(self._computing(self.found[stored[0]].site), holds_on=True, waits=True)
+
+    def _crossing(self, value: Value) -> int:
+        """The bytes that go to another site if a node there reads this value."""
+        return 0 if value.literal is not None else self._fills.get(value, value.nbytes)
+
+    def _computing(self, site: Site) -> Site:
+        """The site that works on arrays which are kept at a site. For NumPy's, that is the CPU."""
+        return self._policy.reach(sites.beside_host()) if site == HOST else site
+
     def _of_op(self, node: Op, pull: Pull) -> Whereabouts:
         if node.stacks and node.leaders:
             return self.found[node.leaders[0]]  # A stack is filled where its slices are.
-        whole = self._where(node.inputs[0]) if node.name in VIEWS else self._nowhere
+        whole = self._where(node.inputs[0]) if _picks(node) else self._nowhere
+        is_stored = whole.site.is_cpu and not whole.pull
         # In `transfer(ws[i])` only the slice moves, even if `i` follows another transfer.
-        is_transferred = not self._transferred.isdisjoint(node.outputs)
-        is_streamed = whole.site.is_cpu and not whole.pull and is_transferred
-        if not is_view(node, whole) or (pull and not node.stacks and not is_streamed):
-            return Whereabouts(node.site, pull)
-        is_part = self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes
-        if is_part and whole.site.is_cpu and not whole.pull:
-            return whole._replace(holds_on=True)
+        is_streamed = is_stored and not self._bound.isdisjoint(node.outputs)
+        if not is_view(node, whole) or (pull and not (node.stacks or is_streamed or whole.waits)):
+            return Whereabouts(node.site, pull, waits=bool(pull) and self._goes_on_waiting(node))
+        if is_stored and (self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes):
+            return whole._replace(holds_on=True, waits=whole.waits or is_streamed)
         return whole._replace(pull=min(whole.pull, pull) if node.backward else whole.pull)
+
+    def _goes_on_waiting(self, node: Op) -> bool:
+        """Whether the result of a node that followed a transfer waits where that was sent.
+
+        It does if an operand waits, or if a loop is filling it with transferred values.
+        """
+        if not node.site.is_cpu:
+            return False
+        is_filled = self._loops and node.contents.primitives & operations.UPDATES
+        return bool(is_filled) or any(self.found[v].waits for v in node.inputs)
 
     def _where(self, value: Value) -> Whereabouts:
         if value.table is not None:
             self.found[value] = Whereabouts(sites.locate(value.table).site.processor)
-        return self.found[value]
+        at = self.found[value]
+        if value in self._bound and at.site.is_cpu and not at.pull and value.nbytes >= LARGE_BYTES:
+            return at._replace(waits=True)
+        return at
 
     def _placed(self, node: Node) -> tuple[Node, Pull]:
         """The node at its site, and the pull of its outputs."""
@@ -135,18 +177,9 @@ class _Follower:
         if _is_join(node):
             pulling = [*node.inputs[1:]] if self._joined(node.inputs[1:]).pull else []
         returned = [v for v in pulling if self.found[v].pull is Pull.RETURNED]
-        is_free = node.reason is not Reason.TAG or node.is_left_home or node.is_on_accelerator
-        if (
-            returned
-            and is_free
-            and node.backward
-            and isinstance(node, Op)
-            and node.name in _UNDO_VIEWS
-        ):
-            # The cotangent of a stack is put together where the stack lives.
-            return node.replace(
-                site=self.found[returned[0]].site, reason=Reason.FOLLOWS, obeyed=None
-            ), Pull.RETURNED
+        if returned and isinstance(node, Op) and node.backward and _undoes_light_work(node):
+            there = self.found[returned[0]].site
+            return node.replace(site=there, reason=Reason.FOLLOWS, obeyed=None), Pull.RETURNED
         if node.reason is Reason.TAG:
             return node, Pull.NONE
         if node.site is UNPLACED and not pulling:
@@ -160,16 +193,15 @@ class _Follower:
     def _send(self, node: Send) -> Node:
         """Work out where a transfer goes. One that goes nowhere is left `UNPLACED`."""
         value, *beside = node.inputs
-        self._parked.update(node.outputs if node.parking == "out" else ())
         here, like = self._where(value), self._where(beside[0]) if beside else None
         pull = Pull.COTANGENT if node.backward else Pull.SENT
         if node.to:
-            there = Whereabouts(self._policy.reach(node.to), pull)
+            there = Whereabouts(self._policy.reach(node.to), pull, waits=node.parking == "out")
         elif like and (like.pull or like.holds_on):
-            site = self._policy.reach(sites.beside_host()) if like.site == HOST else like.site
+            site = self._computing(like.site)
             was_fetched = node.transposed and like.holds_on and site.is_cpu and not here.site.is_cpu
             pull = Pull.RETURNED if was_fetched else min(pull, like.pull or pull)
-            there = Whereabouts(site, pull, like.holds_on)
+            there = Whereabouts(site, pull, like.holds_on, waits=pull is Pull.RETURNED)
         elif like and like.site.is_local and like.site.is_cpu and node.transposed:
             there = like  # It leaves the accelerator at once, though nothing follows it.
         else:
@@ -185,11 +217,16 @@ class _Follower:
         """A carry pulls as its first value does, unless the body leaves it otherwise."""
         found = self.found
         found.update({c: found[v] for c, v in zip(node.carries, node.inputs, strict=True)})
+        # A loop inside another is followed again with it. Starting from what was learned the last
+        # time saves its own second try, so the work does not double with each level.
+        found.update({c: self._moved_carries[c] for c in node.carries if c in self._moved_carries})
         self._loops += 1
         body = self.graph(node.body)
-        first, last = ([found[v] for v in values] for values in (node.carries, body.results))
-        if any(a != b and (a.pull or b.pull) for a, b in zip(first, last, strict=True)):
-            found.update(zip(node.carries, last, strict=True))
+        last = {c: found[r] for c, r in zip(node.carries, body.results, strict=True)}
+        moved = {c: at for c, at in last.items() if at != found[c] and (at.pull or found[c].pull)}
+        if moved:
+            found.update(last)
+            self._moved_carries.update(moved)
             body = self.graph(node.body)
         self._loops -= 1
         found.update({v: found[r] for v, r in zip(node.outputs, body.results, strict=True)})
@@ -199,14 +236,11 @@ class _Follower:
         arms = tuple(map(self.graph, node.bodies))
         for i, output in enumerate(node.outputs):
             results = [arm.results[i] for arm in arms]
-            real = [arm.results[i] for arm in arms if arm.results[i] not in arm.blanks] or results
-            # These belong where they are, though other arms give a blank or share the output.
-            if parked := [v for v in results if v in self._parked]:
-                results = parked
-                self._parked.add(output)
-            elif self._joined(real).pull is Pull.RETURNED or not output.nbytes:  # Or an anchor.
-                results = real
-            self.found[output] = self._joined(results)
+            # These belong where they are, though other arms give a blank or pass a buffer on.
+            waits = [v for v in results if self.found[v].waits and self.found[v].pull]
+            real = [arm.results[i] for arm in arms if arm.results[i] not in arm.blanks]
+            is_stored = all(self.found[v].waits for v in real) or not output.nbytes  # Or an anchor.
+            self.found[output] = self._joined(waits or (is_stored and real) or results)
         return node.replace(graphs=arms)
 
     def _joined(self, results: Sequence[Value]) -> Whereabouts:
@@ -214,6 +248,21 @@ class _Follower:
         choices = [self.found[result] for result in results]
         agree = len({choice.site for choice in choices}) == 1
         return min(choices, key=lambda c: c.pull) if agree else self._nowhere
+
+
+def _undoes_light_work(node: Op) -> bool:
+    """Whether a node that reads a returned cotangent is still on the way to the stored array's.
+
+    So the gradient of a stack is put together where the stack lives. In a region on an accelerator
+    only views were taken there, and only their derivatives are exempt from it.
+    """
+    if node.reason is Reason.TAG and not node.is_left_home:
+        is_undoing = node.operation.kind in (Kind.VIEW, Kind.FILL, Kind.ASSEMBLY)
+        return node.is_on_accelerator and (is_undoing or node.name == "add_any")
+    # A sum over the cotangent is the gradient of something else, such as a scale at home.
+    written = max((avals.size(v.aval) for v in node.outputs), default=0)
+    is_sum = written < avals.size(node.inputs[0].aval) and not _picks(node)
+    return fetches.is_light(node.eqn, node.contents) and not is_sum
 
 
 def _is_join(node: Node) -> bool:

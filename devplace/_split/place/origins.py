@@ -2,6 +2,9 @@
 
 A backward loop reads slices of the stacks that a forward loop filled in, and a backward `cond`
 reads what the same arm gave before. This looks through both, to the value that the user computed.
+
+    forward:  y = tanh(h); ys[i] = y
+    backward: r = ys[j]                  # The origin of `r` is `y`, on trip `j`.
 """
 
 from collections.abc import Mapping
@@ -39,6 +42,9 @@ class Origins:
 
     def path(self, value: Value) -> Path:
         return self._paths.get(value, ())
+
+    def add_beside(self, value: Value, new: Value) -> None:
+        self._paths[new] = self.path(value)
 
     def is_visible(self, instance: Instance, reader: Path) -> bool:
         path = self.path(instance.value)

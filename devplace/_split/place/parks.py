@@ -20,7 +20,6 @@ from devplace._split.graph import (
     renamed,
     walk,
 )
-from devplace._split.place.follow import VIEWS
 from devplace._split.policy import Policy
 
 
@@ -41,7 +40,7 @@ def drop_pointless(graph: Graph, policy: Policy) -> Graph:
 
 
 def _is_view(node: Node) -> bool:
-    return isinstance(node, Op) and node.name in VIEWS
+    return isinstance(node, Op) and node.operation.kind is Kind.VIEW
 
 
 def _computed_with(graph: Graph) -> set[Value]:

@@ -3,6 +3,9 @@
 `jnp.zeros((1000, 1000))` should not cross to the CPU: the segment there can make its own. Nor
 should a broadcast: its operand crosses instead. Such a node has no segment of its own, and is
 copied into each that reads it.
+
+    z = 2 * jnp.ones((1000, 1000))    # Neither operation runs at home,
+    on("cpu")(jnp.dot)(z, x)          # for this segment has both.
 """
 
 from collections.abc import Sequence
@@ -10,6 +13,7 @@ from collections.abc import Sequence
 from devplace._core.errors import Source
 from devplace._core.operations import Kind
 from devplace._core.sites import UNPLACED, Site
+from devplace._keep.fetches import SCALAR_BYTES
 from devplace._split.graph import (
     Control,
     Copy,
@@ -23,14 +27,39 @@ from devplace._split.graph import (
     Value,
     each_node,
     rebuilt_values,
+    walk,
 )
+from devplace._split.policy import LARGE_BYTES
 
 _AS_IN_EYE = ("add", "eq", "convert_element_type")
 """What `jnp.eye` does to two `iota`s."""
+_LONGEST_CHAIN = 4
+
+
+def fills(graph: Graph) -> dict[Value, int]:
+    """The values that any site can fill in for itself, each with the bytes that it needs for that.
+
+    Those are broadcasts and, for a few steps, large results of elementwise work on one scalar's.
+    """
+    needs, steps = dict[Value, int](), dict[Value, int]()
+    for node in walk(graph.nodes):
+        if not isinstance(node, Op):
+            continue
+        row, operands = node.operation, [v for v in node.inputs if v.literal is None]
+        if row.kind is not Kind.FILL:
+            is_plain = row.kind is Kind.ELEMENTWISE or row.keeps_elements
+            if not is_plain or needs.keys().isdisjoint(operands):
+                continue
+        needed = sum(needs.get(v, v.nbytes) for v in operands)
+        chain, output = 1 + max((steps.get(v, 0) for v in operands), default=0), node.outputs[0]
+        is_cheap = needed <= SCALAR_BYTES and chain <= _LONGEST_CHAIN
+        if row.kind is Kind.FILL or (is_cheap and output.nbytes >= LARGE_BYTES):
+            needs[output], steps[output] = needed, chain
+    return needs
 
 
 def choose_roles(graph: Graph) -> Graph:
-    from_nothing: set[Value] = set()
+    from_nothing, filled = set[Value](), fills(graph)
 
     def choose(node: Node) -> Node:
         needs_nothing = all(v.literal is not None or v in from_nothing for v in node.inputs)
@@ -38,7 +67,8 @@ def choose_roles(graph: Graph) -> Graph:
             from_nothing.update(node.body.params[len(node.inputs) :])  # Any site has the index.
         elif isinstance(node, Op):
             row, at_home = node.operation, node.reason is Reason.HOME
-            is_cheap = row.kind is Kind.FILL or (row.keeps_elements and at_home)
+            is_filled = not filled.keys().isdisjoint(node.outputs)
+            is_cheap = row.kind is Kind.FILL or (at_home and (row.keeps_elements or is_filled))
             is_free = node.is_left_home or node.is_on_accelerator
             is_index = row.counts and is_free and _is_count(node.outputs[0])
             is_pattern = row.keeps_elements or node.name in _AS_IN_EYE

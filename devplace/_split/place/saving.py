@@ -1,6 +1,9 @@
 """New residuals: hand a value from inside a forward loop or branch to a later reader.
 
 A loop gets one more stack for it. A branch gets one more output, which is zeros in its other arms.
+A value that is parked is first sent to the CPU, so that is where its stack is.
+
+    loop: y = tanh(h)      becomes      loop: y = tanh(h); ys[i] = y      and later      ys[i]
 """
 
 import functools
@@ -10,16 +13,35 @@ from collections.abc import Mapping, MutableMapping
 from jax import lax
 
 from devplace._compat import arrays
+from devplace._core import avals
+from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import Control, Graph, Loop, Node, Op, Role, Value, inside
-from devplace._split.place.follow import Whereabouts
+from devplace._split.graph import Control, Graph, Loop, Node, Op, Reason, Role, Send, Value, inside
+from devplace._split.place.follow import Pull, Whereabouts
 from devplace._split.place.origins import Origins, Path
+
+
+def can_be_saved(value: Value) -> bool:
+    aval = value.aval
+    is_odd = avals.is_key(aval) or avals.is_meshed(aval) or avals.is_offloaded(aval)
+    return avals.is_array(aval) and not is_odd
 
 
 class Saver:
     def __init__(self, origins: Origins, found: MutableMapping[Value, Whereabouts]) -> None:
         self._origins, self._found = origins, found
         self._added: dict[Node, dict[tuple[Value, int], Value]] = defaultdict(dict)
+        self._parks: dict[Value, Send] = {}
+
+    def park(self, value: Value, site: Site) -> Value:
+        """A copy of a value that is sent to a site as soon as the value is made."""
+        if value not in self._parks:
+            maker, sent = self._origins.makers[value], Value(value.aval)
+            fields = dict(source=maker.source, backward=maker.backward, to=site, site=site)
+            self._parks[value] = Send(inputs=(value,), outputs=(sent,), **fields)  # type: ignore[arg-type]
+            self._found[sent] = Whereabouts(site, Pull.COTANGENT, waits=True)
+            self._origins.add_beside(value, sent)
+        return self._parks[value].outputs[0]
 
     def load(
         self, value: Value, trips: Mapping[Loop, Value], reader: Path
@@ -56,7 +78,7 @@ class Saver:
 
     def finished(self, graph: Graph, originals: Mapping[Node, Node]) -> Graph:
         """The graph with the outputs that were asked for, given what its nodes used to be."""
-        if not self._added:
+        if not (self._added or self._parks):
             return graph
         nodes: list[Node] = []
         for node in graph.nodes:
@@ -68,12 +90,12 @@ class Saver:
                 else:
                     node = _returning(node, value, arm)
                 node = node.replace(outputs=(*node.outputs, output))
-            nodes.append(node)
+            nodes += [node, *(self._parks[v] for v in node.outputs if v in self._parks)]
         return graph.having(nodes)
 
     def _stacking(self, loop: Loop, value: Value, start: Value) -> Loop:
         body, carry = loop.body, Value(start.aval)
-        fields = dict(role=Role.BOOKKEEPING, leaders=(value,), stacks=True)
+        fields = dict(role=Role.BOOKKEEPING, reason=Reason.HOME, leaders=(value,), stacks=True)
         nodes = rows.nodes_of(rows.put_slice, [carry, value, body.params[-1]], loop, **fields)
         self._found.update({node.outputs[0]: self._found[value] for node in nodes})
         body = Graph(

@@ -2,12 +2,16 @@
 
 A loop or branch whose work is all at one site stays XLA's, inside a segment there. Any other is
 driven by Python, and each of its outputs needs a site to wait at.
+
+    scan(lambda h, x: (tanh(h), on("cpu")(log)(x)), ...)
+    # Python drives it. `h` waits at home between trips, and the stack of logarithms on the CPU.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 
 from devplace._core import sites
 from devplace._core.sites import HOST, UNPLACED, Location, Site
+from devplace._keep import fetches
 from devplace._split.graph import (
     Branch,
     Control,
@@ -47,10 +51,14 @@ class _Settler:
         self._policy, self._home = policy, policy.home.site
         self._found, self._stacks = found, stacks
         self.made_at: dict[Value, Site] = {}
+        self._moved_carries: dict[Value, Site | None] = {}
 
     def record(self, values: Iterable[Value], site: Site | None) -> None:
         for value in values:
-            self.made_at.update({value: site}) if site else self.made_at.pop(value, None)
+            if site:
+                self.made_at[value] = site
+            else:
+                self.made_at.pop(value, None)
 
     def _waits_at(self, value: Value) -> Site:
         found = self._found[value]
@@ -90,15 +98,20 @@ class _Settler:
 
     def _loop(self, node: Loop) -> Node:
         """Guess that each carry stays where it starts, and try again if the body moves one."""
-        values = node.inputs
+        # As in `follow`, a loop inside another starts from what was learned the last time.
+        guess = [
+            self._moved_carries.get(carry, self.made_at.get(first))
+            for carry, first in zip(node.carries, node.inputs, strict=True)
+        ]
         for _ in range(2):
-            guess = [self.made_at.get(v) for v in values]
             for carry, site in zip(node.carries, guess, strict=True):
                 self.record([carry], site)
             body = self.graph(node.body)
-            values = body.results
-            if guess == [self.made_at.get(v) for v in values]:
+            before, guess = guess, [self.made_at.get(v) for v in body.results]
+            if guess == before:
                 break
+            changes = zip(node.carries, before, guess, strict=True)
+            self._moved_carries.update({c: new for c, old, new in changes if new != old})
         used = _sites_used(body)
         if len(used) <= 1 and HOST not in used and self._fetches(body) < 2:
             return self._in_one_segment(node, [body], used.pop() if used else node.site)
@@ -135,16 +148,18 @@ class _Settler:
             self.made_at[v] for v in passed if v in self.made_at and self._policy.holds_values
         ]
         away = [site for site in states if site != node.site]
-        return first if set(rest) <= {first} else away[0] if away else node.site
+        if set(rest) <= {first}:
+            return first
+        return away[0] if away else node.site
 
     def _fetches(self, body: Graph) -> int:
         """How many large arrays a body fetches. XLA's own control flow would need all at once."""
         sends = (n for n in body.nodes if isinstance(n, Send) and n.site is not UNPLACED)
         return self._policy.holds_values * sum(
-            value.nbytes >= LARGE_BYTES and value.table is None and not send.site.is_cpu
+            value.nbytes >= LARGE_BYTES and value.table is None
             for send in sends
             for value in send.inputs
-            if self._found[value].site.is_cpu
+            if fetches.is_fetch(self._found[value].site, send.site)
         )
 
     def _in_one_segment(self, node: Control, bodies: list[Graph], site: Site) -> Node:

@@ -2,12 +2,15 @@
 
 In `transfer(ws[i], "gpu")` the user means that one slice moves. Left alone, the indexing would run
 at home like all unannotated work, and the whole of `ws` would go there first. So the views that
-feed a transfer are taken where their array is kept.
+feed a transfer, or light work on the CPU, are taken where their array is kept:
+
+    row = ws[i]                   # NumPy takes this on the host, with no copy.
+    transfer(row, "gpu")          # One row crosses.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
-from devplace._core import avals, sites
+from devplace._core import avals, operations, sites
 from devplace._core.codec import codec_for
 from devplace._core.sites import HOST, UNPLACED, Host, Site
 from devplace._split.graph import Graph, Node, Op, Reason, Role, Send, Value, each_node, walk
@@ -16,26 +19,45 @@ from devplace._split.policy import LARGE_BYTES
 
 
 def slice_at_source(graph: Graph, found: Mapping[Value, Whereabouts]) -> Graph:
-    makers = {v: node for node in walk(graph.nodes) for v in node.outputs}
+    nodes = [*walk(graph.nodes)]
+    makers = {v: node for node in nodes for v in node.outputs}
+    updates = (n for n in nodes if isinstance(n, Op) and n.contents.primitives & operations.UPDATES)
+    updated = {v for node in updates if not node.stacks for v in node.inputs}
     chosen: dict[Node, Site] = {}
-    for send in walk(graph.nodes):
-        if not isinstance(send, Send) or send.site is UNPLACED:
-            continue
-        (root,), chain = send.inputs, list[Op]()
+    for value, end in _taken_away(nodes, found):
+        root, chain = value, list[Op]()
         while (maker := makers.get(root)) and _passes_on(maker, found):
-            root, chain = maker.inputs[0], [maker, *chain] if isinstance(maker, Op) else chain
-        source, size = found[root].site, send.inputs[0].nbytes
+            root = maker.inputs[0]
+            if isinstance(maker, Op):
+                chain.insert(0, maker)
+        source = found[root].site
         is_array = root.literal is None and not (maker and maker.role is Role.REBUILT)
-        pays = size < root.nbytes or size >= LARGE_BYTES
+        pays = value.nbytes < root.nbytes or value.nbytes >= LARGE_BYTES
         is_there = all(node.role is Role.WORK and node.site == source for node in chain)
-        if is_array and pays and source != send.site and not is_there:
-            chosen.update(dict.fromkeys(chain, _slicer(source, root, chain)))
+        if is_array and pays and source != end and not is_there:
+            # A view would share the array's memory, which could then not be updated in place.
+            can_view = end is not None or source == HOST
+            can_view &= root not in updated or source == HOST
+            site = _slicer(source, root, chain) if can_view else source
+            for node in chain:
+                chosen.setdefault(node, site)
 
     def place(node: Node) -> Node:
         site = chosen.get(node)
         return node.replace(site=site, role=Role.WORK, reason=Reason.SLICED) if site else node
 
     return each_node(graph, place) if chosen else graph
+
+
+def _taken_away(
+    nodes: list[Node], found: Mapping[Value, Whereabouts]
+) -> Iterator[tuple[Value, Site | None]]:
+    """What is transferred, with its destination, and what work on the CPU reads, with None."""
+    for node in nodes:
+        if isinstance(node, Send) and node.site is not UNPLACED:
+            yield node.inputs[0], node.site
+        elif node.reason in (Reason.WAITS, Reason.FOLLOWS) and node.site.is_cpu:
+            yield from ((v, None) for v in node.inputs if found[v].waits and not found[v].pull)
 
 
 def _passes_on(node: Node, found: Mapping[Value, Whereabouts]) -> bool:

@@ -3,14 +3,19 @@
 Within one program XLA fuses `1 - y` into its reader, and keeps only `y`. Across a cut it cannot,
 and both would be kept until the backward pass. So at each site the cheapest set of values is kept,
 and later segments there repeat the elementwise operations and transposes that give the rest.
+
+    home: y = tanh(x); z = 1 - y    |    cpu: ...    |    home: y * z
+    home: y = tanh(x)               |    cpu: ...    |    home: z = 1 - y; y * z
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from devplace._core import cuts, operations
+from devplace._core import operations
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
+from devplace._keep.chooser import Cost, Options, Step, Way, choose
 from devplace._split.graph import Node, Op, Role, Send, Value, recipe
 
 _WORTHWHILE_BYTES = 16 * 1024
@@ -41,29 +46,21 @@ def recomputed(
             if _is_cheap(node) and chain <= _LONGEST_CHAIN:
                 depth.update(dict.fromkeys(node.outputs, chain))
 
-    def choose(site: Site, needed: list[Value]) -> dict[Value, Node]:
-        def inputs(value: Value) -> list[Value] | None:
-            can_repeat = value in depth and makers[value][1].site == site
-            return operands[makers[value][1]] if can_repeat else None
+    def options(site: Site, value: Value) -> Options:
+        if value in results or value.nbytes < _WORTHWHILE_BYTES:
+            return Options(Cost())  # It is alive anyway, or not worth the work.
+        if value not in makers:  # On a CPU it may be an argument, or only a copy of one.
+            return Options(Cost(held=value.nbytes / 2 if site.is_cpu else 0))
+        node, keep = makers[value][1], Cost(held=value.nbytes)
+        if value in depth and node.site == site:
+            return Options(keep, Step(value, operands[node]))
+        return Options(keep)
 
-        def price(value: Value) -> int:
-            """Results and arguments are alive anyway, and small values are not worth the work."""
-            is_free = value in results or value.nbytes < _WORTHWHILE_BYTES
-            if value not in makers:  # On a CPU it may be an argument, or only a copy of one.
-                return value.nbytes // 2 if site.is_cpu and not is_free else 0
-            return 0 if is_free else value.nbytes
-
-        if not any(price(v) and inputs(v) is not None for v in needed):
-            return {}
-        kept, found = cuts.cheapest(needed, inputs, price), dict[Value, Node]()
-        while needed:
-            value = needed.pop()
-            if value not in kept and value not in found:
-                found[value] = makers[value][1]
-                needed += operands[found[value]]
-        return found
-
-    return {site: choose(site, needed) for site, needed in crossing.items()}
+    found = {}
+    for site, needed in crossing.items():
+        ways = choose(needed, functools.partial(options, site))
+        found[site] = {v: makers[v][1] for v, way in ways.items() if way is Way.AGAIN}
+    return found
 
 
 def _is_cheap(node: Node) -> bool:

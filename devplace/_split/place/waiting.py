@@ -1,0 +1,66 @@
+"""Which arrays wait on the CPU, and which work can be done on them there.
+
+An array *waits* if it is on the CPU and the program fetches it, or something that light work makes
+of it. Light work on such arrays runs where they are, and its results wait too:
+
+    w = jnp.take(ws, i, axis=0).astype(bfloat16)    # On the CPU, so that one layer crosses.
+    h = h @ transfer(w, "gpu")
+    penalty = (ws**2).sum()                         # On the CPU, so that one scalar crosses.
+
+`follow` carries the mark from value to value, through loops, branches and derivatives.
+"""
+
+from collections.abc import Callable
+
+from devplace._core import avals
+from devplace._core.operations import Kind
+from devplace._core.survey import Trait
+from devplace._keep import fetches
+from devplace._split.graph import Graph, Loop, Op, Send, Value
+from devplace._split.policy import LARGE_BYTES, Policy
+
+
+def bound_for_fetches(graph: Graph, policy: Policy) -> set[Value]:
+    """The values from which light work alone leads to a transfer to an accelerator."""
+    found = set[Value]()
+
+    def visit(graph: Graph) -> None:
+        for node in reversed(graph.nodes):
+            is_bound = not found.isdisjoint(node.outputs)
+            if isinstance(node, Send):
+                end = node.to and policy.reach(node.to)
+                is_fetch = fetches.is_fetch(None, end) and not (node.transposed or node.parking)
+                if is_fetch or (is_bound and (node.to is None or node.parking)):
+                    found.add(node.inputs[0])
+            elif isinstance(node, Op) and is_bound and fetches.is_light(node.eqn, node.contents):
+                found.update(node.inputs[:1] if node.operation.kind is Kind.VIEW else node.inputs)
+            for body in node.bodies:
+                pairs = zip(body.results, node.outputs, strict=True)
+                found.update([result for result, output in pairs if output in found])
+                visit(body)
+            if isinstance(node, Loop):
+                pairs = zip(node.inputs, node.carries, strict=True)
+                found.update([first for first, carry in pairs if carry in found])
+
+    visit(graph)
+    return found
+
+
+def can_run_there(
+    node: Op, waiting: list[Value], is_bound: bool, crossing: Callable[[Value], int]
+) -> bool:
+    """Whether a node should run on the CPU, given those of its inputs that wait there.
+
+    `is_bound` says that its result is fetched. `crossing` gives the bytes that would have to go to
+    the CPU for another input.
+    """
+    if Trait.MESHED in node.contents.traits or any(avals.is_offloaded(v.aval) for v in waiting):
+        return False
+    largest = max(v.nbytes for v in waiting)
+    brought = max((crossing(v) for v in node.inputs if v not in waiting), default=0)
+    is_light = fetches.is_light(node.eqn, node.contents)
+    if is_bound and is_light:
+        return brought <= largest
+    # A product that only sums over its factors, as `vdot` does, is as light as a sum.
+    is_sum = node.name == "dot_general" and node.contents.cost <= 2 * avals.size(waiting[0].aval)
+    return (is_light or is_sum) and largest >= LARGE_BYTES and brought <= fetches.SCALAR_BYTES
