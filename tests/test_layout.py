@@ -6,7 +6,8 @@ import pytest
 import devplace
 
 PACKAGE = pathlib.Path(devplace.__file__).parent
-LAYERS = "_compat _core _format _keep _split _run _on _jit _nojit _chunks _report _cli".split()
+LAYERS = "_compat _core _kernels _format _keep _split _run".split()
+LAYERS += "_on _jit _nojit _chunks _report _cli".split()
 
 
 def imports(path):

@@ -67,6 +67,12 @@ def _returning(graph: Graph, fetched: Fetched, found: Found) -> dict[Value, Site
     return terms
 
 
+def _are_few(values: Iterable[Value]) -> bool:
+    """Whether some values can be held at once, as the weights of one layer can."""
+    sizes = [v.nbytes for v in values]
+    return sum(sizes) <= max(LARGE_BYTES, _PATIENCE * max(sizes, default=0))
+
+
 class _Whole(NamedTuple):
     """What the rewriters of all graphs share."""
 
@@ -100,22 +106,23 @@ class _Rewriter:
     def rewritten(self, graph: Graph) -> Graph:
         wanted = self._wanted(graph)
         self._ways = choose((o for found in wanted for o in found.values()), self._options)
+        # If they are few, all of a trip's fetches come first, so that its work is one segment.
+        again = (origin.value for origin, way in self._ways.items() if way is Way.AGAIN)
+        are_few = _are_few(v for v in again if self._is_fetch(self._origins.makers[v]))
         for node, origins in zip(graph.nodes, wanted, strict=True):
-            if rows.is_take(node) and node.outputs[0] in origins:
-                # All of a trip's fetches come first, so that its work is one segment.
-                self._names |= self._remade(origins, node)
-                self._nodes.append(self._reading(node, {}))
-            else:
-                self._nodes.append(self._reading(node, self._remade(origins, node)))
+            taken = {v: origins.pop(v) for v in node.outputs if v in origins}
+            self._nodes.append(self._reading(node, self._remade(origins, node)))
+            if are_few:
+                self._names |= self._remade(taken, node)
         return graph.having(self._nodes, (self._names.get(v, v) for v in graph.results))
 
     def _wanted(self, graph: Graph) -> list[dict[Value, Instance]]:
         """For each node, the values that it reads and that may be replaced, with their origins."""
-        wanted, settled = [], set(self._names)
+        wanted = []
         for node, idle in zip(graph.nodes, self._idle(graph), strict=True):
             origins, inside = {}, self._hoisted_from(node)
             for value in (*node.reads, *(node.outputs if rows.is_take(node) else ())):
-                if value in settled or value in inside:
+                if value in self._names or value in inside:
                     continue
                 origin = self._origins.of(value, {}, self._path)
                 maker = self._origins.makers.get(origin.value)
@@ -129,8 +136,6 @@ class _Rewriter:
                     is_wanted = value in idle
                 if value in self._hoisted or (is_wanted and node.source.is_differentiated):
                     origins[value] = origin
-            if rows.is_take(node) and node.outputs[0] in origins:
-                settled.add(node.outputs[0])
             wanted.append(origins)
         return wanted
 
@@ -184,7 +189,7 @@ class _Rewriter:
         if not isinstance(node, Loop):
             return set()
         read = [v for v in node.body.free if self._fetched.is_large(v)]
-        if sum(v.nbytes for v in read) <= _PATIENCE * max((v.nbytes for v in read), default=0):
+        if _are_few(read):
             return set()
         bodies = {code for inner in walk(node.body.nodes) for code in inner.source.functions}
         bodies -= node.source.functions
@@ -231,6 +236,7 @@ class _Rewriter:
         return {
             value: self._make(origin, reader)
             for value, origin in origins.items()
+            if value not in self._names
             if self._ways[origin] is not Way.KEEP or self._origins.is_visible(origin, self._path)
         }
 
