@@ -48,6 +48,12 @@ def programs_that_xla_could_abort_on():
     assert_same(got, jax.jit(pinned_results(unplaced))(X))
     assert [y.sharding.memory_kind for y in got] == ["pinned_host", "pinned_host", "device"]
 
+    log = []
+    assert jax.jit(two_kinds_of_effect(log))(0) == 5
+    jax.effects_barrier()
+    for kind in ("io", "debug"):
+        assert [x for name, x in log if name == kind] == [0, 1, 2, 3, 4]
+
 
 def test_results_in_pinned_memory_and_two_kinds_of_ordered_effect():
     in_child(programs_that_xla_could_abort_on)

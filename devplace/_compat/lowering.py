@@ -151,7 +151,10 @@ def _lower_callback(ctx: Any, *args: Any, fun: Any, avals: Any, effs: Any) -> An
         ),
     )
     if ordered:
-        ctx.set_tokens_out(ctx.tokens_in.update_tokens(TokenSet(dict.fromkeys(ordered, token))))
+        # XLA aborts on a program that returns one token twice, so each effect gets its own.
+        others = [stablehlo.after_all([token, earlier]) for earlier in tokens[1:]]
+        after = TokenSet(dict(zip(ordered, [token, *others], strict=True)))
+        ctx.set_tokens_out(ctx.tokens_in.update_tokens(after))
     # Otherwise they claim to be on one device, which XLA rejects as the result of a branch.
     pairs = zip(results, ctx.avals_out, strict=True)
     return [jax.extend.mlir.lower_with_sharding_in_types(ctx, x, aval) for x, aval in pairs]
