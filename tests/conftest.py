@@ -26,6 +26,7 @@ except NoAccelerator as failure:
     obstacle = str(failure)
 support.verify_every_plan()
 support.share_executables()
+support.leave_overheads_out_of_peaks()
 
 # It needs the CUDA plugin, so it runs only when it is named, as by `make test-h100`.
 collect_ignore = ["test_h100.py"]

@@ -19,7 +19,8 @@ from jax._src import compiler
 
 import devplace
 from devplace._compat import sources
-from devplace._run import bridge, launch, slices
+from devplace._run import bridge, executables, launch, slices
+from devplace._split.cut import peak
 from devplace._split.cut.verify import verify
 from devplace._split.split import split
 
@@ -58,6 +59,28 @@ def verify_every_plan():
         return plan
 
     launch.split = bridge.split = slices.split = checked
+
+
+def temporaries(compiled):
+    """A program's temporaries, less the workspace that cuBLAS gets whatever a product's size."""
+    calls = (line for line in compiled.as_text().splitlines() if '"__cublas' in line)
+    workspaces = [int(n) for line in calls for n in re.findall(r"s8\[(\d+)\]", line)]
+    return compiled.memory_analysis().temp_size_in_bytes - max(workspaces, default=0)
+
+
+def leave_overheads_out_of_peaks():
+    """Have `peak_bytes` count the same arrays on a GPU as on the stand-in.
+
+    A workspace of 32 MiB would dwarf the tests' arrays. `test_allocator.py` checks the whole peak.
+    """
+    whole = executables.Executable.scratch_bytes
+
+    def scratch_bytes(self):
+        on_gpu = self.compiled and self.segment.site.devices[0].device_kind != "cpu"
+        return temporaries(self.compiled) if on_gpu else whole(self)
+
+    executables.Executable.scratch_bytes = scratch_bytes
+    peak.Replay._slack = lambda self, device: 0
 
 
 def share_executables():

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import support
 from support import X, assert_same, away, everywhere, normal, python, refused, total
 
 import devplace
@@ -12,7 +13,7 @@ from devplace._run import heap, launch
 
 
 def temporaries(f, *args):
-    return jax.jit(f).lower(*args).compile().memory_analysis().temp_size_in_bytes
+    return support.temporaries(jax.jit(f).lower(*args).compile())
 
 
 @everywhere

@@ -1,6 +1,11 @@
-"""Segments that run on the host: NumPy takes a slice without copying it, even of a memory map."""
+"""Segments that run on the host: NumPy takes a slice without copying it, even of a memory map.
+
+row = weights[i]    # A view, which goes straight to the upload.
+shelf[i] = h        # A reference to `h`, which stays in the pinned memory that it arrived in.
+"""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,7 +14,27 @@ from devplace._compat import jaxprs, traces
 from devplace._compat.types import AnyArray, HostArray, Params
 from devplace._core import sites
 from devplace._split.cut.steps import Segment
-from devplace._split.graph import Op
+from devplace._split.graph import Copy, Op, Value
+
+
+class Shelf:
+    """A stack as the separate arrays that are its rows. See `_split/tune/shelves.py`."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.shape, self._rows = shape, dict[int, HostArray]()
+
+    def put(self, row: HostArray, i: HostArray) -> "Shelf":
+        self._rows[int(i)] = row
+        return self
+
+    def __getitem__(self, window: tuple[slice, ...]) -> HostArray:
+        return self._rows[window[0].start][:, *window[1:]]
+
+
+def _broadcast(params: Params, x: HostArray) -> HostArray:
+    new_axes = set(range(len(params["shape"]))) - set(params["broadcast_dimensions"])
+    order = np.argsort(params["broadcast_dimensions"])
+    return np.broadcast_to(np.expand_dims(x.transpose(order), tuple(new_axes)), params["shape"])
 
 
 def _dynamic_slice(params: Params, x: HostArray, *starts: HostArray) -> HostArray:
@@ -27,6 +52,8 @@ def _slice(params: Params, x: HostArray) -> HostArray:
 _OPERATIONS: dict[str, Callable[..., HostArray | list[HostArray]]] = {
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,
+    "broadcast_in_dim": _broadcast,
+    "dynamic_update_slice": lambda params, shelf, row, i, *zeros: shelf.put(row, i),
     "reshape": lambda params, x: x.transpose(params["dimensions"] or range(x.ndim)).reshape(
         params["new_sizes"]
     ),
@@ -46,14 +73,20 @@ _OPERATIONS: dict[str, Callable[..., HostArray | list[HostArray]]] = {
 
 
 def take_views(segment: Segment, *args: AnyArray) -> Sequence[HostArray]:
-    env = dict(zip(segment.inputs, args, strict=True))
+    env: dict[Value, Any] = dict(zip(segment.inputs, args, strict=True))
     for node in segment.nodes:
-        if isinstance(node, Op):
-            operands = [np.asarray(env.get(v, v.literal)) for v in node.inputs]
+        if isinstance(node, Copy):
+            env[node.outputs[0]] = Shelf(node.outputs[0].aval.shape)
+        elif isinstance(node, Op):
+            operands = [_on_host(env.get(v, v.literal)) for v in node.inputs]
             operation = _OPERATIONS.get(node.name)
             made = operation(node.eqn.params, *operands) if operation else _by_jax(node, operands)
             env.update(zip(node.outputs, made if isinstance(made, list) else [made], strict=True))
-    return [np.asarray(env[v]) for v in segment.outputs]
+    return [_on_host(env[v]) for v in segment.outputs]
+
+
+def _on_host(x: object) -> Any:
+    return x if type(x) is Shelf else np.asarray(x)
 
 
 def _by_jax(node: Op, operands: list[HostArray]) -> list[AnyArray]:

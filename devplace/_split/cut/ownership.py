@@ -53,7 +53,10 @@ def with_owned_carries(
 
     # Suppose that every such carry starts from a copy, and give up on those still not owned.
     starts = (h for h in handovers if h.starts_loop and h.taker in updated)
-    copied = {h for h in starts if slots[h.taker].value.nbytes >= LARGE_BYTES}
+    streaming = {slot for step in steps if _streams(step) for slot in step.bodies[0].params}
+    copied = {
+        h for h in starts if h.taker in streaming or slots[h.taker].value.nbytes >= LARGE_BYTES
+    }
     while True:
         rest = [h for h in handovers if h not in copied]
         unclean = {slot for h in rest if not h.is_clean for slot in (h.giver, h.taker)}
@@ -65,6 +68,14 @@ def with_owned_carries(
     carries = {h.taker for h in copied if h.giver in shared or not h.is_clean}
     owned = set(range(len(slots))) - shared
     return _copy_before_loops(body, carries, slots), owned
+
+
+def _streams(step: Step) -> bool:
+    """Whether large arrays pass through a loop. Were even a small carry made anew in each trip, it
+    would settle between them, and leave gaps that a GPU's allocator cannot use.
+    """
+    moves = (x for x in step.body.steps if isinstance(x, Move)) if isinstance(step, Repeat) else ()
+    return any(t.nbytes >= LARGE_BYTES for move in moves for t in move.transfers)
 
 
 def _spread(slots: set[int], edges: Iterable[tuple[int, int]]) -> set[int]:

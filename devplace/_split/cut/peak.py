@@ -19,7 +19,9 @@ from devplace._core.sites import Site
 from devplace._format import words
 from devplace._split.cut import pacing
 from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step, Switch
+from devplace._split.graph import Copy
 from devplace._split.policy import LARGE_BYTES
+from devplace._split.rows import is_put
 from devplace._split.tune import overlap
 
 _DEEPEST_REPLAY = 3
@@ -118,11 +120,11 @@ class Replay:
         start = self._earliest(step, after, on_lanes)
         spare = []
         if isinstance(step, Run):
-            after[step.site], spare = now, [reads[i] for i in step.donated]
+            after[step.site], spare = now, [reads[i] for i in _overwritten(step)]
         for slot, origin in zip(step.outputs, _origins(step), strict=True):
             size = self._slots[slot].value.nbytes
             reused = next((b for b in spare if b.slot.value.nbytes == size), None)
-            env[slot] = reused or Buffer(self._slots[slot], origin)
+            env[slot] = reused or Buffer(_held_at(step, self._slots[slot]), origin)
             env[slot].after = after
             spare.remove(reused) if reused else made.append(env[slot])
 
@@ -206,6 +208,22 @@ class Replay:
             return 0
         sizes = Counter(buffer.bytes_on(device) for buffer in self._moved)
         return max((n for n, times in sizes.items() if times > 2 and n >= LARGE_BYTES), default=0)
+
+
+def _overwritten(step: Run) -> Sequence[int]:
+    """The positions of the inputs whose memory goes on as an output's: donated ones and shelves."""
+    if not step.site.makes_views:
+        return step.donated
+    updated = {n.inputs[0] for n in step.segment.nodes if is_put(n) and len(n.inputs) > 1}
+    return [i for i, value in enumerate(step.segment.inputs) if value in updated]
+
+
+def _held_at(step: Step, slot: Slot) -> Slot:
+    """What the host makes is a view, and takes no memory, unless it is a shelf."""
+    nodes = step.segment.nodes if isinstance(step, Run) and slot.site.makes_views else ()
+    if any(isinstance(node, Copy) and slot.value in node.outputs for node in nodes):
+        return Slot(slot.value, sites.at(slot.site.handle))
+    return slot
 
 
 def _runs_at(step: Step | None, site: Site) -> bool:

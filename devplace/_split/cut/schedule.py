@@ -35,6 +35,7 @@ from devplace._split.graph import (
 from devplace._split.policy import Policy
 from devplace._split.tune.bundle import bundle
 from devplace._split.tune.scalars import share_scalars
+from devplace._split.tune.shelves import shelve
 from devplace._split.tune.updates import start_updates_early
 
 
@@ -57,6 +58,7 @@ def schedule(
     policy: Policy,
 ) -> tuple[Body, Body, list[Slot]]:
     """The steps that run once, whose parameters are the tables; those of a call; and the slots."""
+    graph = shelve(graph) if policy.holds_values else graph
     scheduler = _Scheduler([*early, *graph.nodes], policy)
     setup = scheduler.scope
     scheduler.add(early, graph.free)

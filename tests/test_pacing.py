@@ -1,0 +1,133 @@
+"""The host stays close behind its devices, returns early, and copies no more than it must.
+
+JAX's second CPU plays the accelerator where launches must return at once, as they do on CUDA.
+"""
+
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_same, away, normal, unplaced
+
+import devplace
+from devplace._run import exhaustion, lanes, launch, orchestrator, pinned
+from devplace._run.executables import Options
+from devplace._split.cut import pacing
+from devplace._split.cut.steps import Move, Run, walk
+from devplace._split.tune import overlap
+
+
+class Watching(orchestrator.Loader):
+    """At each upload of a layer, notes how many earlier ones are still in use."""
+
+    def observe(self, step, action):
+        launched, found = (vars(self).setdefault(name, []) for name in ("launched", "in_flight"))
+
+        def watched(env):
+            if pacing.destination(step) and step.transfers[0].is_asked:
+                found.append(len(found) - sum(y.is_deleted() or y.is_ready() for y in launched))
+            action(env)
+            if isinstance(step, Run) and "tanh" in step.segment.primitives:
+                launched.append(env[step.outputs[-1]])
+
+        return watched
+
+
+@pytest.mark.parametrize("has_lanes", [False, True])
+@pytest.mark.parametrize("rows", [16, 256], ids=["4 kB", "64 kB"])
+def test_an_upload_waits_for_all_layers_but_the_last(rows, has_lanes, cpu1, monkeypatch):
+    def layer(h, w):
+        w = devplace.transfer(w, cpu1)
+        return h, lax.fori_loop(0, 100, lambda _, h: jnp.tanh(h @ h + w.mean(0)), h).sum()
+
+    monkeypatch.setattr(overlap, "_gain", lambda body, trips: float(has_lanes))
+    f = devplace.jit(lambda h, ws: [layer(h, w)[1] for w in ws], device=cpu1)
+    looped = devplace.jit(lambda h, ws: lax.scan(lambda h, w: (layer(h, w)[1] * h, 0), h, ws)[0])
+    h, ws = jax.device_put(np.eye(64, dtype="f"), cpu1), np.ones((12, rows, 64), "f")
+    f, args = (f, (h, [*ws])) if rows == 256 else (looped, (h, ws))
+    loader, leaves = Watching(f.plan(*args), Options()), jax.tree.leaves(args)
+    jax.block_until_ready(launch.Launcher(loader, leaves)(leaves))
+    assert len(loader.in_flight) == 12 and max(loader.in_flight) <= 1
+
+
+def test_a_small_bias_is_no_mark_beside_its_weights():
+    def layer(h, parameters):
+        h = jnp.sin(h + devplace.transfer(parameters[0], "home"))
+        return jnp.tanh(away(h) @ devplace.transfer(parameters[1], "home")), None
+
+    f = devplace.jit(lambda h, ps: lax.scan(layer, h, ps)[0])
+    plan = f.plan(normal(1024), (np.ones((3, 1024), "f"), np.ones((3, 1024, 1024), "f")))
+    marks = [m for m in pacing.marks(plan.main, plan.slots) if m.site == plan.home.site]
+    assert ["tanh" in mark.segment.primitives for mark in marks] == [True]
+
+
+def test_lanes_end_once_their_last_steps_are_launched(cpu):
+    go, waited = threading.Event(), []
+    stalled = jax.jit(lambda x: lax.fori_loop(0, 300, lambda _, x: jnp.tanh(x @ x), x))
+    x = jax.device_put(np.eye(128, dtype="f"), cpu)
+    stalled(x).block_until_ready()
+
+    def job(slot):
+        def action(env):
+            go.wait(60)
+            env[slot + 1] = stalled(x)
+
+        def wait_for(outputs):
+            waited.append((slot, all(y.is_ready() for y in outputs)))
+            jax.block_until_ready(outputs)
+
+        return lanes.Job(action, (slot,), (slot + 1,), "device", True, wait_for=wait_for)
+
+    env = [x, None, None]
+    with lanes.Lanes(3) as running:
+        running.submit(job(0), env)
+        running.submit(job(1), env)
+        go.set()
+    assert waited[0][0] == 0 and (1, False) not in waited
+    assert_same(lanes.value_of(env[2]), stalled(x))
+
+
+def parking(on):
+    layer = on("home", residuals="cpu")(lambda h, w: jnp.tanh(h @ w))
+    return jax.grad(lambda ws, x: lax.scan(lambda h, w: (layer(h, w), None), x, ws)[0].sum())
+
+
+def test_what_a_scan_parks_stays_in_the_pinned_memory_that_it_arrived_in(xla, cpu, monkeypatch):
+    pool, held = pinned._Pool(), []
+    monkeypatch.setattr(pinned, "_pool", lambda device: pool)
+
+    class Counting(orchestrator.Loader):
+        def observe(self, step, action):
+            return lambda env: (action(env), held.append(pool.held()))
+
+    args = normal(5, 32, 32) / 6, normal(1024, 32)
+    plan = devplace.jit(parking(devplace.on)).plan(*args)
+    (got,) = launch.Launcher(Counting(plan, Options()), args)(args)
+    assert not any(cpu in devices for devices, _ in xla.modules)
+    parked = 5 * sum(t.nbytes for t in plan.transfers if t.destination == cpu)
+    assert 0 < parked == max(held) <= plan.peak_bytes[cpu] <= 6 * parked / 5  # One is on its way.
+    assert_same(got, jax.jit(parking(unplaced))(*args))
+
+
+def test_a_lack_of_memory_is_traced_to_the_step_that_asked_for_so_much():
+    def f(x):
+        large = jnp.outer(x, x)
+        small = jnp.tanh(large * away(x)).sum(0)
+        return away(small)
+
+    plan = devplace.jit(lambda x: f(away(x))).plan(normal(1024))
+    steps = [*walk(plan.main.steps)]
+    last_move = [step for step in steps if isinstance(step, Move)][-1]
+    (at_home,) = (s for s in steps if isinstance(s, Run) and s.site == plan.home.site)
+
+    class Compiled:
+        def scratch_bytes(self):
+            return 4 * 2**20
+
+    failure = jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room to allocate 4.00MiB")
+    message = rf"test_pacing.py:\d+: {plan.home.site.name} ran out of memory while running"
+    with pytest.raises(devplace.PlacementError, match=message):
+        exhaustion.explain(plan, {at_home: Compiled()}, failure, last_move)
