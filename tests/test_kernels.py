@@ -301,7 +301,7 @@ def test_a_plan_says_what_runs_on_kernels():
 
 def test_kernels_compile_for_arm(monkeypatch):
     texts, real = [], handler.module
-    monkeypatch.setattr(handler, "module", lambda block: texts.append(real(block)) or texts[-1])
+    monkeypatch.setattr(handler, "module", lambda *args: texts.append(real(*args)) or texts[-1])
     names = ["svd", "eigh", "qr", "cholesky", "inv"]
     devplace.jit(on_cpu(lambda a: [getattr(jnp.linalg, f)(a) for f in names]))(normal(64, 5, 5))
     machines = [

@@ -23,7 +23,7 @@ _DEEPEST = 12
 class Block(NamedTuple):
     text: str
     operands: list[Use]
-    results: list[Use]
+    result_count: int
     lanes: int
     scratch_bytes: int
 
@@ -37,9 +37,9 @@ def _lanes(group: Group) -> int:
 
 
 def write(group: Group) -> Block:
-    is_scalar = {use: use.value.constant is not None and not use.shape for use in group.inputs}
-    operands = [use for use in group.inputs if not is_scalar[use]]
-    reads = Counter([*(use for member in group.members for use in member.inputs), *group.outputs])
+    is_scalar = {use: use.value.constant is not None and not use.shape for use in group.takes}
+    operands = [use for use in group.takes if not is_scalar[use]]
+    reads = Counter([*(use for member in group.members for use in member.inputs), *group.gives])
     values: dict[Use, Array] = {}
     depth = Counter[Use]()
     row = code.Index({"%row": 1})
@@ -78,8 +78,8 @@ def write(group: Group) -> Block:
                 if depth[use] > _DEEPEST or (y.computes and reads[use] > 1):
                     y, depth[use] = stored(y), 0
                 values[use] = y
-                if use in group.outputs:
-                    lanes.store(pointer(len(operands) + group.outputs.index(use)), row, values[use])
+                if use in group.gives:
+                    lanes.store(pointer(len(operands) + group.gives.index(use)), row, values[use])
 
     offsets, scratch_bytes = _lay_out(function.buffers)
     lines = [
@@ -90,7 +90,7 @@ def write(group: Group) -> Block:
         *function.body,
         "ret void\n}",
     ]
-    return Block("\n".join(lines), operands, group.outputs, function.lanes, scratch_bytes)
+    return Block("\n".join(lines), operands, len(group.gives), function.lanes, scratch_bytes)
 
 
 def _lay_out(buffers: dict[str, code.Buffer]) -> tuple[dict[str, int], int]:

@@ -67,8 +67,16 @@ class Member(NamedTuple):
 @dataclasses.dataclass
 class Group:
     members: list[Member]
-    inputs: list[Use]
-    outputs: list[Use]
+    takes: list[Use]
+    gives: list[Use]
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [use.value for use in self.takes]
+
+    @property
+    def outputs(self) -> list[Value]:
+        return [use.value for use in self.gives]
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -209,7 +217,7 @@ def _group(
     readers: dict[Value, list[Step | None]],
     taken: dict[Step, Member],
 ) -> Group:
-    """A group, with copies of the light steps that lead to it. XLA drops unused originals."""
+    """A group, with copies of the light steps that lead to it. The originals may then be dead."""
     inside: set[Step | None] = {member.step for member in core}
     outputs = [u for m in core for u in m.outputs if not inside.issuperset(readers[u.value])]
     known = {use for member in core for use in member.outputs}

@@ -1,6 +1,6 @@
 """A block's code as a custom call of XLA's, compiled for this machine by LLVM.
 
-    results = handler.call("svd_f32", block, operands, types, rows=4096, threads=2)
+    results = handler.call("svd_f32", block, operands, outputs, rows=4096, threads=2)
 
 XLA calls the handler on one of its threads, which asks XLA's pool for more. Each thread claims
 rows from an atomic counter until there are none, and the last to finish tells XLA through a
@@ -11,6 +11,7 @@ The layouts of XLA's records are those of version 0.3 of `xla/ffi/api/c_api.h`, 
 
 import ctypes
 import functools
+import itertools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -33,6 +34,8 @@ class _Frame:
     """Offsets in `XLA_FFI_CallFrame`."""
 
     EXTENSION, API, CONTEXT, OPERANDS, RESULTS, ATTRIBUTES, FUTURE = 8, 16, 24, 72, 112, 160, 168
+    DATA = 24
+    """In an `XLA_FFI_Buffer`."""
 
 
 class _Api:
@@ -48,7 +51,7 @@ class _Job:
 
 
 def _job_bytes(block: Block) -> int:
-    return -(-(_Job.ARRAYS + 8 * (len(block.operands) + len(block.results))) // 64) * 64
+    return -(-(_Job.ARRAYS + 8 * (len(block.operands) + block.result_count)) // 64) * 64
 
 
 def _pointer(base: str, *path: int) -> str:
@@ -131,11 +134,16 @@ def _answer_version() -> None:
         do("ret ptr null")
 
 
-def _handle(block: Block) -> None:
+def _handle(block: Block, is_given: Sequence[bool]) -> None:
     """`@handle(frame)`: set the job up, and share it out."""
     _answer_version()
-    arrays = [_pointer("%frame", _Frame.OPERANDS, 8 * i, 24) for i in range(len(block.operands))]
-    arrays += [_pointer("%frame", _Frame.RESULTS, 8 * i, 24) for i in range(len(block.results) + 1)]
+    operands, results = itertools.count(), itertools.count()
+
+    def next_array(is_operand: bool) -> str:
+        field, numbers = (_Frame.OPERANDS, operands) if is_operand else (_Frame.RESULTS, results)
+        return _pointer("%frame", field, 8 * next(numbers), _Frame.DATA)
+
+    arrays = [*map(next_array, [*[True] * len(block.operands), *is_given, False])]
     job = code.call("ptrmask.p0.i64", "ptr", ("ptr", address(arrays.pop(), 63)), ("i64", "-64"))
     # XLA sorts the attributes by name.
     claim, rows, threads = (
@@ -170,13 +178,13 @@ def _handle(block: Block) -> None:
     do("ret ptr null")
 
 
-def module(block: Block) -> str:
-    """A whole kernel in LLVM's text form."""
+def module(block: Block, is_given: Sequence[bool]) -> str:
+    """A whole kernel in LLVM's text form. It writes each result that `is_given` to an operand."""
     parts, declarations = [block.text], dict[str, None]()
     for head, write in {
         "internal void @work(ptr %job) noinline": _work,
         "internal void @task(ptr %job) noinline": _task,
-        "ptr @handle(ptr %frame)": _handle,
+        "ptr @handle(ptr %frame)": functools.partial(_handle, is_given=is_given),
     }.items():
         with code.writing(code.Function(block.lanes)) as function:
             write(block)
@@ -237,17 +245,25 @@ def call(
     label: str,
     block: Block,
     operands: Sequence[Array],
-    types: Sequence[jax.ShapeDtypeStruct],
+    outputs: Sequence[Array | jax.ShapeDtypeStruct],
     rows: int,
     threads: int,
 ) -> Sequence[Array]:
-    """Stage a call of a kernel, which is compiled if it is new."""
-    text = module(block)
+    """Stage a call of a kernel, which is compiled if it is new.
+
+    Each of `outputs` is a result's type, or an array to overwrite. In place of such an array the
+    call gives a stub, which is ready when the writing is done.
+    """
+    is_given = [not isinstance(y, jax.ShapeDtypeStruct) for y in outputs]
+    given = [y for y in outputs if not isinstance(y, jax.ShapeDtypeStruct)]
+    types = [y for y in outputs if isinstance(y, jax.ShapeDtypeStruct)]
+    text = module(block, is_given)
     # The name is the same in every process, so that JAX's persistent cache finds the program.
     name = f"devplace_{label}_{xxhash.xxh3_64_hexdigest(text.encode())}"
     _load(name, text)
     scratch = _job_bytes(block) + threads * block.scratch_bytes + 64
-    results = [*types, jax.ShapeDtypeStruct((scratch,), np.uint8)]
+    types.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
     claim = -(-rows // (threads * _CLAIMS * block.lanes)) * block.lanes
     numbers = {"claim": np.int64(claim), "rows": np.int64(rows), "threads": np.int64(threads)}
-    return jax.ffi.ffi_call(name, results)(*operands, **numbers)[:-1]
+    *results, job = jax.ffi.ffi_call(name, types)(*operands, *given, **numbers)
+    return [job[:1] if flag else results.pop(0) for flag in is_given]

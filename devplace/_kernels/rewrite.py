@@ -6,10 +6,10 @@ Calls are opened, so that work on both sides of a `jit` can share a kernel. Loop
 the same treatment inside.
 """
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,8 @@ from devplace._compat.types import Array, Atom, Eqn, Jaxpr
 from devplace._kernels import blocks, groups, handler, limits
 from devplace._kernels.groups import Group, Step, Value
 
+T = TypeVar("T", bound=Step | Group)
+
 _REGION = "devplace_region"
 
 
@@ -26,11 +28,6 @@ def in_a_region(eqn: Eqn) -> Eqn:
     """The equation with a mark that lets it, and all that it holds, use kernels."""
     info = eqn.source_info
     return eqn.replace(source_info=info.replace(name_stack=info.name_stack.extend(_REGION)))
-
-
-def with_kernels(function: Callable[..., Sequence[Array]], args: Sequence[Array]) -> list[Array]:
-    """Call a function under a trace that is being compiled for a CPU."""
-    return _evaluate(jaxprs.trace(function, [*map(jax.typeof, args)]), False, *args)
 
 
 def _is_marked(eqn: Eqn) -> bool:
@@ -59,29 +56,46 @@ def _flatten(
     return read(jaxpr.outvars)
 
 
-def _without_dead_code(steps: Sequence[Step], results: Sequence[Value]) -> list[Step]:
+def _without_dead_code(steps: Sequence[T], results: Sequence[Value]) -> list[T]:
     needed, live = set(results), []
     for step in reversed(steps):
-        if step.eqn.effects or not needed.isdisjoint(step.outputs):
+        if (isinstance(step, Step) and step.eqn.effects) or not needed.isdisjoint(step.outputs):
             needed.update(step.inputs)
             live.append(step)
     return live[::-1]
 
 
-def _evaluate(jaxpr: Jaxpr, in_region: bool, *args: Array) -> list[Array]:
-    params, steps = [Value(aval) for aval in jaxpr.in_avals], list[Step]()
-    results = _flatten(jaxpr, params, in_region, steps)
-    env = dict(zip(params, args, strict=True))
+class Rewritten:
+    """A jaxpr as a function to call under a trace that is being compiled for a CPU."""
 
-    def read(value: Value) -> Any:
-        return env[value] if value.constant is None else value.constant
+    def __init__(self, jaxpr: Jaxpr, in_region: bool = False) -> None:
+        self._params, steps = [Value(aval) for aval in jaxpr.in_avals], list[Step]()
+        self._results = _flatten(jaxpr, self._params, in_region, steps)
+        scheduled = groups.schedule(_without_dead_code(steps, self._results), self._results)
+        self._items = _without_dead_code([*scheduled], self._results)
 
-    for item in groups.schedule(_without_dead_code(steps, results), results):
-        if isinstance(item, Group):
-            env.update(_call_kernel(item, read))
-        else:
-            env.update(zip(item.outputs, _bind(item, [*map(read, item.inputs)]), strict=True))
-    return [*map(read, results)]
+    def direct_results(self) -> set[int]:
+        """The positions of the results that a kernel writes as they are, and nothing else reads."""
+        reads = Counter([*self._results, *(v for item in self._items for v in item.inputs)])
+        uses = (use for item in self._items if isinstance(item, Group) for use in item.gives)
+        direct = {value for value, axes in uses if axes == tuple(range(len(axes)))}
+        return {i for i, v in enumerate(self._results) if v in direct and reads[v] == 1}
+
+    def __call__(self, *args: Array, into: Mapping[int, Array] | None = None) -> list[Array]:
+        """Kernels write the direct results in `into` to those arrays, and give stubs for them."""
+        env = dict(zip(self._params, args, strict=True))
+        targets = {self._results[i]: target for i, target in (into or {}).items()}
+
+        def read(value: Value) -> Any:
+            return env[value] if value.constant is None else value.constant
+
+        for item in self._items:
+            if isinstance(item, Group):
+                results = _call_kernel(item, read, targets)
+            else:
+                results = _bind(item, [*map(read, item.inputs)])
+            env.update(zip(item.outputs, results, strict=True))
+        return [*map(read, self._results)]
 
 
 def _bind(step: Step, args: list[Array]) -> list[Array]:
@@ -91,7 +105,7 @@ def _bind(step: Step, args: list[Array]) -> list[Array]:
         if not jaxprs.is_jaxpr(param):
             return param
         body = jaxprs.close(param)
-        new = jaxprs.trace(functools.partial(_evaluate, body, step.in_region), body.in_avals)
+        new = jaxprs.trace(Rewritten(body, step.in_region).__call__, body.in_avals)
         return new if body is param else new.jaxpr
 
     eqn, params = step.eqn, step.eqn.params
@@ -101,22 +115,26 @@ def _bind(step: Step, args: list[Array]) -> list[Array]:
         return jaxprs.apply(eqn.primitive, args, params)
 
 
-def _call_kernel(group: Group, read: Callable[[Value], Array]) -> dict[Value, Array]:
+def _call_kernel(
+    group: Group, read: Callable[[Value], Array], targets: Mapping[Value, Array]
+) -> list[Array]:
     """A kernel takes and gives arrays whose batch axes come first. XLA moves those that do not."""
     block, main, first = blocks.write(group), group.main, range(len(group.batch))
     operands = [
         jnp.moveaxis(read(v), axes, first) if axes else read(v) for v, axes in block.operands
     ]
-    types = []
-    for value, axes in block.results:
+    outputs: list[Array | jax.ShapeDtypeStruct] = []
+    for value, axes in group.gives:
         rest = [n for axis, n in enumerate(value.aval.shape) if axis not in axes]
-        types.append(jax.ShapeDtypeStruct((*group.batch, *rest), value.aval.dtype))
+        outputs.append(
+            targets.get(value, jax.ShapeDtypeStruct((*group.batch, *rest), value.aval.dtype))
+        )
     dtype = main.invars[0].aval.dtype
     label = f"{main.primitive.name}_{dtype.kind}{8 * dtype.itemsize}"
-    threads = limits.threads_for(group.flops)
+    rows, threads = math.prod(group.batch), limits.threads_for(group.flops)
     with jaxprs.located_at(main):
-        results = handler.call(label, block, operands, types, math.prod(group.batch), threads)
-    return {
-        value: arrays.with_type(jnp.moveaxis(y, first, axes), value.aval)
-        for (value, axes), y in zip(block.results, results, strict=True)
-    }
+        results = handler.call(label, block, operands, outputs, rows, threads)
+    return [
+        y if value in targets else arrays.with_type(jnp.moveaxis(y, first, axes), value.aval)
+        for (value, axes), y in zip(group.gives, results, strict=True)
+    ]

@@ -140,7 +140,7 @@ class _Bridge:
                 self._check(step, obstacle, fix)
         self._propagates = isinstance(home, Foreign) and home.propagates
         self._relayed = set() if self._propagates else self._between_callbacks()
-        self._loader = Loader(plan, Options())
+        self._loader = Loader(plan, Options(in_callback=True))
         self._callbacks: dict[Step, Callback] = {}
         self._constants = self._loader.constants()
         self._stager = Stager(self._compute, self._embedded)

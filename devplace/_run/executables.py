@@ -40,6 +40,10 @@ class Options:
     """Any object, to compile afresh and share executables only with those who pass the same."""
     is_inner: bool = False
     """Whether the plan is that of one segment's slices, which are not divided again."""
+    in_callback: bool = False
+    """Whether an accelerator waits for the segments, which must then ask nothing of it."""
+    uploads: tuple[tuple[int, Site], ...] = ()
+    """For one segment, the positions of the results that go on to a GPU, each with its GPU."""
 
 
 class Executable:
@@ -95,10 +99,10 @@ class OnDevice(Executable):
             given = [
                 self._tokens[i].from_wire(x) if i in self._tokens else x for i, x in enumerate(args)
             ]
-            return emit_with_kernels(segment, given)
+            return self._emit(given)
 
         if self._lowered is None:
-            types = [self._argument(v.aval) for v in segment.inputs]
+            types = [*map(self._argument, self._parameters())]
             with (
                 traces.top_level(),
                 jax.default_device(device),
@@ -107,6 +111,12 @@ class OnDevice(Executable):
             ):
                 self._lowered = self._jit(function).trace(*types).lower()
         return [self._lowered]
+
+    def _parameters(self) -> list[Aval]:
+        return [v.aval for v in self.segment.inputs]
+
+    def _emit(self, args: Sequence[Array]) -> list[Array]:
+        return emit_with_kernels(self.segment, args)
 
     def _argument(self, aval: Aval) -> Aval | jax.ShapeDtypeStruct:
         site = self.segment.site.keeping(aval)

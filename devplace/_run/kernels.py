@@ -5,8 +5,11 @@ run under a plain `jax.jit`, as when a checkpoint repeats it, and must get the s
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+import jax
+
+from devplace._compat import jaxprs
 from devplace._compat.types import Array
 from devplace._kernels import rewrite
 from devplace._run.emit import emit
@@ -18,9 +21,13 @@ def emit_with_kernels(segment: Segment, args: Sequence[Array]) -> list[Array]:
     """The outputs of a segment that is compiled for one device."""
     if not segment.kernels:
         return emit(segment, args, keep_mesh=False)
+    return rewrite.Rewritten(jaxprs.trace(marked(segment), [*map(jax.typeof, args)]))(*args)
+
+
+def marked(segment: Segment) -> Callable[..., list[Array]]:
+    """The segment as a function, in whose jaxpr the operations of regions can be told."""
     nodes = each_node(Graph(nodes=segment.nodes, results=()), _marked).nodes
-    marked = dataclasses.replace(segment, nodes=nodes)
-    return rewrite.with_kernels(lambda *xs: emit(marked, xs, keep_mesh=False), args)
+    return lambda *args: emit(dataclasses.replace(segment, nodes=nodes), args, keep_mesh=False)
 
 
 def _marked(node: Node) -> Node:

@@ -14,7 +14,16 @@ from jax.stages import Lowered
 from devplace._compat import arrays, traces
 from devplace._compat.types import Array
 from devplace._core import sites, tables
-from devplace._run import compiling, exhaustion, placed_tables, remote, routes, script, slices
+from devplace._run import (
+    compiling,
+    exhaustion,
+    kernel_results,
+    placed_tables,
+    remote,
+    routes,
+    script,
+    slices,
+)
 from devplace._run.executables import Executable, Options, executable
 from devplace._run.lanes import Action, Env, Job, Lanes, value_of
 from devplace._run.script import Line
@@ -40,13 +49,21 @@ class Loader:
         self.executables: dict[Run, Executable] = {}
         self._tables: list[placed_tables.PlacedTable] = []
         self._read_once, self._waits = set(_read_once(plan)), Waits(plan)
+        self._uploads = {} if options.in_callback else kernel_results.uploads(plan)
         self._explain = functools.partial(exhaustion.explain, plan, self.executables)
 
     def executable(self, step: Run) -> Executable:
         if step not in self.executables:
             is_divided = step.segment.has_heavy_batch and not self.options.is_inner
             kind = _Divided if is_divided else slices.kind_for(step.segment)
-            self.executables[step] = executable(step, self.options, kind)
+            options = self.options
+            if kind is None and kernel_results.suits(step.segment):
+                bound = [
+                    (i, self._uploads[s]) for i, s in enumerate(step.outputs) if s in self._uploads
+                ]
+                kind = kernel_results.WithKernels
+                options = dataclasses.replace(options, uploads=tuple(bound))
+            self.executables[step] = executable(step, options, kind)
         return self.executables[step]
 
     def parts(self) -> list[Executable]:

@@ -1,4 +1,4 @@
-"""Downloading into pinned memory, for as long as XLA's pool of it has room.
+"""Downloading and computing into pinned memory, for as long as XLA's pool of it has room.
 
     start, finish = pinned.download(aval, gpu)
     finish(start(x))    # A NumPy view of pinned memory, or a copy in ordinary memory.
@@ -8,22 +8,25 @@ its allocator's state, and fails. So devplace counts what it holds there, and st
 cap. If other code has filled the pool, the first failure shows how much room is really left.
 """
 
+import collections
 import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
 from devplace._compat import arrays
-from devplace._compat.types import Array, Aval, Device, HostArray
-from devplace._core import avals
+from devplace._compat.types import AnyArray, Array, Aval, Device, HostArray
+from devplace._core import avals, tables
 from devplace._core.sites import PINNED
 
 _USABLE = 0.9
 """The share of the pool that devplace counts on, since the allocator rounds sizes up."""
+_MOST_SPARE = 8
 
 
 class _Pool:
@@ -42,6 +45,17 @@ class _Pool:
             while self._released:
                 self._held -= self._released.pop()
             return self._held
+
+    def attempt(self, pin: Callable[[Any], Array], x: AnyArray, size: int) -> Array | None:
+        """A pinned copy, if there is room for one."""
+        if self.held() + size <= self.room:
+            try:
+                return pin(x)
+            except jax.errors.JaxRuntimeError as failure:
+                if "RESOURCE_EXHAUSTED" not in str(failure):
+                    raise
+                self.room = _USABLE * self.held()
+        return None
 
     def count(self, holder: object, size: int) -> None:
         """Count so many bytes for as long as an object lives."""
@@ -63,13 +77,9 @@ def download(
     pin = arrays.copier(avals.unsharded(aval), device, PINNED) if can_pin else None
 
     def start(x: Array) -> Array:
-        if pin and pool.held() + size <= pool.room:
-            try:
-                return pin(x)
-            except jax.errors.JaxRuntimeError as failure:
-                if "RESOURCE_EXHAUSTED" not in str(failure):
-                    raise
-                pool.room = _USABLE * pool.held()
+        pinned = pool.attempt(pin, x, size) if pin else None
+        if pinned is not None:
+            return pinned
         # JAX keeps the host's copy for as long as the array object lives, so use another object.
         x = arrays.alias(x, False)
         x.copy_to_host_async()
@@ -82,3 +92,34 @@ def download(
         return data
 
     return start, finish
+
+
+class Lender:
+    """Pinned buffers of one type for the CPU to write into. They come back when they are dropped.
+
+    XLA hands out pinned memory only by copying into it, or in turn with the GPU's other work. So a
+    few buffers are kept from call to call.
+    """
+
+    def __init__(self, aval: Aval, device: Device) -> None:
+        self._aval, self._pool = aval, _pool(device)
+        self._put = arrays.putter(aval, device, PINNED)
+        self._spare: collections.deque[HostArray] = collections.deque(maxlen=_MOST_SPARE)
+
+    def lend(self) -> HostArray:
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = self._allocate()
+        # NumPy would make a view of this view depend on `memory` alone, but not through a buffer.
+        loan = np.frombuffer(memoryview(memory), memory.dtype)
+        weakref.finalize(loan, self._spare.append, memory).atexit = False
+        return loan.reshape(self._aval.shape)
+
+    def _allocate(self) -> HostArray:
+        memory, size = tables.empty(self._aval.shape, self._aval.dtype), avals.nbytes(self._aval)
+        pinned = self._pool.attempt(self._put, memory, size)
+        if pinned is not None:
+            memory = np.asarray(pinned)
+            self._pool.count(memory, size)
+        return memory

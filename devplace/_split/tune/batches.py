@@ -11,6 +11,7 @@ runs on many threads:
 
 import dataclasses
 from collections import defaultdict, deque
+from collections.abc import Sequence
 
 from devplace._core import avals, axes, costs, operations, survey
 from devplace._core.codec import codec_for
@@ -32,7 +33,8 @@ class SlicingPolicy(Policy):
         return name not in ("scan", "while") or contents.slices > 1
 
     def refine(self, graph: Graph) -> Graph:
-        chosen = _without_inflated(graph, _align([n for n in graph.nodes if isinstance(n, Op)]))
+        ops = [node for node in graph.nodes if isinstance(node, Op)]
+        chosen = _without_inflated(graph, align(ops, [n for n in ops if n.contents.slices > 1]))
         sliced = {v for node, batch in chosen.items() for v in batch.axes_of(node)}
         loops = [n for n in graph.nodes if isinstance(n, Control) and n.contents.slices > 1]
         handed_in = {v for loop in loops for v in loop.reads}
@@ -60,7 +62,7 @@ class SlicingPolicy(Policy):
         return graph.having(nodes)
 
 
-def _align(nodes: list[Op]) -> dict[Node, Batch]:
+def align(nodes: Sequence[Op], heavy: Sequence[Op]) -> dict[Node, Batch]:
     """Spread outward from the heavy batches. Each value is cut along one axis at most."""
     neighbours: dict[Value, list[Op]] = defaultdict(list)
     for node in filter(_can_slice, nodes):
@@ -80,11 +82,10 @@ def _align(nodes: list[Op]) -> dict[Node, Batch]:
                 node.outputs[0].aval.shape[alignment[-len(node.outputs)]], alignment
             )
 
-    for node in sorted(filter(_can_slice, nodes), key=lambda node: -node.contents.cost):
-        if node.contents.slices > 1:
-            for alignment in operations.alignments(node.eqn):
-                if alignment[-1] == costs.batch_axis(node.eqn):
-                    offer(node, alignment)
+    for node in sorted(filter(_can_slice, heavy), key=lambda node: -node.contents.cost):
+        for alignment in operations.alignments(node.eqn):
+            if alignment[-1] == costs.batch_axis(node.eqn):
+                offer(node, alignment)
         while reached:
             value = reached.popleft()
             for other in neighbours[value]:
