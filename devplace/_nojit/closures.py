@@ -96,6 +96,8 @@ class _Watch:
         self.own = _own_changes.setdefault(id(owner), _OwnChanges())
 
     def now(self) -> list[object]:
+        if type(self.object) is dict:  # A model has thousands, and each is read at every run.
+            return [*self.object.values()]
         try:
             return _take_apart(self.object)[0]
         except ValueError:  # The variable of a closure has been deleted.
