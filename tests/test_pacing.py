@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental.layout import Format, Layout
 from support import assert_same, away, normal, unplaced
 
 import devplace
@@ -110,6 +111,16 @@ def test_what_a_scan_parks_stays_in_the_pinned_memory_that_it_arrived_in(xla, cp
     parked = 5 * sum(t.nbytes for t in plan.transfers if t.destination == cpu)
     assert 0 < parked == max(held) <= plan.peak_bytes[cpu] <= 6 * parked / 5  # One is on its way.
     assert_same(got, jax.jit(parking(unplaced))(*args))
+
+
+def test_an_argument_may_have_a_layout_of_its_own():
+    def program(x):
+        return away(x * x) + away(x) @ x.T @ x
+
+    f, x = devplace.jit(program), abs(normal(4, 6))
+    want = f(x)
+    for _ in range(2):
+        assert_same(f(jax.device_put(x, Format(Layout((1, 0)), x.sharding))), want)
 
 
 def test_a_lack_of_memory_is_traced_to_the_step_that_asked_for_so_much():

@@ -4,10 +4,11 @@ Lowering and compiling are separate steps, and need no arrays. Equal segments sh
 for as long as some plan holds it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, cast
 
 import jax
@@ -19,7 +20,7 @@ from devplace._core import avals
 from devplace._core.cache import Shared
 from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Local, Remote, Sharded, Site
-from devplace._run import meshes, remote, views
+from devplace._run import meshes, remote, routes, views
 from devplace._run.emit import emit, explaining_failure, mesh_for
 from devplace._run.kernels import emit_with_kernels
 from devplace._split import describe
@@ -90,7 +91,7 @@ class OnDevice(Executable):
     _lowered: Lowered | None = None
 
     def lower(self) -> list[Lowered]:
-        (device,), segment = self.segment.site.devices, self.segment
+        segment = self.segment
         self._tokens = {
             i: codec_for(v.aval) for i, v in enumerate(segment.inputs) if not avals.is_array(v.aval)
         }
@@ -103,14 +104,20 @@ class OnDevice(Executable):
 
         if self._lowered is None:
             types = [*map(self._argument, self._parameters())]
-            with (
-                traces.top_level(),
-                jax.default_device(device),
-                jax.enable_x64(self.x64),
-                explaining_failure([segment]),
-            ):
-                self._lowered = self._jit(function).trace(*types).lower()
+            self._jitted = self._jit(function)
+            with self._at_its_device():
+                self._lowered = self._jitted.trace(*types).lower()
         return [self._lowered]
+
+    @contextlib.contextmanager
+    def _at_its_device(self) -> Iterator[None]:
+        with (
+            traces.top_level(),
+            jax.default_device(self.segment.site.devices[0]),
+            jax.enable_x64(self.x64),
+            explaining_failure([self.segment]),
+        ):
+            yield
 
     def _parameters(self) -> list[Aval]:
         return [v.aval for v in self.segment.inputs]
@@ -134,10 +141,20 @@ class OnDevice(Executable):
         direct, tokens = jits.direct_call(self.compiled), self._tokens
 
         def call(*args: Array) -> Sequence[Array]:
-            given = (tokens[i].write_wire(x) if i in tokens else x for i, x in enumerate(args))
-            return direct(*given)
+            given: Sequence[Array] = args
+            if tokens:
+                given = [tokens[i].write_wire(x) if i in tokens else x for i, x in enumerate(args)]
+            try:
+                return direct(*given)
+            except ValueError as failure:
+                if "compiled for input layouts" not in str(failure):
+                    raise
+            # An argument has a layout of its own, for which `jax.jit` compiles the segment again.
+            # Asking each argument for its layout beforehand would cost more than a launch.
+            with self._at_its_device():
+                return [routes.commit(y, False) for y in self._jitted(*given)]
 
-        self.call = self._guarded(call if tokens else direct)
+        self.call = self._guarded(call)
 
     def _guarded(self, launch: Launch) -> Launch:
         return launch
