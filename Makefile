@@ -10,13 +10,15 @@ EXTRAS_demo =
 EXTRAS_test = test
 EXTRAS_dev = test recipes dev
 EXTRAS_h100 = test
+EXTRAS_mock = test
 # XLA's compiler for NVIDIA GPUs, without the libraries that running would need. Python 3.12 or later.
 PACKAGES_h100 = jax==0.12.1 jax-cuda13-pjrt==0.12.1 jax-cuda13-plugin==0.12.1 \
 	nvidia-cuda-nvcc nvidia-nvvm
+PACKAGES_mock = jax==0.12.1
 comma := ,
 extras = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])
 
-.PHONY: demo test test-slow test-h100 lint notebooks report
+.PHONY: demo test test-slow test-h100 test-mock lint notebooks report
 
 demo: $(VENV)-demo/ready
 	$(VENV)-demo/bin/devplace demo
@@ -30,6 +32,16 @@ test-slow: $(VENV)-dev/ready
 test-h100: GPU =
 test-h100: $(VENV)-h100/ready
 	DEVPLACE_STAND_IN=1 $(VENV)-h100/bin/python -m pytest -q -n 2 tests/test_h100.py
+
+# MOCK is the folder of a mock CUDA driver, whose build.sh adds it to an environment. The tests then
+# see two GPUs. Those about CUDA's runtime all run, and a spread of the others.
+ON_CUDA = tests/test_allocator.py tests/test_cuda_paths.py tests/test_lanes.py tests/test_pacing.py
+test-mock: GPU =
+test-mock: $(VENV)-mock/ready
+	$(or $(MOCK),$(error Give the mock driver's folder, as MOCK=path))/build.sh $(VENV)-mock
+	. $(VENV)-mock/mockcuda/env.sh && export MOCKCUDA_DEVICES=2 MOCKCUDA_JITTER_US=100 && \
+		python -m pytest -q -n 2 $(ON_CUDA) && \
+		python -m pytest -q -n 2 -m "not slow" --every 7 $(ON_CUDA:%=--ignore=%)
 
 lint: $(VENV)-dev/ready
 	$(VENV)-dev/bin/ruff check .
