@@ -9,6 +9,7 @@ import pytest
 from support import LOG1P, TANH, X, assert_same, away, both_jits, everywhere, refused, total
 
 import devplace
+from devplace._compat import arrays
 
 SCALES = [jnp.asarray(X * k) for k in (1, 2, 3)]
 SCALE = None
@@ -87,7 +88,9 @@ def test_the_accelerator_inside_nojit_is_obeyed_or_refused(target, xla):
     inner = devplace.nojit(lambda x: jnp.log1p(devplace.on(target)(jnp.tanh)(x)), result=like)
     devplace.jit(devplace.on("cpu")(inner))(X)
     assert xla.at_home() and xla.on_cpu()
-    with pytest.raises(jax.errors.JaxRuntimeError, match="host callback, which cannot use"):
+    # On a GPU the error would stay in JAX's tokens, for the next `effects_barrier` to raise.
+    refusal = pytest.raises(jax.errors.JaxRuntimeError, match="host callback, which cannot use")
+    with refusal, arrays.separate_effects():
         jax.jit(inner)(X).block_until_ready()
 
 
@@ -131,3 +134,17 @@ def test_a_tracer_that_nojit_cannot_reach_is_refused():
 
     with refused("attribute of a class"):
         devplace.jit(f)(X)
+
+
+class Scaling:
+    def __call__(self, x):
+        return x * SCALE
+
+
+def test_a_tracer_in_the_globals_of_a_method_is_refused(monkeypatch):
+    def f(w):
+        monkeypatch.setitem(globals(), "SCALE", w)
+        return devplace.nojit(Scaling(), result=like)(X).sum()
+
+    with refused("global that a method reads"):
+        jax.grad(f)(X)

@@ -17,6 +17,7 @@ import copy
 import dataclasses
 import dis
 import functools
+import inspect
 import itertools
 import sys
 import types
@@ -133,6 +134,8 @@ class Template(Generic[T]):
     watches: dict[int, _Watch]
     arrays: list[weakref.ref[Array]]
     """The concrete arrays that the object can reach."""
+    hides_tracer: bool
+    """Whether a class's `__call__` has a tracer among its globals, which no copy can replace."""
     _restored: dict[tuple[int, ...], T] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -184,17 +187,21 @@ class Template(Generic[T]):
 def lift(root: T) -> tuple[list[Array], Template[T]]:
     """The tracers in an object, and a template of it."""
     found: dict[int, tuple[object, list[object], _Recipe | None]] = {}
-    holders, finished = collections.defaultdict(list), []
+    holders, finished, of_classes = collections.defaultdict(list), [], list[_Globals]()
 
     def enter(x: object) -> tuple[int, Iterator[object]]:
-        parts, recipe = list[object](), None
+        parts, recipe, behind = list[object](), None, None
         # A proxy may raise anything when it is looked at. It is then passed on as it is.
         with contextlib.suppress(Exception):
             parts, recipe = _take_apart(x)
+            behind = _globals_of(inspect.getattr_static(type(x), "__call__", None))
         found[id(x)] = x, parts, recipe
         inner = [part for part in parts if not issubclass(type(part), _WITHOUT_PARTS)]
         for part in inner:
             holders[id(part)].append(id(x))
+        if behind:
+            of_classes.append(behind)
+            inner.append(behind)
         return id(x), iter(inner)
 
     path = [enter(root)]
@@ -229,7 +236,9 @@ def lift(root: T) -> tuple[list[Array], Template[T]]:
             watches[key] = _Watch(x, parts)
     holes = [*map(id, tracers)]
     foreign = {key for key, record in records.items() if record.recipe.is_foreign}
-    return [*tracers], Template(kept(root), holes, records, holders, foreign, watches, arrays)
+    hides_tracer = not traced.isdisjoint(map(id, of_classes))
+    template = Template(kept(root), holes, records, holders, foreign, watches, arrays, hides_tracer)
+    return [*tracers], template
 
 
 def _reaching(

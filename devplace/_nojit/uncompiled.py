@@ -86,6 +86,8 @@ class Call:
             in_types=[jax.typeof(x) for x in operands],
             out_tree=jax.tree.structure(None),
         )
+        if template.hides_tracer:
+            raise call._hidden_tracer()
         return call._returning(options.result), operands
 
     @property
@@ -95,7 +97,7 @@ class Call:
     def _hidden_tracer(self) -> Exception:
         return error(
             f"{self.name} uses a traced value that nojit cannot pass in, such as an attribute of a"
-            " class or of a Python module. Make that array an argument.",
+            " class or a global that a method reads. Make that array an argument.",
             self.source,
         )
 
