@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import LOG1P, assert_same, normal, refused, total
+from support import LOG1P, assert_same, away, both_jits, normal, refused, total
 
 import devplace
 from devplace._run import meshes
@@ -140,3 +140,41 @@ def test_either_mesh_may_have_explicit_axes(kinds, name, xla):
         assert xla.where(LOG1P) == set(there.devices)
         assert_same(got, (jax.grad(f)(x),) * 2)
     assert got[0].sharding.is_equivalent_to(x.sharding, 2)
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("move", [devplace.transfer, jax.device_put])
+def test_a_move_onto_a_mesh_keeps_its_split(move, kind, xla):
+    mesh = jax.make_mesh((2,), "i", (jax.sharding.AxisType[kind],), devices=jax.devices("cpu"))
+    rows, x = jax.NamedSharding(mesh, jax.P("i")), normal(8, 4) ** 2
+    programs = [lambda x: move(jnp.tanh(x), rows)]
+    if kind == "Auto":  # With Explicit axes, `device_put` would change the carry's type.
+        programs.append(lambda x: lax.fori_loop(0, 2, lambda _, x: move(jnp.log1p(x), rows), x))
+    for f in programs:
+        assert devplace.jit(f)(x).sharding.is_equivalent_to(rows, 2)
+    assert xla.at_home()
+
+
+@two_accelerators
+@both_jits
+def test_two_meshes_over_the_same_devices(jit, xla):
+    first, second = rows_of(jax.devices(), "a"), rows_of(jax.devices(), "b")
+    mapped = jax.shard_map(jnp.tanh, mesh=second.mesh, in_specs=second.spec, out_specs=second.spec)
+
+    def f(x, y, region):
+        h = region(x)
+        return h, 2 * y, lax.with_sharding_constraint(-h, second), mapped(h)
+
+    args = jax.device_put(normal(8) ** 2, first), jax.device_put(normal(8), second)
+    got = jit(lambda x, y: f(x, y, away))(*args)
+    assert xla.on_cpu() and all(y.sharding.is_equivalent_to(first, 1) for y in got)
+    assert_same(got, jax.jit(lambda x, y: f(x, y, jnp.log1p))(*args))
+
+
+@two_accelerators
+def test_the_same_devices_in_another_order_are_a_target():
+    here, there = rows_of(jax.devices()), rows_of(jax.devices()[::-1])
+    x = jax.device_put(normal(8, 4), here)
+    got = devplace.jit(lambda x: devplace.on(there.mesh)(jnp.sin)(2 * x) + x)(x)
+    assert got.sharding.is_equivalent_to(here, 2)
+    assert_same(got, jnp.sin(2 * x) + x)

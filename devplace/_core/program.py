@@ -1,4 +1,8 @@
-"""The program that the `placed` primitive carries."""
+"""The program that the `placed` primitive carries.
+
+program = Program(jaxpr, "sin", left_in_place=(False,), tag=Tag(cpu))
+program(x)    # Binds `placed`: this runs a plan, or adds one equation to the current trace.
+"""
 
 import dataclasses
 import functools
@@ -7,9 +11,9 @@ from typing import Any, TypeVar
 
 import jax
 
-from devplace._compat import jaxprs, traces
+from devplace._compat import jaxprs, lowering, traces
 from devplace._compat.types import Array, Jaxpr, Params
-from devplace._core import avals, sites
+from devplace._core import avals, sites, survey
 from devplace._core.boundary import Boundary
 from devplace._core.cache import Cache
 from devplace._core.errors import Source, error, explaining_recursion
@@ -79,11 +83,22 @@ class Program:
         Newer JAX passes such constants in, but only those that it finds in a parameter that is a
         jaxpr. So `tables` is a jaxpr that holds them.
         """
+        if not self.needs_devices:
+            lowering.ask_for_devices_only_if(placed_p, _needs_devices)
         on_cpu = self.tag and self.tag.is_total and self.tag.site.is_cpu
         if on_cpu or sites.default().is_cpu:
             return {"program": self}
         tables = [x for x, aval in jaxprs.hoisted(self.jaxpr) if avals.is_table(x, aval)]
         return {"program": self} | ({"tables": jaxprs.trace(lambda: tables, [])} if tables else {})
+
+    @functools.cached_property
+    def needs_devices(self) -> bool:
+        """Whether a target could be just where a foreign jit runs, which only its devices tell."""
+        meshes = (aval.sharding.mesh for aval in self.jaxpr.in_avals if avals.is_meshed(aval))
+        if all(mesh.size == 1 for mesh in meshes):
+            return True
+        targets = [*survey.survey(self.jaxpr).targets, *([self.tag.site] if self.tag else [])]
+        return any(site.is_mesh for site in targets)
 
     def no_forward_mode(self, source: Source | None = None) -> Exception:
         return error(
@@ -94,3 +109,7 @@ class Program:
 
     def __repr__(self) -> str:
         return f"{self.tag or self.name} {self.jaxpr}"
+
+
+def _needs_devices(params: Params) -> bool:
+    return params["program"].needs_devices

@@ -104,7 +104,8 @@ def lower(ctx: LoweringContext, *args: object, program: Program, **_: object) ->
     if device and Trait.MESHED not in survey.survey(program.jaxpr).traits:
         home = sites.at(device)
     else:
-        home = Foreign(platform, devices, len(devices) > 1 and not lowering.has_explicit_axes(ctx))
+        propagates = lowering.device_count(ctx) > 1 and not lowering.has_explicit_axes(ctx)
+        home = Foreign(platform, devices, propagates)
     obstacle, fix, source = lowering.callback_obstacle(ctx), remedy(ctx), Source.here()
     if reducers := [name for name in lowering.enclosing_primitives() if name in _REDUCERS]:
         obstacle = f"XLA cannot call back from the function that {reducers[0]} applies to elements"

@@ -189,6 +189,7 @@ class _Flattener:
         # A cotangent visits the site that its primal went to, and then no longer follows it.
         for site in (put.site, None) if put.transposed else (put.site,):
             fields = dict(inputs=(value,), to=site, transposed=put.transposed)
+            fields["spec"] = put.spec if site else None
             (value,) = self._add(Send, context, [value.aval], **fields)
         return value
 
