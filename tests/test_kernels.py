@@ -213,7 +213,7 @@ def with_much_around(a):
 PROGRAMS = {
     "the gradient of solve": (
         jax.grad(total(lambda a: jnp.linalg.solve(spd(a), a[:, :, :2]))),
-        ["dot_general_f32", "lu_f32"],
+        ["lu_f32"],
     ),
     "det": (jnp.linalg.slogdet, ["lu_f32"]),
     "lstsq": (jax.vmap(lambda a: jnp.linalg.lstsq(a[:, :2], a[:, 3])[0]), ["svd_f32"]),

@@ -51,8 +51,7 @@ def slices_of(eqn: Eqn, cost: float) -> int:
     rows, side = eqn.outvars[0].aval.shape[axis], min(shape[-2:])
     # BLAS has threads of its own for a few large matrices. For the tiniest, threads only queue for
     # the lock in its allocator.
-    smallest = 32 if name == "cholesky" else 8
-    pays = rows >= side / 32 and (operations.of(name).iterative or side >= smallest)
+    pays = rows >= side / 32 and (operations.of(name).iterative or side >= 32)
     return slice_count(cost, rows) if pays else 1
 
 

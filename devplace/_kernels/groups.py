@@ -232,6 +232,7 @@ def _group(
             member = _aligned(step, len(step.inputs) + step.outputs.index(use.value), use.axes)
         if member and _is_worth_copying(member, inside.issuperset(readers[use.value])):
             inside.add(member.step)
+            known.update(member.outputs)
             for operand in member.inputs:
                 provide(operand)
             leading.append(member)

@@ -13,7 +13,7 @@ import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -181,11 +181,12 @@ def _handle(block: Block, is_given: Sequence[bool]) -> None:
 def module(block: Block, is_given: Sequence[bool]) -> str:
     """A whole kernel in LLVM's text form. It writes each result that `is_given` to an operand."""
     parts, declarations = [block.text], dict[str, None]()
-    for head, write in {
+    functions: dict[str, Callable[[Block], None]] = {
         "internal void @work(ptr %job) noinline": _work,
         "internal void @task(ptr %job) noinline": _task,
         "ptr @handle(ptr %frame)": functools.partial(_handle, is_given=is_given),
-    }.items():
+    }
+    for head, write in functions.items():
         with code.writing(code.Function(block.lanes)) as function:
             write(block)
         declarations |= function.declarations

@@ -23,9 +23,9 @@ from devplace._kernels.matrix import (
     dot,
     identity,
     largest,
+    sort,
     stored,
     sum_of_squares,
-    swap,
     total,
 )
 from devplace._kernels.vector import (
@@ -135,18 +135,6 @@ def _sweep_until_done(
             done.unless(is_moving.value.any())
 
 
-def _sort(values: Array, matrices: list[Array], descending: bool) -> None:
-    """Sort values, and the matrices' columns with them. Equal values keep their order."""
-    n = values.shape[0]
-    for step in loop(n - 1):
-        for j in loop(n - 1 - step):
-            x, y = values[j], values[j + 1]
-            is_wrong = x < y if descending else x > y
-            values[j], values[j + 1] = where(is_wrong, y, x), where(is_wrong, x, y)
-            for a in matrices:
-                swap(is_wrong, a.column(j), a.column(j + 1))
-
-
 def _fix_signs(v: Array, others: list[Array], failure: Vector) -> None:
     """Give each column of `v` the sign, or phase, that makes a weighted sum of it positive.
 
@@ -202,7 +190,7 @@ def eigh(a: Array, lower: bool, needs_vectors: bool) -> tuple[Array | None, Arra
         values[q] += shift
 
     _sweep_until_done(n, a.dtype, examine, apply)
-    _sort(values, vectors, descending=False)
+    sort(values, vectors, descending=False)
     for v in vectors:
         _fix_signs(v, [], failure)
     results = stored(Array((n,), values.dtype, lambda i: values[i] * unscale + failure))
@@ -241,7 +229,7 @@ def svd(
     _orthogonalize(w, v, negligible)
 
     norms = stored(Array((n,), real_type(a.dtype), lambda j: _norm(w.column(j))))
-    _sort(norms, [w, v] if v else [], descending=True)
+    sort(norms, [w, v] if v else [], descending=True)
     values = stored(Array((n,), norms.dtype, lambda j: norms[j] * unscale + failure))
     if v is None:
         return values, None, None

@@ -215,3 +215,15 @@ def swap(condition: Vector, x: Array, y: Array) -> None:
     for i in code.each(x.shape[0]):
         a, b = x[i], y[i]
         x[i], y[i] = vector.where(condition, b, a), vector.where(condition, a, b)
+
+
+def sort(values: Array, matrices: list[Array], descending: bool) -> None:
+    """Sort values, and the matrices' columns with them. Equal values keep their order."""
+    n = values.shape[0]
+    for step in code.loop(n - 1):
+        for j in code.loop(n - 1 - step):
+            x, y = values[j], values[j + 1]
+            is_wrong = x < y if descending else x > y
+            values[j], values[j + 1] = vector.where(is_wrong, y, x), vector.where(is_wrong, x, y)
+            for a in matrices:
+                swap(is_wrong, a.column(j), a.column(j + 1))

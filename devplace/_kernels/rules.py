@@ -21,7 +21,7 @@ from jax import lax
 from devplace._compat.types import Eqn, Params
 from devplace._kernels import code, elimination, householder, jacobi, vector
 from devplace._kernels.code import Whole
-from devplace._kernels.matrix import Array, Cell, Dense, fold, stored
+from devplace._kernels.matrix import Array, Cell, Dense, fold, sort, stored
 from devplace._kernels.products import multiply
 from devplace._kernels.vector import BOOL, INT, Complex, Number, constant, counter, where
 
@@ -349,6 +349,23 @@ def _(call: Call) -> Results:
     result = stored(_stretched(filling, call.shapes[0], []))
     _copy(a, _window(result, a.shape, [p[0] for p in padding], [p[2] + 1 for p in padding]))
     return [result]
+
+
+def _is_short_sort(eqn: Eqn) -> bool:
+    """As of a permutation, which the derivative of a solve inverts in this way."""
+    keys = eqn.invars[0].aval
+    is_short = keys.shape[eqn.params["dimension"]] <= _MOST_CHOICES
+    return is_short and eqn.params["num_keys"] == 1 and keys.dtype == INT
+
+
+@_rule("sort", accepts=_is_short_sort)
+def _(call: Call) -> Results:
+    results, axis = [*map(stored, call.operands)], call.params["dimension"]
+    keys, *others = (_as_matrices(a, [axis], _others(a, [axis])) for a in results)
+    for j in code.loop(keys.shape[1]):
+        rows = [a.column(j).reshape((1, keys.shape[0])) for a in others]
+        sort(keys.column(j), rows, descending=False)
+    return results
 
 
 def _choices(shape: Sequence[int], params: Params) -> list[int]:

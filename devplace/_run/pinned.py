@@ -112,7 +112,7 @@ class Lender:
         except IndexError:
             memory = self._allocate()
         # NumPy would make a view of this view depend on `memory` alone, but not through a buffer.
-        loan = np.frombuffer(memoryview(memory), memory.dtype)
+        loan = np.frombuffer(memory.data, memory.dtype)
         weakref.finalize(loan, self._spare.append, memory).atexit = False
         return loan.reshape(self._aval.shape)
 
