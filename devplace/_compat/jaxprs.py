@@ -1,6 +1,7 @@
 """Making, reading and evaluating jaxprs. A `Jaxpr` here is always a closed one."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeGuard
 
@@ -151,6 +152,13 @@ def _lower_fun_shape() -> tuple[object, int]:
     """
     sample: Any = lower_fun(close)
     return sample.__code__, [cell.cell_contents is close for cell in sample.__closure__].index(True)
+
+
+def has_only_jaxs_rules(eqn: Eqn) -> bool:
+    """Whether a call with a custom derivative is one of JAX's own, such as `jax.nn.relu`."""
+    rules = [p for p in eqn.params.values() if isinstance(p, linear_util.WrappedFun)]
+    files = [rule.debug_info.func_filename or "" for rule in rules]
+    return bool(files) and all(file.startswith(jax.__path__[0] + os.sep) for file in files)
 
 
 def has_only_impl(primitive: Any) -> bool:

@@ -125,7 +125,7 @@ def _shared_set(*items: T) -> frozenset[T]:
 def survey_eqn(eqn: Eqn) -> Contents:
     primitive, nested = eqn.primitive, bodies(eqn)
     targets, traits = _marks(eqn)
-    if operations.of(primitive.name).custom_rules:
+    if operations.of(primitive.name).custom_rules and not jaxprs.has_only_jaxs_rules(eqn):
         traits.add(Trait.RULES)
     for v in (*eqn.invars, *eqn.outvars):
         if isinstance(v, jaxprs.Literal) and avals.is_table(v.val, v.aval):

@@ -22,6 +22,7 @@ from devplace._core.errors import error
 from devplace._core.targets import Target
 from devplace._jit import stages
 from devplace._jit.tracing import NotPlain, Tracer
+from devplace._on import layers
 from devplace._on.on import on, refuse_lazy
 from devplace._run import heap, launch
 from devplace._run.executables import Options
@@ -125,7 +126,9 @@ class Jitted(Generic[P, R]):
             fun = self._fun if self._device is None else on(self._device)(self._fun)
             return fun(*args, **kwargs)
         call = self._tracer.trace(args, kwargs)
-        if call.is_plain and not self._preserve_memory:
+        # An eager `grad` or `vmap` would apply custom rules, and hand what is in them to XLA.
+        may_change = call.has_rules and not (traces.is_staging() or layers.is_eager())
+        if call.is_plain and not (self._preserve_memory or may_change):
             return self._tracer.jitted(*args, **kwargs)
         if call.program.compiler_options and traces.is_staging():
             raise error(

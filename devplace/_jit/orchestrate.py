@@ -93,7 +93,9 @@ class _Orchestrator(Layer):
             return None
         with explaining_recursion:
             bodies = [params["jaxpr"]] if primitive is jits.jit_p else jaxprs.in_params(params)
-            if not any(Trait.PLACED in survey.survey(body).traits for body in bodies):
+            # Under `grad` or `vmap`, a custom rule may yet bring a placement to light.
+            wanted = {Trait.PLACED} if self.is_eager else {Trait.PLACED, Trait.RULES}
+            if all(wanted.isdisjoint(survey.survey(body).traits) for body in bodies):
                 return None
             if primitive is jits.jit_p:
                 operations.refuse_layouts(params)

@@ -45,6 +45,10 @@ class Call(NamedTuple):
         traits = survey.survey(self.traced.jaxpr).traits
         return self.program.tag is None and traits.isdisjoint({Trait.PLACED, Trait.TABLES})
 
+    @property
+    def has_rules(self) -> bool:
+        return Trait.RULES in survey.survey(self.traced.jaxpr).traits
+
     def in_open_blocks(self) -> "Call":
         """The call with the annotations that are open around it, for a stage that runs nothing."""
         tags = scope.tags_for(self.program.jaxpr)

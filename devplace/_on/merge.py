@@ -19,6 +19,7 @@ from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.tags import Tag
 from devplace._on import pairs
+from devplace._on.operations import leaves_results
 
 Constants = dict[Atom, Array]
 """The values that a jaxpr closes over. The linear half of a derivative has None in their place."""
@@ -137,10 +138,15 @@ def _join(run: list[Eqn], kind: _Kind, results: list[Atom], consts: Constants | 
         return [env[id(v)] for v in results]
 
     def build() -> Program:
-        homes = sorted((p.home for p in programs if p.home), key=lambda home: not home.committed)
+        # An operation on what the region's mesh has just made takes that mesh for its home.
+        mesh = kind.tag.site if kind.tag.site.is_mesh else None
+        homes = sorted(
+            (p.home for p in programs if p.home),
+            key=lambda home: (home.site == mesh, not home.committed),
+        )
         return programs[0].derive(
             jaxprs.trace(inline, [v.aval for v in inputs]),
-            [True] * len(results),
+            [leaves_results(kind.tag, consts is not None)] * len(results),
             name=str(kind.tag),
             home=next(iter(homes), None),
             x64=any(p.x64 for p in programs),

@@ -90,7 +90,7 @@ class on:
             given = (*args, *kwargs.values())
             try:
                 with self._scope(origin, given) as scope:
-                    results = fun(*args, **kwargs)
+                    results, copies = fun(*args, **kwargs), scope.copies
             except _NEEDS_VALUES as failure:
                 _point_to_nojit(failure)
                 raise
@@ -101,7 +101,7 @@ class on:
                     "this function returned a generator or coroutine, whose body would run outside"
                     " devplace.on. Return a list, or annotate the functions that it calls."
                 )
-            return send_home(results, given, scope.tag)
+            return send_home(results, given, scope.tag, copies)
 
         return placed
 

@@ -63,13 +63,22 @@ def operation(
         if tag is None:
             return Operation(program, variables)
         reverse_only = "on(..., backward=...)" if tag.backward else None
-        in_place = (True,) * len(program.left_in_place)
+        in_place = (leaves_results(tag, is_staged),) * len(program.left_in_place)
         program = dataclasses.replace(program, left_in_place=in_place, reverse_only=reverse_only)
         return Operation(program, variables)
 
     identity, owners = identify(primitive, params)
     key = identity, types, tag, is_staged, traces.configuration()
     return _operations.get(key, build, owners) if is_hashable(key) else build()
+
+
+def leaves_results(tag: Tag, is_staged: bool) -> bool:
+    """Whether a region's results stay where they are made, if it is run by itself.
+
+    On one device they are uncommitted, and so draw no work there. On a mesh they would. Eagerly the
+    end of the annotation sees to that, but a jaxpr that is evaluated later has no such end.
+    """
+    return not (is_staged and tag.site.is_mesh)
 
 
 def is_hashable(key: object) -> bool:

@@ -56,10 +56,11 @@ def _move(x: Array, to: Location) -> Array:
     return routes.commit(moved) if to.committed else moved
 
 
-def _return(x: Array, *, home: Location | None) -> Array:
+def _return(x: Array, *, home: Location | None, from_mesh: bool = False) -> Array:
     if home is None:
         return routes.commit(x, False)
-    return x if x.committed else _move(x, home)
+    # A committed array was transferred. But one on a mesh is committed wherever it came from.
+    return x if x.committed and not from_mesh else _move(x, home)
 
 
 def _fetch(x: Array, *, to: Site) -> Array:
@@ -86,6 +87,14 @@ class Copies:
 
     def __init__(self) -> None:
         self._found: dict[tuple[int, Site], tuple[Array, object]] = {}
+        self._transferred: dict[int, weakref.ref[Array]] = {}
+
+    def note_transferred(self, values: Sequence[Array]) -> None:
+        """Remember results that must not be sent home, though they are on the region's mesh."""
+        self._transferred.update({id(x): weakref.ref(x) for x in values})
+
+    def was_transferred(self, x: Array) -> bool:
+        return id(x) in self._transferred and self._transferred[id(x)]() is x
 
     def of(self, args: Sequence[Array], far: Sequence[int], site: Site) -> list[Array]:
         """The arguments, with copies at a site in place of some."""
@@ -165,13 +174,14 @@ def _choose(values: Sequence[object], target: Site) -> Location | None:
         return None
 
 
-def send_home(results: Tree, args: Sequence[object], tag: Tag) -> Tree:
+def send_home(results: Tree, args: Sequence[object], tag: Tag, copies: Copies) -> Tree:
     """A decorated function's results, with their arrays at home.
 
     Only the containers of arrays that move are copied, and they keep their order. An object that
     the caller passed in goes back as itself. An array whose dtype home lacks stays where it is.
     """
-    if type(results) is arrays.Concrete and traces.is_eager() and tag.only is None:
+    is_simple = tag.only is None and not tag.site.is_mesh
+    if type(results) is arrays.Concrete and traces.is_eager() and is_simple:
         home = home_of(args, tag.site)
         return results if home is None else _return(results, home=home)  # type: ignore[return-value, arg-type]
     find_home = functools.cache(lambda: home_of(args, tag.site))
@@ -190,6 +200,8 @@ def send_home(results: Tree, args: Sequence[object], tag: Tag) -> Tree:
             return x
         if support.keeps_away(tag, home.site, jax.typeof(x)):
             return x
+        if tag.site.is_mesh and sites.locate(value).site == tag.site != home.site:
+            return return_p.bind(x, home=home, from_mesh=not copies.was_transferred(x))
         return x if x is value and sites.locate(x) == home else return_p.bind(x, home=home)
 
     try:

@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
@@ -58,14 +57,16 @@ class Scope(Layer):
         super().__init__()
         self.tag, self.seen, self.home = tag, seen, home
         self.copies = Copies() if copies is None else copies
+        self.origin = object()
+        """The same for a scope and for those that run the rules of the calls that it saw."""
 
     def prepare(self) -> None:
         hooks.before_lowering(_inside_open_scopes, _has_regions)
         hooks.after_linearizing(_reopening_scopes)
         # The innermost annotation wins, so those around this one need not see the operation.
         is_watched = any(isinstance(s, Scope) and s.seen is not None for s in self.outer)
-        # A shortcut would also pass by JAX's check for reused keys.
-        is_watched |= jax.config.jax_debug_key_reuse
+        # A shortcut would also pass by JAX's check for reused keys, and by `note_transferred`.
+        is_watched |= jax.config.jax_debug_key_reuse or self.tag.site.is_mesh
         if self.is_eager and self.tag.only is None and not is_watched:
             self.shortcuts = _shortcuts.get(self.tag, lambda: Cache(4096))
 
@@ -80,6 +81,8 @@ class Scope(Layer):
             return args[0]
         with explaining_recursion:
             results = self._place(primitive, args, types, params)
+        if self.tag.site.is_mesh and _transfers(primitive, params):
+            self.copies.note_transferred(jax.tree.leaves(results))
         if self.tag.only is None and any(map(jaxprs.is_ref, types)):
             # JAX commits what is read from a Ref, which would draw later work to the target.
             return jax.tree.map(_uncommitted, results)
@@ -237,7 +240,9 @@ class Scope(Layer):
         return results
 
     def _again(self, tag: Tag) -> "Scope":
-        return Scope(tag, self.seen, copies=self.copies if self.is_open else None)
+        again = Scope(tag, self.seen, copies=self.copies if self.is_open else None)
+        again.origin = self.origin
+        return again
 
 
 def site_of(target: Target, source: Source | None = None) -> Site:
@@ -278,6 +283,14 @@ def _inside_open_scopes(jaxpr: Jaxpr) -> Jaxpr:
     return jaxprs.named_like(jaxprs.trace(program, jaxpr.in_avals), jaxpr)
 
 
+def _transfers(primitive: Primitive, params: Params) -> bool:
+    """Whether the user may have said where the results of an operation stay."""
+    bodies = [params["program"].jaxpr] if primitive is placed_p else jaxprs.in_params(params)
+    if any(Trait.TRANSFERS in survey.survey(body).traits for body in bodies):
+        return True
+    return primitive is transfer_p or primitive.name == "device_put"
+
+
 def _has_regions(jaxpr: Jaxpr) -> bool:
     return Trait.PLACED in survey.survey(jaxpr).traits
 
@@ -290,14 +303,16 @@ def _reopening_scopes(linear: Jaxpr) -> Jaxpr:
     around = itertools.takewhile(
         lambda t: not traces.is_stager(t), traces.enclosing(traces.current())
     )
-    # Weakly, since a scope keeps the traces around it alive.
-    scopes = [(weakref.ref(s), s._tag_here()) for s in around if isinstance(s, Scope) and s.applies]
+    scopes = [(s.origin, s._tag_here()) for s in around if isinstance(s, Scope) and s.applies]
 
     @contextlib.contextmanager
     def reopen(is_backward: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for original, tag in reversed(scopes):
-                if original() not in traces.enclosing(traces.current()):
+            still_open = [
+                s.origin for s in traces.enclosing(traces.current()) if isinstance(s, Scope)
+            ]
+            for origin, tag in reversed(scopes):
+                if origin not in still_open:
                     stack.enter_context(Scope(tag.transposed() if is_backward else tag))
             yield
 
