@@ -263,7 +263,7 @@ def behind_one_equation(body: Any, primitive: Any, params: Params) -> Any:
 
 
 def _without_consts(jaxpr: Any) -> Jaxpr:
-    return close(partial_eval.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr)
+    return close(pe.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr)
 
 
 def evaluate_open(jaxpr: Any, args: Sequence[Any]) -> list[Array]:
