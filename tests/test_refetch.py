@@ -47,8 +47,6 @@ CASES = [
 
 @pytest.mark.parametrize(("layer", "stack", "way", "argnum"), CASES, ids=name)
 def test_streaming_survives_a_gradient(layer, stack, way, argnum, home, cpu):
-    # A second derivative stacks the cotangents of the weights: see docs/offloading.md.
-    argnum = 1 if stack is networks.penalized else argnum
     (target, options), (ws, x) = WAYS[way], arguments(cpu)
     streamed = loss(layer, stack, target)
     streamed = devplace.on(home)(streamed) if way == "in a region" else streamed
@@ -66,7 +64,9 @@ def test_frozen_weights_are_fetched_once_in_each_pass(layer, home, cpu):
     assert [(t.nbytes, t.destination) for t in plan.transfers] == [(LAYER, home)] * 2
 
 
-@pytest.mark.parametrize("layer", [networks.normalized, networks.adapted], ids=name)
+@pytest.mark.parametrize(
+    "layer", [networks.normalized, networks.adapted, networks.skipped], ids=name
+)
 def test_a_gradient_around_the_jit_keeps_no_weights_either(layer, home, cpu):
     _, backward = jax.vjp(devplace.jit(loss(layer, networks.scan, "home")), *arguments(cpu))
     kept = [x for x in jax.tree.leaves(backward) if x.devices() == {home}]

@@ -48,7 +48,7 @@ def split(
     with jax.disable_jit(False), jax.enable_x64(program.x64):
         jaxpr, written = _purify(program.jaxpr)
         graph = as_written = flatten(program, jaxpr, policy, source)
-    refs = [Destination(*arguments[i], fresh=True) for i in written]
+    refs = [Destination(*arguments[i]) for i in written]
     wanted = _wanted(program, graph, policy, arguments)
     graph, destinations = assign(graph, policy, arguments, [*wanted, *refs])
     destinations[len(wanted) :] = refs  # A `Ref` keeps its place, whatever was written to it.
@@ -77,12 +77,12 @@ def _wanted(
 ) -> list[Destination | None]:
     """Where each of the program's own results should go, or None to leave it where it is made."""
     home, tag = policy.home, program.tag
-    going_home = Destination(home.site, home.committed, fresh=True)
+    going_home = Destination(home.site, home.committed)
     if home.site.is_mesh or not policy.holds_values:
         return [going_home] * len(program.left_in_place)
     # Host data that a region only passes on is made there, like any other of its values.
     hosted = {v for v, at in zip(graph.params, arguments, strict=True) if at.site == HOST}
-    there = Destination(policy.reach(tag.site), False, True) if tag and tag.is_total else None
+    there = Destination(policy.reach(tag.site), False) if tag and tag.is_total else None
     return [
         (there if result in hosted else None) if is_left else going_home
         for result, is_left in zip(graph.results, program.left_in_place, strict=False)

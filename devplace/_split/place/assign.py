@@ -1,4 +1,9 @@
-"""Policy: give every node a site. Each pass here takes a graph and returns one."""
+"""Give every node a site. Each pass here takes a graph and returns one.
+
+y = on("cpu")(jnp.log)(x)    # `obey` puts this on the CPU.
+z = jnp.tanh(y)              # `follow` leaves this at home,
+return transfer(z, "cpu")    # and says that the result stays on the CPU.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,11 +23,10 @@ from devplace._split.tune.fold import fold_updates
 
 
 class Destination(NamedTuple):
-    """Where a result goes. With `fresh`, it must not share memory with anything else."""
+    """Where a result goes."""
 
     site: Site
     committed: bool
-    fresh: bool
 
 
 def assign(
@@ -52,12 +56,12 @@ def assign(
     for result, want in zip(graph.results, wanted, strict=True):
         site, pull = found[result].site, found[result].pull
         if pull is not Pull.NONE and not (want and pull is Pull.COTANGENT):
-            want = Destination(site, True, want is not None)
+            want = Destination(site, True)
         elif want is None:
             site = made_at.get(result, home.site)
-            want = Destination(site, home.committed and site == home.site, False)
+            want = Destination(site, home.committed and site == home.site)
         if pull is Pull.NONE and (site := refuge.instead_of(want.site, result)) != want.site:
-            want = Destination(site, False, want.fresh)
+            want = Destination(site, False)
         destinations.append(want._replace(site=want.site.keeping(result.aval)))
 
     graph = transfers.drop_needless(graph, policy, made_at, [d.site for d in destinations])

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from devplace._split import rows
-from devplace._split.graph import Branch, Control, Graph, Loop, Node, Op, Value
+from devplace._split.graph import Branch, Control, Graph, Loop, Node, Op, Send, Value
 
 Path = tuple[tuple[Control, int], ...]
 """The loops and branches around something, outermost first, each with the number of its body."""
@@ -75,6 +75,12 @@ class Origins:
         around = (c for c, _ in path if isinstance(c, Loop) and c in trips)
         return Instance(value, tuple((loop, trips[loop]) for loop in around))
 
+    def unparked(self, instance: Instance, reader: Path) -> Instance:
+        """The value itself, if this is a copy that `residuals=` sent away or brought back."""
+        while isinstance(send := self.makers.get(instance.value), Send) and send.parking:
+            instance = self.of(send.inputs[0], dict(instance.trips), reader)
+        return instance
+
     def _of_slice(
         self, squeeze: Node, trips: Mapping[Loop, Instance], reader: Path
     ) -> Instance | None:
@@ -82,6 +88,7 @@ class Origins:
         if take is None or len(squeeze.inputs) > 1 or not rows.is_take(take):
             return None
         stack, index = (self.of(v, trips, reader) for v in take.inputs[:2])
+        stack = self.unparked(stack, reader)
         loop = self.makers.get(stack.value)
         if not isinstance(loop, Loop) or not (row := self.stacked(loop).get(stack.value)):
             return None

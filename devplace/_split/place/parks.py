@@ -1,7 +1,10 @@
 """The transfers that `residuals=` adds: leave out those that free nothing.
 
 A region parks all that it saves, since it cannot see where its inputs come from. The whole program
-shows that some are alive anyway, like an argument, or can be fetched again, like streamed weights.
+shows that some are alive anyway, like an argument. (`refetch.py` sees to streamed weights.)
+
+    parked = transfer(x, "cpu")        # `x` is an argument, so both transfers are dropped,
+    g * transfer(parked, "home")       # and this is `g * x`.
 """
 
 from devplace._core.errors import error
@@ -35,7 +38,7 @@ def drop_pointless(graph: Graph, policy: Policy) -> Graph:
                 " devplace.orchestrate.",
                 send.source,
             )
-    graph = _without_whole_fetches(_Dropper(graph, policy).graph(graph))
+    graph = _without_whole_fetches(_Dropper(graph).graph(graph))
     return each_node(graph, lambda n: inside(n, _gathered) if isinstance(n, Loop) else n)
 
 
@@ -96,8 +99,8 @@ def _gathered(body: Graph) -> Graph:
 class _Dropper:
     """Removes the parks that free nothing, in one walk over the program."""
 
-    def __init__(self, graph: Graph, policy: Policy) -> None:
-        self._policy, self._arguments = policy, set(graph.params)
+    def __init__(self, graph: Graph) -> None:
+        self._arguments = set(graph.params)
         self._makers: dict[Value, Node] = {}
         self._names: dict[Value, Value] = {}
         self._stacked: dict[Value, Value] = {}
@@ -110,7 +113,7 @@ class _Dropper:
                 (value,), (sent,) = node.inputs, node.outputs
                 if node.parking == "back":
                     same = self._in_place_of_fetch(node)
-                elif node.to and self._is_kept_anyway(value, self._policy.reach(node.to)):
+                elif self._is_kept_anyway(value):
                     same = value
                 else:
                     same = parked.setdefault((value, node.to), sent)
@@ -123,32 +126,15 @@ class _Dropper:
             nodes.append(node)
         return graph.having(nodes, (self._names.get(v, v) for v in graph.results))
 
-    def _is_kept_anyway(self, value: Value, target: Site) -> bool:
+    def _is_kept_anyway(self, value: Value) -> bool:
         node = self._makers.get(value)
         if node is None:
             return value in self._arguments or value.literal is not None or value.table is not None
         if value in self._stacked:
-            return self._is_kept_anyway(self._stacked[value], target)
+            return self._is_kept_anyway(self._stacked[value])
         if isinstance(node, Op) and node.operation.kind is Kind.FILL:
             return all(v.literal is not None for v in node.inputs)
-        return rows.is_take(node) or self._was_fetched(value, target)
-
-    def _was_fetched(self, value: Value, target: Site) -> bool:
-        """Whether a value is a transfer, or a cast or view of one, that can be made again."""
-        node = self._makers.get(value)
-        if isinstance(node, Send) and node.to:
-            return not node.parking and self._can_be_fetched(node.inputs[0], target)
-        is_cast = isinstance(node, Op) and node.name == "convert_element_type"
-        passes_on = node and (is_cast or _is_view(node) or isinstance(node, Send))
-        return bool(node and passes_on and self._was_fetched(node.inputs[0], target))
-
-    def _can_be_fetched(self, value: Value, target: Site) -> bool:
-        node = self._makers.get(value)
-        if isinstance(node, Send) and node.to:
-            return self._policy.reach(node.to) == target
-        if node and (node.site == target or _is_view(node)):
-            return node.site == target or self._can_be_fetched(node.inputs[0], target)
-        return self._is_kept_anyway(value, target)
+        return rows.is_take(node)
 
     def _in_place_of_fetch(self, send: Send) -> Value:
         """What the readers of a value that comes back should read.

@@ -10,6 +10,7 @@ copied into each that reads it.
 
 from collections.abc import Sequence
 
+from devplace._core import avals
 from devplace._core.errors import Source
 from devplace._core.operations import Kind
 from devplace._core.sites import UNPLACED, Site
@@ -70,7 +71,7 @@ def choose_roles(graph: Graph) -> Graph:
             is_filled = not filled.keys().isdisjoint(node.outputs)
             is_cheap = row.kind is Kind.FILL or (at_home and (row.keeps_elements or is_filled))
             is_free = node.is_left_home or node.is_on_accelerator
-            is_index = row.counts and is_free and _is_count(node.outputs[0])
+            is_index = row.counts and is_free and is_count(node.outputs[0])
             is_pattern = row.keeps_elements or node.name in _AS_IN_EYE
             if is_cheap or (needs_nothing and (is_pattern or is_index)):
                 node = node.replace(role=Role.REBUILT)
@@ -83,8 +84,12 @@ def choose_roles(graph: Graph) -> Graph:
     return each_node(graph, choose)
 
 
-def _is_count(value: Value) -> bool:
-    return value.aval.shape == () and value.aval.dtype.kind in "biu"
+def is_count(value: Value) -> bool:
+    """Whether a value is one integer or boolean."""
+    aval = value.aval
+    return (
+        avals.is_array(aval) and not (aval.shape or avals.is_key(aval)) and aval.dtype.kind in "biu"
+    )
 
 
 def materialize(graph: Graph, result_sites: Sequence[Site]) -> Graph:

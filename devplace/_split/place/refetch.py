@@ -11,7 +11,7 @@ A second derivative has two cotangents for each layer, which it adds up much lat
 made again, so the first is parked on the CPU meanwhile.
 """
 
-from collections.abc import Collection, Iterable, Iterator, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping
 from typing import NamedTuple
 
 from devplace._core import avals
@@ -20,7 +20,8 @@ from devplace._keep import fetches
 from devplace._keep.chooser import LAST_RESORT, Cost, Options, Step, Way, choose
 from devplace._split import rows
 from devplace._split.fetched import Fetched
-from devplace._split.graph import Control, Graph, Loop, Node, Op, Send, Value, renamed, walk
+from devplace._split.graph import Control, Graph, Loop, Node, Op, Send, Value, recipe, renamed, walk
+from devplace._split.place import rebuild
 from devplace._split.place.follow import Pull, Whereabouts
 from devplace._split.place.origins import Instance, Origins, Path
 from devplace._split.place.saving import Saver, can_be_saved
@@ -39,9 +40,9 @@ def refetch(graph: Graph, policy: Policy, found: Found) -> Graph:
         return graph
     origins, fetched = Origins(graph), Fetched(policy, lambda value: found[value].site)
     fetched.note_all(graph)
-    whole = _Whole(
-        origins, fetched, Saver(origins, found), found, _returning(graph, fetched, found), {}
-    )
+    repeatable = {v: node for v, node in origins.makers.items() if fetched[v].steps}
+    returning = _returning(graph, fetched, found)
+    whole = _Whole(origins, fetched, Saver(origins, found), found, returning, repeatable, {})
     return whole.saver.finished(_Rewriter(whole, (), {}, ()).rewritten(graph), whole.originals)
 
 
@@ -81,6 +82,7 @@ class _Whole(NamedTuple):
     saver: Saver
     found: Found
     returning: dict[Value, Site]
+    repeatable: dict[Value, Node]
     originals: dict[Node, Node]
     """What each rewritten loop or branch was before."""
 
@@ -124,7 +126,7 @@ class _Rewriter:
             for value in (*node.reads, *(node.outputs if rows.is_take(node) else ())):
                 if value in self._names or value in inside:
                     continue
-                origin = self._origins.of(value, {}, self._path)
+                origin = self._origin(value, {})
                 maker = self._origins.makers.get(origin.value)
                 is_term = value in self._whole.returning and maker and maker.backward
                 if is_term and (value in idle or origin.trips):
@@ -167,14 +169,27 @@ class _Rewriter:
                 if (is_term or self._fetched.is_large(value)) and value not in results:
                     used_at[value] = streamed
 
+    def _origin(self, value: Value, trips: Mapping[Loop, Instance]) -> Instance:
+        """Where a value comes from. `residuals=` need not park what can be fetched again."""
+        origin = self._origins.of(value, trips, self._path)
+        unparked = self._origins.unparked(origin, self._path)
+        return unparked if self._fetched[unparked.value].fetches else origin
+
     def _is_residual_to_replace(self, origin: Instance) -> bool:
         """Whether a value from a stack or an arm is fetched, or can be had here for nothing."""
         value, makeup, at = origin.value, self._fetched[origin.value], self._found[origin.value]
         if makeup.fetches or self._origins.is_visible(origin, self._path):
             return True
-        is_index = not makeup.needs and value.nbytes <= 8 and not avals.is_key(value.aval)
-        is_index = is_index and value.aval.dtype.kind in "biu"
-        return bool(makeup.steps) and (is_index or (at.holds_on and at.site.is_cpu))
+        if not makeup.steps:
+            return False
+        if at.holds_on and at.site.is_cpu:
+            return True  # It is a part of an array that waits there, or light work on one.
+        if makeup.needs:
+            return False
+        if value.nbytes < LARGE_BYTES:
+            return rebuild.is_count(value)  # The next fetch need not wait for a stack of indices.
+        roots = recipe([value], self._whole.repeatable)[1]
+        return all(self._origins.is_visible(Instance(root), self._path) for root in roots)
 
     def _is_fetch(self, node: Node) -> bool:
         if not isinstance(node, Send) or node.site is UNPLACED:
@@ -216,7 +231,7 @@ class _Rewriter:
 
     def _operands(self, instance: Instance) -> list[Instance]:
         node, trips = self._origins.makers[instance.value], dict(instance.trips)
-        return [self._origins.of(v, trips, self._path) for v in node.inputs]
+        return [self._origin(v, trips) for v in node.inputs]
 
     def _reading(self, node: Node, copies: dict[Value, Value]) -> Node:
         """The node, reading these copies and those that serve the whole graph."""

@@ -1,0 +1,112 @@
+"""Streaming does not depend on how a program is spelt."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import spellings
+from jax import lax
+from spellings import DEPTH, LAYER, WIDTH, Spelling
+from support import assert_same, normal
+
+import devplace
+from devplace._split.place import follow, settle
+
+SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(12)]
+
+
+def fetch(x):
+    return devplace.transfer(x, "home")
+
+
+def park(x):
+    return devplace.transfer(x, "cpu")
+
+
+@pytest.fixture(scope="module")
+def plain():
+    """Weights, a batch, and plain JAX's loss and gradients for them."""
+    ws, x = np.asarray(normal(DEPTH, WIDTH, WIDTH)) / 12, np.asarray(normal(2, WIDTH))
+    return ws, x, jax.jit(jax.value_and_grad(spellings.plain_loss, (0, 1)))(ws, x)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_spelling_holds_a_few_layers(seed, plain, xla, home, cpu):
+    spelling, (ws, x, (value, gradients)) = Spelling.drawn(seed), plain
+    args = jax.device_put(spelling.arranged(ws), cpu), jnp.asarray(x)
+    f = devplace.jit(jax.value_and_grad(spelling.loss, spelling.argnum))
+    got, gradient = f(*args)
+    assert f.plan(*args).peak_bytes[home] < DEPTH * LAYER / 2, spelling
+    assert xla.at_home() and home not in xla.where(f"{DEPTH}x{WIDTH}x{WIDTH}"), spelling
+    assert {g.device for g in jax.tree.leaves(gradient)} == {(cpu, home)[spelling.argnum]}
+    assert_same((got, np.asarray(gradient)), (value, gradients[spelling.argnum]), 1e-2)
+
+
+def test_weights_are_dequantised_where_they_are_kept_and_activations_are_not(xla, home, cpu):
+    def f(codes, scales, x):
+        layer = lambda h, w: (jnp.tanh(h @ fetch(w[0] * jnp.log1p(w[1]))), None)  # noqa: E731
+        return lax.scan(layer, jnp.expm1(x), (codes, scales))[0]
+
+    codes, scales = np.ones((7, 8, 8), np.int8), np.ones((7, 8), np.float32)
+    x = np.zeros((4096, 8), np.float32)
+    plan = devplace.jit(f).plan(codes, scales, x)
+    devplace.jit(f)(codes, scales, x)
+    assert xla.on_cpu() and xla.at_home() and xla.at_home("exponential_minus_one")
+    assert [t.aval.shape for t in plan.transfers if t.destination == home] == [(8, 8)]
+
+
+def test_an_annotation_keeps_light_work_off_the_cpu(xla, home):
+    f = devplace.jit(lambda w: fetch(devplace.on(home)(jnp.tanh)(w)), device=home)
+    f(park(normal(WIDTH, WIDTH)))
+    assert xla.at_home()
+
+
+def test_arithmetic_on_constants_joins_the_gradients_on_the_cpu(home):
+    """Optax's norm adds the squares of the imaginary parts, which are zeros."""
+
+    def norm(ws, x):
+        layer = lambda _, h, w: jnp.tanh(h @ fetch(w))  # noqa: E731
+        gradients = jax.grad(lambda ws: spellings.listed(layer, None, ws, x).sum())(ws)
+        return sum((g.real**2 + g.imag**2).sum() for g in gradients)
+
+    plan = devplace.jit(norm).plan(park([normal(WIDTH, WIDTH)] * 6), normal(2, WIDTH))
+    assert sum(t.source == home and t.nbytes == LAYER for t in plan.transfers) == 6
+
+
+def test_a_buffer_that_a_loop_sometimes_fills_waits_on_the_cpu(xla, home, cpu):
+    def snapshots(y, send):
+        def trip(i, state):
+            y, buffer = state
+            write = lambda: buffer.at[i // 3].set(send(y))  # noqa: E731
+            return jnp.tanh(y), lax.cond(i % 3 == 0, write, lambda: buffer)
+
+        return lax.fori_loop(0, 20, trip, (y, jnp.full((7, 13), -1.0)))[1]
+
+    got = devplace.jit(lambda y: snapshots(y, park))(normal(13))
+    assert got.device == cpu and xla.at_home() and home not in xla.where("7x13")
+    assert_same(got, snapshots(normal(13), spellings.same))
+
+
+def test_a_table_is_updated_in_place_though_a_row_of_it_is_fetched(home, cpu):
+    @devplace.jit(donate_argnums=0, device=home)
+    def step(table, i):
+        return table.at[i].set(park(jnp.tanh(fetch(table[i]))))
+
+    table = jax.device_put(normal(500, 64), cpu) + 1
+    want, address = np.tanh(np.asarray(table + 0)[9]), table.unsafe_buffer_pointer()
+    table = step(table, 9)
+    assert table.unsafe_buffer_pointer() == address
+    assert_same(np.asarray(table)[9], want)
+
+
+@pytest.mark.parametrize("walker", [follow._Follower, settle._Settler])
+def test_nested_loops_are_not_gone_through_twice_for_each_level(walker, monkeypatch, home):
+    def nest(x, depth):
+        if not depth:
+            return jnp.tanh(x)
+        return lax.scan(lambda x, _: (park(nest(fetch(x), depth - 1)), None), x, length=1)[0]
+
+    visits, real = [], walker._loop
+    monkeypatch.setattr(walker, "_loop", lambda *args: visits.append(1) or real(*args))
+    devplace.jit(lambda x: nest(x, 10), device=home).plan(np.ones(3))
+    assert 10 <= len(visits) <= 10 * 11 / 2
