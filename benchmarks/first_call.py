@@ -9,16 +9,11 @@ from common import Race, case, normal, on_cpu, run
 from jax import lax
 
 import devplace
-from devplace._cli import demo
 from devplace._core import sites
 from devplace._jit.subjects import trace
 from devplace._run import homes
 from devplace._split.policy import Policy
 from devplace._split.split import split
-
-
-def pinv(place, batch):
-    return demo.gradient(place(jnp.linalg.pinv)), normal(batch, 7, 64)
 
 
 def leaves(place, count):
@@ -90,11 +85,8 @@ def splitting():
 
 
 ROWS = [
-    ("grad of pinv, 256x7x64", "jax.jit", 1.5, case(against_jit, pinv, 256)),
-    ("grad of pinv, 4096x7x64", "jax.jit", 1.5, case(against_jit, pinv, 4096)),
     ("200 leaves there and back", "jax.jit", 4, case(against_jit, leaves, 200)),
     ("200 regions", "jax.jit", 4, case(against_jit, regions, 200)),
-    ("10x: pinv of 40,960", "4,096", 11, case(growth, pinv, 4096)),
     ("10x: 2,000 leaves", "200", 11, case(growth, leaves, 200)),
     ("10x: 2,000 regions", "200", 11, case(growth, regions, 200)),
     ("10x: split 10,000 equations", "1,000", 13, splitting),

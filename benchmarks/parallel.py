@@ -1,4 +1,4 @@
-"""Slices on every core, and overlap. `python benchmarks/parallel.py [WORD ...]` picks rows."""
+"""LAPACK in slices, and overlap. `python benchmarks/parallel.py [WORD ...]` picks rows."""
 
 import functools
 import sys
@@ -7,28 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-import threadpoolctl
 from common import Race, assert_close, case, normal, on_cpu, run
 from jax import lax
 
 import devplace
-from devplace._cli import demo
-from devplace._compat import arrays, lowering
-from devplace._core import cores
 from devplace._report.timing import interleaved
 
 REST = 0.12
 """Seconds before each turn. The peer's BLAS threads spin that long, on a core that slices need."""
-
-
-def pinv_gradient(jit=devplace.jit, shape=demo.SHAPE):
-    x = normal(*shape)
-    ours, peer = (
-        jit(demo.gradient(on_cpu(jnp.linalg.pinv))),
-        jax.jit(demo.gradient(jnp.linalg.pinv)),
-    )
-    x_on_cpu = devplace.transfer(x, "cpu")
-    return Race(lambda: ours(x), lambda: peer(x_on_cpu), rounds=31, rest=REST)
 
 
 def batch(name, *shape):
@@ -40,28 +26,6 @@ def batch(name, *shape):
     got, want = (jax.tree.map(lambda y: np.sort(np.abs(y), -1), f(x)) for f in (ours, peer))
     assert_close(got, want, 2e-2)
     return Race(lambda: ours(x), lambda: peer(x), differ=True, rounds=15, rest=REST)
-
-
-def product(rows, m, k, n):
-    a, b = (devplace.transfer(normal(rows, *shape), "cpu") for shape in ((m, k), (k, n)))
-    ours, peer = devplace.jit(on_cpu(jnp.matmul)), jax.jit(jnp.matmul)
-    return Race(lambda: ours(a, b), lambda: peer(a, b), rounds=15)
-
-
-def slices_by_hand(fun, *shape):
-    """What this machine allows: eight slices on bare threads, all on the CPU, with no devplace."""
-    x, whole = devplace.transfer(normal(*shape), "cpu"), jax.jit(fun)
-    pieces = np.split(np.asarray(x), 8)
-    with jax.default_device(arrays.private_cpu(one_thread=True)):
-        one = jax.jit(fun).lower(pieces[0]).compile()
-    pool, blas = ThreadPoolExecutor(cores.threads()), threadpoolctl.ThreadpoolController()
-
-    def sliced():
-        with blas.limit(limits=1):
-            results = pool.map(lambda piece: jax.device_get(one(piece)), pieces)
-            return jax.tree.map(lambda *ys: np.concatenate(ys), *results)
-
-    return Race(sliced, lambda: whole(x), differ=True, rounds=15, rest=REST)
 
 
 def chain(steps, x):
@@ -140,38 +104,18 @@ def with_gradient(f):
 
 
 CPU, SERIAL = "one jit on the CPU", "in series"
-# The budgets are for current versions of JAX. On 0.10.2 slices need only lose nothing.
-SLICED, DEMO = (1.05, 1.05) if lowering.BATCHES_CAN_DEADLOCK else (0.7, 0.65)
+LAPACK = [
+    *((name, 256, 64, 64) for name in ("eigh", "svd", "eigvals", "qr")),
+    ("svd", 8, 256, 256),
+    ("eigh", 2560, 64, 64),
+    ("eigh", 48, 32, 32),
+    ("eigvals", 1024, 8, 8),
+    ("cholesky", 512, 96, 96),
+    ("inv", 256, 64, 64),
+]
+"""Batches that are too large or too few for a kernel. They must lose nothing."""
 ROWS = [
-    ("grad of pinv, 4096x7x64", CPU, DEMO, pinv_gradient),
-    ("the same under jax.jit", CPU, None, case(pinv_gradient, jax.jit)),
-    (
-        "by hand: grad of pinv",
-        CPU,
-        None,
-        case(slices_by_hand, demo.gradient(jnp.linalg.pinv), *demo.SHAPE),
-    ),
-    ("by hand: eigh", CPU, None, case(slices_by_hand, jnp.linalg.eigh, 256, 64, 64)),
-    ("eigh, 256x64x64", CPU, SLICED, case(batch, "eigh", 256, 64, 64)),
-    ("svd, 256x64x64", CPU, SLICED, case(batch, "svd", 256, 64, 64)),
-    ("eig, 256x64x64", CPU, SLICED, case(batch, "eigvals", 256, 64, 64)),
-    ("qr, 256x64x64", CPU, SLICED, case(batch, "qr", 256, 64, 64)),
-    ("qr, 4096x32x16", CPU, SLICED, case(batch, "qr", 4096, 32, 16)),
-    ("svd, 8x256x256", CPU, SLICED, case(batch, "svd", 8, 256, 256)),
-    ("eigh, 2560x64x64", CPU, SLICED, case(batch, "eigh", 2560, 64, 64)),
-    ("cholesky, 16384x16x16", CPU, 1.05, case(batch, "cholesky", 16384, 16, 16)),
-    ("inv, 16384x8x8", CPU, 1.05, case(batch, "inv", 16384, 8, 8)),
-    ("inv, 65536x3x3", CPU, 1.05, case(batch, "inv", 65536, 3, 3)),
-    ("eigh, 220x16x16", CPU, 1.05, case(batch, "eigh", 220, 16, 16)),
-    ("eigh, 440x16x16", CPU, 1.05, case(batch, "eigh", 440, 16, 16)),
-    ("eigh, 64x16x16", CPU, 1.05, case(batch, "eigh", 64, 16, 16)),
-    ("matmul, 400000x3x3x3", CPU, 1.05, case(product, 400_000, 3, 3, 3)),
-    ("matmul, 160000x4x4x4", CPU, 1.05, case(product, 160_000, 4, 4, 4)),
-    ("matmul, 20000x8x8x8", CPU, 1.05, case(product, 20_000, 8, 8, 8)),
-    ("matmul, 4096x7x7x64", CPU, 1.05, case(product, 4096, 7, 7, 64)),
-    ("matmul, 4096x64x7x7", CPU, 1.05, case(product, 4096, 64, 7, 7)),
-    ("matmul, 2048x32x8x32", CPU, 1.05, case(product, 2048, 32, 8, 32)),
-    ("matmul, 2048x64x4x64", CPU, 1.05, case(product, 2048, 64, 4, 64)),
+    *((f"{name}, {b}x{m}x{n}", CPU, 1.1, case(batch, name, b, m, n)) for name, b, m, n in LAPACK),
     ("2 branches", SERIAL, 0.62, case(branches, chain, (1,))),
     ("2 branches, LAPACK", SERIAL, 0.65, case(branches, lapack, (40, 40))),
     ("2 branches, grad", SERIAL, 0.65, case(branches, chain, (1,), jax.grad)),

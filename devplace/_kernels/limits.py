@@ -27,7 +27,7 @@ FEWEST_FLOPS = 1e6
 MOST_ENTRIES = 4096
 """The most numbers that an array may have for one matrix, so that a block stays in cache."""
 
-_LONGEST_SIDE = {"svd": 32, "eigh": 24, "qr": 32, "lu": 24, "cholesky": 32, "triangular_solve": 32}
+LONGEST_SIDE = {"svd": 32, "eigh": 24, "qr": 32, "lu": 24, "cholesky": 32, "triangular_solve": 32}
 """The most that a matrix's shorter side may be, in float32."""
 
 _MOST_REUSE = 6
@@ -49,20 +49,25 @@ def batch_axes(eqn: Eqn) -> list[int]:
     return [axis for axis in range(count) if shape[axis] > 1]
 
 
+def _rows(eqn: Eqn) -> int:
+    return math.prod(eqn.outvars[0].aval.shape[axis] for axis in batch_axes(eqn))
+
+
+def fits_a_kernel(eqn: Eqn) -> bool:
+    """Whether an equation is a batch of linear algebra that a kernel could do."""
+    if eqn.primitive.name not in _LINEAR_ALGEBRA or not rules.has_rule(eqn):
+        return False
+    largest = max(v.aval.size for v in (*eqn.invars, *eqn.outvars))
+    return _rows(eqn) >= FEWEST_ROWS and largest <= _rows(eqn) * MOST_ENTRIES
+
+
 def is_worth_a_kernel(eqn: Eqn) -> bool:
     name = eqn.primitive.name
-    if name not in _LINEAR_ALGEBRA or not rules.has_rule(eqn):
-        return False
-    rows = math.prod(eqn.outvars[0].aval.shape[axis] for axis in batch_axes(eqn))
-    flops, sizes = (
-        operations.of(name).flops(eqn),
-        [v.aval.size for v in (*eqn.invars, *eqn.outvars)],
-    )
-    if rows < FEWEST_ROWS or flops < FEWEST_FLOPS or max(sizes) > rows * MOST_ENTRIES:
+    if not fits_a_kernel(eqn) or (flops := operations.of(name).flops(eqn)) < FEWEST_FLOPS:
         return False
     if name == "dot_general":
-        return flops / 2 <= _MOST_REUSE * sum(sizes)
-    return min(eqn.invars[0].aval.shape[-2:]) <= _LONGEST_SIDE[name]
+        return flops / 2 <= _MOST_REUSE * sum(v.aval.size for v in (*eqn.invars, *eqn.outvars))
+    return min(eqn.invars[0].aval.shape[-2:]) <= LONGEST_SIDE[name]
 
 
 def threads_for(flops: float) -> int:
