@@ -46,11 +46,12 @@ def model(place):
 
 
 def heavy_model(place, fetch):
-    """Streamed weights beside a sliced batch, so that a call uses lanes and all the cores."""
+    """Streamed weights beside two batches, so that a call uses lanes, slices and kernels."""
 
     def f(ws, x):
         h = lax.scan(lambda h, w: (jnp.tanh(h @ fetch(w)), None), x, ws)[0]
-        return h.sum() + place(jnp.linalg.svdvals)(jnp.tile(x, 8).reshape(-1, 32, 32)).mean()
+        batches = jnp.tile(x, 8).reshape(-1, 64, 64), jnp.tile(x, 2).reshape(-1, 4, 4)
+        return h.sum() + sum(place(jnp.linalg.svdvals)(a).mean() for a in batches)
 
     return jax.value_and_grad(f)
 
@@ -136,7 +137,7 @@ def main(seconds):
     common.start()
     leaks = {
         "100,000 warm calls": warm_calls(),
-        "2,000 calls with lanes, slices and streaming": warm_heavy_calls(),
+        "2,000 calls with lanes, slices, kernels and streaming": warm_heavy_calls(),
         "1,000 dropped functions, 1 MB table each": dropped_functions(),
     }
     rows = [[work, f"{megabytes:+.1f} MB"] for work, megabytes in leaks.items()]

@@ -121,7 +121,9 @@ class Dense(Array):
 
     def store_vector(self, position: Whole, x: Vector) -> None:
         x = x.cast("sext", INT) if self.dtype == BOOL else x
-        code.do(f"store {x}, {self._pointer(position)}")
+        # Otherwise LLVM turns a choice that is stored into a masked store, which is slow on AMD.
+        kind = "store volatile" if self._base in code.current().buffers else "store"
+        code.do(f"{kind} {x}, {self._pointer(position)}")
 
     def _load(self, *at: Whole) -> Number:
         first = flat_index(at, self.shape) * self._parts
