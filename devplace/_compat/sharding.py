@@ -1,7 +1,7 @@
 """Asking XLA's sharding propagation what it would choose, and JAX's distributed runtime."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,15 +14,18 @@ from devplace._compat.types import AnyArray, Array, Aval
 
 distributed = private.Module("jax._src.distributed")
 
-Spec = tuple[tuple[int, ...], ...]
-"""For each dimension, the positions of the mesh axes that split it."""
+
+class Spec(NamedTuple):
+    """A sharding as XLA describes it. A program may have several meshes."""
+
+    dimensions: tuple[tuple[str, ...], ...] = ()
+    """For each dimension, the names of the mesh axes that split it."""
+    mesh: tuple[tuple[str, int], ...] = ()
+    """The name and size of each axis of the mesh. Both fields are empty if nothing is split."""
 
 
-def propagated(lowered: Any, count: int, sizes: Sequence[int]) -> list[Spec | None]:
-    """The shardings that XLA would give the last `count` results. Nothing is compiled.
-
-    A program may have several meshes. A result gets None if its mesh has other axis `sizes`.
-    """
+def propagated(lowered: Any, count: int) -> list[Spec]:
+    """The shardings that XLA would give the last `count` results. Nothing is compiled."""
     original = lowered.compiler_ir()
     with original.context:
         module = original.operation.clone(ip=False)
@@ -30,27 +33,23 @@ def propagated(lowered: Any, count: int, sizes: Sequence[int]) -> list[Spec | No
         symbols = ir.SymbolTable(module)
         main = symbols["main"]
         if "res_attrs" not in main.attributes:
-            return [()] * count
+            return [Spec()] * count
         results = [ir.DictAttr(a) for a in ir.ArrayAttr(main.attributes["res_attrs"])]
-        return [_spec(found, symbols, sizes) for found in results[len(results) - count :]]
+        return [_spec(found, symbols) for found in results[len(results) - count :]]
 
 
-def _spec(attributes: Any, symbols: Any, sizes: Sequence[int]) -> Spec | None:
+def _spec(attributes: Any, symbols: Any) -> Spec:
     if "sdy.sharding" not in attributes:
-        return ()
+        return Spec()
     found = sdy.TensorShardingAttr(attributes["sdy.sharding"])
-    dimensions = [sdy.DimensionShardingAttr(d).axes for d in found.dimension_shardings]
+    axes = [
+        map(sdy.AxisRefAttr, sdy.DimensionShardingAttr(d).axes) for d in found.dimension_shardings
+    ]
+    dimensions = tuple(tuple(a.name for a in refs if a.sub_axis_info is None) for refs in axes)
     if not any(dimensions):
-        return ()
-    mesh = symbols[ir.FlatSymbolRefAttr(found.mesh_or_ref).value].attributes["mesh"]
-    axes = [*map(sdy.MeshAxisAttr, sdy.MeshAttr(mesh).axes)]
-    if [axis.size for axis in axes] != [*sizes]:
-        return None
-    names = [axis.name for axis in axes]
-    return tuple(
-        tuple(names.index(a.name) for a in map(sdy.AxisRefAttr, refs) if a.sub_axis_info is None)
-        for refs in dimensions
-    )
+        return Spec()
+    mesh = sdy.MeshAttr(symbols[ir.FlatSymbolRefAttr(found.mesh_or_ref).value].attributes["mesh"])
+    return Spec(dimensions, tuple((a.name, a.size) for a in map(sdy.MeshAxisAttr, mesh.axes)))
 
 
 def scatter(x: np.ndarray, aval: Aval, sharding: jax.NamedSharding) -> Array:

@@ -33,7 +33,8 @@ def puts_of(eqn: Eqn) -> list[Put | None]:
         transposed = target is None and copy.name == "ALWAYS_COPY"
         place = source if transposed else target
         site = _site(place)
-        found.append(site and Put(site, transposed, place.spec if site.is_mesh else None))
+        spec = place.spec if site and site.is_mesh else None
+        found.append(Put(site, transposed, spec) if site else None)
     return found
 
 

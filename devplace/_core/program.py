@@ -66,7 +66,8 @@ class Program:
     def derive(self, jaxpr: Jaxpr, left_in_place: Sequence[bool], **changes: Any) -> "Program":
         """The program for a transformed jaxpr, whose arguments and results are other ones."""
         changes.update(jaxpr=jaxpr, left_in_place=tuple(left_in_place), boundary=_NO_BOUNDARY)
-        return dataclasses.replace(self, **{"saved": 0} | changes)
+        changes.setdefault("saved", 0)
+        return dataclasses.replace(self, **changes)
 
     def at(self, home: Location) -> "Program":
         """The same program, with its home settled."""

@@ -237,7 +237,9 @@ def lift(root: T) -> tuple[list[Array], Template[T]]:
     holes = [*map(id, tracers)]
     foreign = {key for key, record in records.items() if record.recipe.is_foreign}
     hides_tracer = not traced.isdisjoint(map(id, of_classes))
-    template = Template(kept(root), holes, records, holders, foreign, watches, arrays, hides_tracer)
+    template = Template[T](
+        kept(root), holes, records, holders, foreign, watches, arrays, hides_tracer
+    )
     return [*tracers], template
 
 

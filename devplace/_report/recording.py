@@ -71,7 +71,7 @@ class Recorder(Loader):
     """
 
     def __init__(
-        self, plan: Plan, options: Options, specs: Mapping[int, jax.P] | None = None
+        self, plan: Plan, options: Options, specs: Mapping[int, jax.NamedSharding] | None = None
     ) -> None:
         super().__init__(plan, options, specs)
         self._recording: Recording | None = None

@@ -11,7 +11,7 @@ from devplace._compat.types import Array, Aval
 from devplace._core import avals, sites
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, Site
-from devplace._run import arguments, homes, launch, propagate
+from devplace._run import arguments, homes, launch, meshes, propagate
 from devplace._run.executables import Executable, Options
 from devplace._run.orchestrator import Loader
 from devplace._split.cut.steps import Run, walk
@@ -82,9 +82,9 @@ def results(
     return found
 
 
-def _sharding(site: Site, spec: jax.P) -> Sharding | None:
+def _sharding(site: Site, spec: meshes.Split) -> Sharding | None:
     if site.mesh:
-        return jax.NamedSharding(site.mesh, spec)
+        return meshes.named(site.mesh, spec)
     return arrays.sharding_on(site.devices[0], site.memory) if site.devices else None
 
 

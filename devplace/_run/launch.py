@@ -106,11 +106,7 @@ class Launcher:
             for i, d in enumerate(plan.destinations)
             if d.committed or is_shared or is_unsure
         ]
-        chosen = {
-            i: jax.NamedSharding(mesh, loader.specs[slot])
-            for i, slot in enumerate(plan.main.results)
-            if slot in loader.specs and (mesh := plan.slots[slot].site.mesh)
-        }
+        chosen = {i: loader.specs[s] for i, s in enumerate(plan.main.results) if s in loader.specs}
         self._shardings = list((chosen | dict(filter(_is_settled, out_shardings))).items())
         self._arrange = arrange
         self._must_prepare = bool(self._refs or arrange or donated)

@@ -17,6 +17,13 @@ from devplace._compat.types import Array, Aval, HostArray, Mesh
 from devplace._core import avals, sites
 from devplace._core.sites import Sharded, Site
 
+Split = jax.P | jax.NamedSharding
+"""How to split an array at a site: over its own mesh, or over another of the same devices."""
+
+
+def named(mesh: Mesh, split: Split) -> jax.NamedSharding:
+    return split if isinstance(split, jax.NamedSharding) else jax.NamedSharding(mesh, split)
+
 
 def gather(x: Array) -> HostArray:
     """The whole of an array, in this process's host memory."""
@@ -32,7 +39,7 @@ def _replicator(mesh: Mesh) -> Callable[[Array], Array]:
 
 
 def onto(
-    aval: Aval, start: Site, end: Sharded, spec: jax.P | None, download: Callable[[Aval, Site], Any]
+    aval: Aval, start: Site, end: Sharded, spec: Split | None, download: Callable[[Aval, Site], Any]
 ) -> Callable[[Array], Array]:
     """A function that puts an array on a mesh, shard for shard wherever it can.
 
@@ -43,8 +50,8 @@ def onto(
 
     def move(x: Array) -> Array:
         if is_same:
-            return x if spec is None else jax.device_put(x, jax.NamedSharding(end.mesh, spec))
-        target = jax.NamedSharding(end.mesh, _spec_of(x, aval, end.mesh) if spec is None else spec)
+            return x if spec is None else jax.device_put(x, named(end.mesh, spec))
+        target = named(end.mesh, _spec_of(x, aval, end.mesh) if spec is None else spec)
         wanted = [*map(str, target.addressable_devices_indices_map(aval.shape).values())]
         held = (
             {str(shard.index): shard.data for shard in x.addressable_shards}

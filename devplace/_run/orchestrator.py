@@ -43,7 +43,7 @@ class Loader:
     """A subclass can wrap each segment, move and call here. It may run on any thread."""
 
     def __init__(
-        self, plan: Plan, options: Options, specs: Mapping[int, jax.P] | None = None
+        self, plan: Plan, options: Options, specs: Mapping[int, jax.NamedSharding] | None = None
     ) -> None:
         self.plan, self.options, self.specs = plan, options, specs or {}
         self.executables: dict[Run, Executable] = {}

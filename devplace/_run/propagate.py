@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from devplace._compat import sharding, traces
-from devplace._compat.types import Array, Aval
+from devplace._compat.types import Array, Aval, Mesh
 from devplace._core import avals
 from devplace._core.codec import codec_for
 from devplace._core.sites import HOST, Site
@@ -25,20 +25,20 @@ from devplace._split.plan import Plan
 
 
 def _propagate(
-    fun: Callable[..., list[Array]], args: Sequence[object], count: int, sizes: Sequence[int]
-) -> list[sharding.Spec | None]:
+    fun: Callable[..., list[Array]], args: Sequence[object], count: int
+) -> list[sharding.Spec]:
     if jax.config.jax_use_shardy_partitioner:
         traced = jax.jit(fun).trace(*args)
         # The CPU has every operation, and the default platform every callback.
         for platforms in (("cpu",), None):
             try:
-                return sharding.propagated(traced.lower(lowering_platforms=platforms), count, sizes)
+                return sharding.propagated(traced.lower(lowering_platforms=platforms), count)
             except (NotImplementedError, ValueError):
                 continue
-    return [()] * count
+    return [sharding.Spec()] * count
 
 
-def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.P]:
+def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.NamedSharding]:
     """For a plan at home on a mesh, how to split its results and what returns from a region."""
     home, mesh = plan.home.site, plan.home.site.mesh
     if mesh is None or mesh.are_all_axes_explicit:
@@ -87,21 +87,28 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.P]:
         for x, slot in zip(args, plan.main.params, strict=True)
     ]
     with traces.top_level(), traces.ambient_mesh(mesh):
-        specs = _propagate(whole, types, len(slots), mesh.axis_sizes)
-    found = {}
-    for slot, spec in zip(slots, specs, strict=True):
-        if spec is None:
-            continue  # Its mesh has another shape, so the segments split it as they see fit.
-        shape = plan.slots[slot].value.aval.shape
-        axes = [tuple(mesh.axis_names[a] for a in dim) for dim in spec][: len(shape)]
-        even = [
-            dim if n % math.prod(mesh.shape[a] for a in dim) == 0 else ()
-            for dim, n in zip(axes, shape, strict=False)
-        ]
-        while even and not even[-1]:
-            even.pop()
-        found[slot] = jax.P(*(dim or None for dim in even))
-    return found
+        specs = _propagate(whole, types, len(slots))
+    return {
+        slot: _named(spec, plan.slots[slot].value.aval.shape, mesh)
+        for slot, spec in zip(slots, specs, strict=True)
+    }
+
+
+def _named(spec: sharding.Spec, shape: tuple[int, ...], home: Mesh) -> jax.NamedSharding:
+    """JAX's form of a sharding over home's devices. A dimension that splits unevenly is whole."""
+    mesh = home
+    if spec.mesh and spec.mesh != tuple((str(name), n) for name, n in home.shape.items()):
+        axis_names, sizes = zip(*spec.mesh, strict=True)
+        mesh = Mesh(home.devices.reshape(sizes), axis_names)
+    names = {str(name): name for name in mesh.axis_names}
+    axes = [tuple(names[a] for a in dim) for dim in spec.dimensions]
+    even = [
+        dim if n % math.prod(mesh.shape[a] for a in dim) == 0 else ()
+        for dim, n in zip(axes, shape, strict=False)
+    ]
+    while even and not even[-1]:
+        even.pop()
+    return jax.NamedSharding(mesh, jax.P(*(dim or None for dim in even)))
 
 
 def replicated(x: Array, like: Array | None = None) -> Array:
@@ -162,12 +169,12 @@ def _carried_dimensions(segment: Segment, which: int) -> list[dict[int, int]]:
         shape, types[which].dtype, sharding=split.update(spec=jax.P())
     )
     with traces.top_level():
-        specs = _propagate(probe, types, len(segment.outputs), mesh.axis_sizes)
+        specs = _propagate(probe, types, len(segment.outputs))
     return [
         {
-            axes[0]: d
-            for d, (axes, n) in enumerate(zip(spec or (), v.aval.shape, strict=False))
-            if axes and shape[axes[0]] == n
+            int(axes[0]): d
+            for d, (axes, n) in enumerate(zip(spec.dimensions, v.aval.shape, strict=False))
+            if axes and shape[int(axes[0])] == n
         }
         for spec, v in zip(specs, segment.outputs, strict=True)
     ]

@@ -51,12 +51,12 @@ class Request(NamedTuple):
     aval: Aval
     start: Any
     end: Any
-    spec: jax.P | None
+    spec: meshes.Split | None
     """How to split the array, if it ends on a mesh."""
 
 
 def route(
-    aval: Aval, start: Site, end: Site, copy: bool = False, spec: jax.P | None = None
+    aval: Aval, start: Site, end: Site, copy: bool = False, spec: meshes.Split | None = None
 ) -> Route:
     """The route for arrays of a type. They arrive uncommitted, except on a mesh.
 

@@ -9,7 +9,17 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from devplace._core.sites import UNPLACED, Site
-from devplace._split.graph import Control, Graph, Loop, Role, Send, Value, rebuilt_values, renamed
+from devplace._split.graph import (
+    Control,
+    Graph,
+    Loop,
+    Node,
+    Role,
+    Send,
+    Value,
+    rebuilt_values,
+    renamed,
+)
 from devplace._split.policy import LARGE_BYTES, Policy
 
 
@@ -36,7 +46,7 @@ def drop_needless(
     def visit(
         graph: Graph, can_move: bool, outer: Collection[Value] = (), in_segment: bool = False
     ) -> Graph:
-        nodes = []
+        nodes: list[Node] = []
         for node in graph.nodes:
             is_invariant = all(v in outer for v in node.inputs)
             node = renamed(node, names) if names else node
