@@ -62,6 +62,8 @@ class Job:
     holds: Sequence[Hashable] = ()
     """The sites at which it keeps much memory in use. A whole loop counts twice here too."""
     writes_much: bool = False
+    is_awaited: bool = False
+    """Whether it must have ended, not only begun, before its readers start, though it is quick."""
 
 
 class _Task:
@@ -195,7 +197,7 @@ class Lanes:
         job = task.job
         if not task.is_launched:
             self._launch(task)
-        if job.is_slow or job.marks or job.holds:
+        if job.is_slow or job.is_awaited or job.marks or job.holds:
             outputs = [y.value for y in task.outputs if isinstance(y.value, jax.Array)]
             is_ready = all(y.is_ready() for y in outputs)
             with self._lock:

@@ -48,7 +48,8 @@ class Loader:
         self.plan, self.options, self.specs = plan, options, specs or {}
         self.executables: dict[Run, Executable] = {}
         self._tables: list[placed_tables.PlacedTable] = []
-        self._read_once, self._waits = set(_read_once(plan)), Waits(plan)
+        self._waits = Waits(plan)
+        self._read_once = set(_read_once(plan)) - self._waits.awaited
         self._uploads = {} if options.in_callback else kernel_results.uploads(plan)
         self._explain = functools.partial(exhaustion.explain, plan, self.executables)
 

@@ -4,13 +4,19 @@ Without lanes, each device that has marks gets one more slot, for a *receipt*: a
 segment, which is ready when that segment has ended.
 
     env[3] = upload(env[1])
-    wait(env[9])                         # For the segment before.
+    wait(env[9], env[3])    # For the segment before, and for the upload.
     [env[4]] = segment(env[2], env[3])
     env[9] = env[4]
+
+The upload is waited for because XLA lets go of an upload's buffer on a thread of its own, which can
+fall dozens of layers behind the GPU. Once that thread has reported one upload, it has let go of all
+those before.
 """
 
 from collections.abc import Sequence
 from typing import Any
+
+import jax
 
 from devplace._compat.types import Array
 from devplace._core.codec import codec_for
@@ -29,6 +35,8 @@ class Waits:
         paced = {step.site for step in self._marks}
         self._receipts = {site: slot for slot, site in enumerate(paced, len(plan.slots))}
         self.slot_count = len(plan.slots) + len(paced)
+        self.awaited = {slot for step, slot in self._marks.items() if not step.site.is_cpu}
+        """The slots whose uploads are waited for, and so cannot be left to a launch."""
 
     def around(self, step: Step, lines: list[Line]) -> list[Line]:
         """A step's own lines, with those that pace it and that look for its failure."""
@@ -40,7 +48,8 @@ class Waits:
         result, receipt = self._smallest_result(step), self._receipts.get(step.site)
         if receipt is not None:
             if step in self._marks:
-                before.append(Line(f"{{}}(env[{receipt}])", _wait, step))
+                text = f"{{}}(env[{receipt}], env[{self._marks[step]}])"
+                before.append(Line(text, _wait, step))
             before.append(Line(f"env[{receipt}] = None"))
         if result is not None and receipt is not None:
             after.append(Line(f"env[{receipt}] = env[{result}]"))
@@ -73,6 +82,7 @@ class Waits:
         return {
             "fills": _sites([pacing.destination(s) for s in inner]),
             "marks": [*marked] * times,
+            "is_awaited": not self.awaited.isdisjoint(step.outputs),
             "holds": _sites([pacing.source(s) for s in inner if self._is_large(s)]) * times,
             "writes_much": any(pacing.writes_much(s, self._slots) for s in inner),
         }
@@ -86,10 +96,11 @@ def _sites(found: Sequence[Site | None]) -> list[Site]:
     return [site for site in dict.fromkeys(found) if site and site.devices]
 
 
-def _wait(receipt: Array | None) -> None:
-    # A `nojit` function is free to donate what it is given.
-    if receipt is not None and not receipt.is_deleted():
-        receipt.block_until_ready()
+def _wait(*values: object) -> None:
+    for x in values:
+        # A `nojit` function is free to donate what it is given.
+        if isinstance(x, jax.Array) and not x.is_deleted():
+            x.block_until_ready()
 
 
 def _raise_if_failed(result: Array) -> None:

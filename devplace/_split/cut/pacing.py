@@ -38,8 +38,8 @@ def source(step: Step) -> Site | None:
     return step.site if isinstance(step, Run) else None
 
 
-def marks(main: Body, slots: Sequence[Slot]) -> frozenset[Run]:
-    """The segments by which uploads are paced.
+def marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
+    """The segments by which uploads are paced, each with the last of its inputs to arrive.
 
     There is one whenever a large amount has been read, and one in each trip that reads less. Were
     every reader a mark, a layer's small bias would keep its weights from arriving early.
@@ -65,7 +65,7 @@ def marks(main: Body, slots: Sequence[Slot]) -> frozenset[Run]:
         if body is not main:
             rest = (site for site in unmarked if site not in marked)
             found.update(last_reader[site] for site in rest if unmarked[site] >= _LEAST_IN_A_TRIP)
-    return frozenset(found)
+    return {step: max(arriving.intersection(step.inputs)) for step in found}
 
 
 def writes_much(step: Step, slots: Sequence[Slot]) -> bool:

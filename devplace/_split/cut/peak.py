@@ -82,7 +82,7 @@ class Replay:
         self._marked: dict[Site, list[int]] = defaultdict(lambda: [0, 0])
         self._writers: dict[Site, list[int]] = defaultdict(lambda: [0])
         self._leaving: dict[Site, list[tuple[int, Buffer]]] = defaultdict(list)
-        self._moved: set[Buffer] = set()
+        self._sent, self._received = set[Buffer](), set[Buffer]()
         self._steps: list[Step | None] = [None]
         self._uses = [_Use([], self._given)]
         self._follow(main, overlap.overlaps(main), 0)
@@ -136,7 +136,8 @@ class Replay:
         if isinstance(step, Move) and on_lanes and pacing.source(step):
             self._leaving[step.transfers[0].start] += [(now, buffer) for buffer in reads]
         if isinstance(step, Move):
-            self._moved.update(reads, made)
+            self._sent.update(reads)
+            self._received.update(made)
         self._add(step, reads, [])
         self._uses[start].writes.extend(made)
 
@@ -206,7 +207,11 @@ class Replay:
         """
         if device.device_kind == "cpu":
             return 0
-        sizes = Counter(buffer.bytes_on(device) for buffer in self._moved)
+        sent, received = (
+            Counter(buffer.bytes_on(device) for buffer in buffers)
+            for buffers in (self._sent, self._received)
+        )
+        sizes = sent | received
         return max((n for n, times in sizes.items() if times > 2 and n >= LARGE_BYTES), default=0)
 
 
