@@ -42,6 +42,13 @@ def test_any_spelling_holds_a_few_layers(seed, plain, xla, home, cpu):
     assert_same((got, np.asarray(gradient)), (value, gradients[spelling.argnum]), 1e-2)
 
 
+def test_a_new_axis_before_a_fetch_does_not_keep_separate_layers(plain, home, cpu):
+    spelling = Spelling("listed", "brackets", "new axis", "nothing", "nothing", "square", 1)
+    ws, x = jax.device_put([*plain[0][:5]], cpu), plain[1]
+    plan = devplace.jit(jax.grad(spelling.loss, 1)).plan(ws, x)
+    assert sum(t.destination == home and t.nbytes == LAYER for t in plan.transfers) == 5 + 4
+
+
 def test_weights_are_dequantised_where_they_are_kept_and_activations_are_not(xla, home, cpu):
     def f(codes, scales, x):
         layer = lambda h, w: (jnp.tanh(h @ fetch(w[0] * jnp.log1p(w[1]))), None)  # noqa: E731
@@ -59,6 +66,18 @@ def test_an_annotation_keeps_light_work_off_the_cpu(xla, home):
     f = devplace.jit(lambda w: fetch(devplace.on(home)(jnp.tanh)(w)), device=home)
     f(park(normal(WIDTH, WIDTH)))
     assert xla.at_home()
+
+
+def test_such_work_still_takes_frozen_layers_one_at_a_time(xla, home):
+    def loss(x, ws):
+        layer = lambda h, w: h @ fetch(devplace.on(home)(jnp.tanh)(w))  # noqa: E731
+        return lax.scan(lambda h, w: (layer(h, w), None), x, ws)[0].sum()
+
+    x, ws = normal(2, WIDTH), park(normal(7, WIDTH, WIDTH) / 12)
+    xla.forget()
+    got = devplace.jit(jax.grad(loss), device=home)(x, ws)
+    assert xla.at_home() and home not in xla.where(f"7x{WIDTH}x{WIDTH}")
+    assert_same(got[0], np.linalg.multi_dot([*np.tanh(np.asarray(ws))]).sum(1), 1e-3)
 
 
 def test_arithmetic_on_constants_joins_the_gradients_on_the_cpu(home):

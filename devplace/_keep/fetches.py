@@ -83,9 +83,9 @@ def of_results(eqn: Eqn, contents: Contents, operands: Sequence[Makeup]) -> list
         return kept
     if not is_light(eqn, contents):
         # Heavy work is repeated only if it turns one layer's weights into others, as an inverse
-        # or a rotation does. If it reads an activation or a second layer, it is the network itself.
+        # or a rotation does. If it reads an activation or further layers, it is the network itself.
         read = max([0, *(avals.nbytes(v.aval) for v in eqn.invars)])
-        is_on_weights = needs <= SCALAR_BYTES and total < 2 * largest and read <= 2 * largest
+        is_on_weights = needs <= SCALAR_BYTES and max(total, read) <= 2 * largest
         if not (is_on_weights and largest <= 2 * max(sizes) and is_repeatable(eqn, contents)):
             return kept
     return [again if needs < makeup.needs else makeup for makeup in kept]

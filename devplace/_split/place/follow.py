@@ -44,6 +44,11 @@ class Whereabouts(NamedTuple):
     waits: bool = False
     """Whether it is on the CPU in order to save an accelerator's memory, and so should stay."""
 
+    @property
+    def is_stored(self) -> bool:
+        """Whether it waits, and draws no work there but what `waiting.py` allows."""
+        return self.waits and not self.pull
+
 
 def _picks(node: Node) -> bool:
     return isinstance(node, Op) and node.operation.kind is Kind.VIEW
@@ -77,7 +82,12 @@ class _Follower:
         self.found: dict[Value, Whereabouts] = defaultdict(lambda: self._nowhere)
 
     def graph(self, graph: Graph) -> Graph:
-        return graph.having(self._nodes(graph))
+        nodes = list(self._nodes(graph))
+        if self._bound and self._can_wait:
+            nodes = list(waiting.with_fetches(nodes, lambda v: self.found[v].is_stored))
+            fetched = (n for n in nodes if isinstance(n, Send) and n.outputs[0] not in self.found)
+            self.found.update({send.outputs[0]: Whereabouts(send.site) for send in fetched})
+        return graph.having(nodes)
 
     def _nodes(self, graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
@@ -122,7 +132,7 @@ class _Follower:
         if not (self._can_wait and is_free) or node.stacks or _picks(node):
             return None
         inputs = [(v, self._where(v)) for v in node.inputs]
-        stored = [v for v, at in inputs if at.waits and not at.pull]
+        stored = [v for v, at in inputs if at.is_stored]
         is_drawn = any(at.pull and at.site.is_cpu for _, at in inputs)
         if (
             not stored
@@ -144,12 +154,12 @@ class _Follower:
         if node.stacks and node.leaders:
             return self.found[node.leaders[0]]  # A stack is filled where its slices are.
         whole = self._where(node.inputs[0]) if _picks(node) else self._nowhere
-        is_stored = whole.site.is_cpu and not whole.pull
+        is_on_cpu = whole.site.is_cpu and not whole.pull
         # In `transfer(ws[i])` only the slice moves, even if `i` follows another transfer.
-        is_streamed = is_stored and not self._bound.isdisjoint(node.outputs)
+        is_streamed = is_on_cpu and not self._bound.isdisjoint(node.outputs)
         if not is_view(node, whole) or (pull and not (node.stacks or is_streamed or whole.waits)):
             return Whereabouts(node.site, pull, waits=bool(pull) and self._goes_on_waiting(node))
-        if is_stored and (self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes):
+        if is_on_cpu and (self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes):
             return whole._replace(holds_on=True, waits=whole.waits or is_streamed)
         return whole._replace(pull=min(whole.pull, pull) if node.backward else whole.pull)
 

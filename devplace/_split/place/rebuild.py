@@ -66,6 +66,8 @@ def choose_roles(graph: Graph) -> Graph:
         needs_nothing = all(v.literal is not None or v in from_nothing for v in node.inputs)
         if isinstance(node, Loop):
             from_nothing.update(node.body.params[len(node.inputs) :])  # Any site has the index.
+        elif node.reason is Reason.WAITS and any(v.nbytes >= LARGE_BYTES for v in node.inputs):
+            pass  # Rebuilt beyond its fetch, it would bring its operand there, to stay.
         elif isinstance(node, Op):
             row, at_home = node.operation, node.reason is Reason.HOME
             is_filled = not filled.keys().isdisjoint(node.outputs)

@@ -57,7 +57,7 @@ def _taken_away(
         if isinstance(node, Send) and node.site is not UNPLACED:
             yield node.inputs[0], node.site
         elif node.reason in (Reason.WAITS, Reason.FOLLOWS) and node.site.is_cpu:
-            yield from ((v, None) for v in node.inputs if found[v].waits and not found[v].pull)
+            yield from ((v, None) for v in node.inputs if found[v].is_stored)
 
 
 def _passes_on(node: Node, found: Mapping[Value, Whereabouts]) -> bool:

@@ -10,13 +10,14 @@ of it. Light work on such arrays runs where they are, and its results wait too:
 `follow` carries the mark from value to value, through loops, branches and derivatives.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 
 from devplace._core import avals
 from devplace._core.operations import Kind
+from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep import fetches
-from devplace._split.graph import Graph, Loop, Op, Send, Value
+from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, renamed
 from devplace._split.policy import LARGE_BYTES, Policy
 
 
@@ -44,6 +45,33 @@ def bound_for_fetches(graph: Graph, policy: Policy) -> set[Value]:
 
     visit(graph)
     return found
+
+
+def with_fetches(nodes: Iterable[Node], waits: Callable[[Value], bool]) -> Iterator[Node]:
+    """A graph's nodes, with a fetch before each that reads a waiting value on an accelerator.
+
+    So a layer is taken from its stack, and later fetched again, even if an annotation keeps the
+    work before its transfer off the CPU. What comes from outside the graph moves as a whole.
+    """
+    stored, copies = set[Value](), dict[tuple[Value, Site], Value]()
+    for node in nodes:
+        is_work = isinstance(node, Op) and not node.stacks and node.operation.kind is not Kind.VIEW
+        if isinstance(node, Send):
+            copies[node.inputs[0], node.site] = node.outputs[0]
+        elif is_work and node.site.is_local and not node.site.is_cpu:
+            far = [v for v in node.inputs if v in stored]
+            for value in (v for v in far if (v, node.site) not in copies):
+                copies[value, node.site] = sent = Value(value.aval)
+                yield Send(
+                    inputs=(value,),
+                    outputs=(sent,),
+                    source=node.source,
+                    backward=node.backward,
+                    site=node.site,
+                )
+            node = renamed(node, {v: copies[v, node.site] for v in far}) if far else node
+        stored.update(v for v in node.outputs if waits(v) and v.nbytes >= LARGE_BYTES)
+        yield node
 
 
 def can_run_there(

@@ -1,0 +1,120 @@
+"""Each pass in `_split/tune` only saves time or memory: switched off, it changes no value."""
+
+import pathlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_same, away, normal
+
+import devplace
+from devplace._core import costs
+from devplace._kernels import limits
+from devplace._split import split, tune
+from devplace._split.cut import schedule, segments
+from devplace._split.place import assign
+from devplace._split.tune import batches, crossing, hazards, overlap
+
+TABLE = np.random.default_rng(0).random((100, 100), np.float32)
+on_cpu = devplace.on("cpu")
+
+
+def layer(h, w):
+    return jnp.tanh(h @ devplace.transfer(w, "home"))
+
+
+def scanned(ws, h, layer=layer):
+    return lax.scan(lambda h, w: (layer(h, w), None), h, ws)[0].sum()
+
+
+def scan_step(x):
+    ws = devplace.transfer(jnp.stack([x, -x, x.T]) / 12, "cpu")
+    return on_cpu(jnp.subtract)(ws, jax.grad(scanned)(ws, x))
+
+
+def list_step(x):
+    def loss(ws):
+        return layer(layer(layer(jnp.tile(x, (4, 1)), ws[0]), ws[1]), ws[2]).sum()
+
+    return [on_cpu(jnp.log1p)(g * g) for g in jax.grad(loss)(devplace.transfer([x / 9] * 3, "cpu"))]
+
+
+def parked_gradient(x):
+    parked = devplace.on("home", residuals="cpu")(layer)
+    return jax.grad(scanned, 1)(jnp.stack([x, -x, x.T]) / 12, x, parked)
+
+
+def many_scales(x):
+    for scale in (0.1, 0.2, 0.3, 0.4, 0.5):
+        x = jnp.tanh(on_cpu(lambda x, scale=scale: x * scale)(x))
+    return x
+
+
+def two_products(x):
+    x = jnp.tile(x, (3, 3))
+    return on_cpu(jnp.matmul)(x, x), x @ x.T
+
+
+def small_svds(x):
+    return on_cpu(jnp.linalg.svdvals)(x.reshape(4, 64, 64))
+
+
+def small_inverses(x):
+    return jnp.tanh(on_cpu(jnp.linalg.inv)(jnp.tanh(x).reshape(-1, 4, 4) + 9 * jnp.eye(4)))
+
+
+# For each pass: where it is called, what does nothing in its place, and a program that it changes.
+SWITCHES = {
+    "batches": (batches.SlicingPolicy, "refine", lambda self, graph: graph, small_svds),
+    "bundle": (schedule, "bundle", lambda items, _: items, lambda x: [*map(away, abs(x[:6]))]),
+    "crossing": (schedule, "cross_in_slices", lambda items, *_: list(items), small_inverses),
+    "fold": (assign, "fold_updates", lambda graph: graph, scan_step),
+    "hazards": (hazards, "pooled_calls", lambda segment: 0, small_svds),
+    "hoist": (split, "hoist", lambda g, _: ((), g), lambda x: away(TABLE).T * x[0, 0]),
+    "overlap": (overlap, "overlaps", lambda *_: False, two_products),
+    "recompute": (
+        segments,
+        "recomputed",
+        lambda *_: {},
+        jax.grad(lambda x: away(jax.nn.gelu(x @ x).sum() ** 2)),
+    ),
+    "scalars": (schedule, "share_scalars", lambda items: items, many_scales),
+    "shelves": (schedule, "shelve", lambda graph: graph, parked_gradient),
+    "updates": (schedule, "start_updates_early", lambda nodes, _: nodes, list_step),
+}
+
+
+def test_every_pass_has_a_switch():
+    files = pathlib.Path(tune.__file__).parent.glob("[a-z]*.py")
+    assert {path.stem for path in files} == set(SWITCHES)
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_a_pass_changes_how_a_program_runs_and_not_its_values(name, monkeypatch, xla):
+    *switch, program = SWITCHES[name]
+    if name == "batches":
+        monkeypatch.setattr(costs, "slices_of", lambda eqn, _: 1 + (eqn.primitive.name == "svd"))
+    if name == "crossing":
+        monkeypatch.setattr(limits, "FEWEST_FLOPS", 0)
+        monkeypatch.setattr(crossing, "SLICE_BYTES", 2**15)
+
+    def run(x):
+        xla.forget()
+        f = devplace.jit(program)
+        values, plan = f(x), f.plan(x)
+        waits = sum(map(hazards.pooled_calls, plan.segments))
+        return values, (
+            str(plan),
+            sorted(t for _, t in xla.modules),
+            overlap.overlaps(plan.main),
+            waits,
+        )
+
+    x = normal(128, 128)
+    want, tuned = run(x)
+    monkeypatch.setattr(*switch)
+    got, plain = run(x)
+    assert tuned != plain
+    assert_same(got, want)
