@@ -189,6 +189,21 @@ class _OnMesh(Executable):
         ):
             return [self._jitted.trace(*types).lower()]
 
+    def scratch_bytes(self) -> int:
+        """A plan does not know how XLA will split the inputs, so they are split as typed."""
+
+        def sharding_of(aval: Aval) -> jax.NamedSharding | None:
+            if not avals.is_array(aval):
+                return None
+            is_split = aval.sharding.mesh == self._own.abstract_mesh
+            return jax.NamedSharding(self._own, aval.sharding.spec if is_split else jax.P())
+
+        # Compiling can wait for the mesh's other processes, which may not be asking.
+        if self.compiled is None and not self._own.is_multi_process:
+            (lowered,) = self.lower_for([sharding_of(v.aval) for v in self.segment.inputs])
+            self.compiled = lowered.compile()
+        return super().scratch_bytes()
+
     def call(self, *args: Array) -> Sequence[Array]:
         with (
             traces.ambient_mesh(self._mesh),
