@@ -182,6 +182,7 @@ def saved_by_the_next_remat():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX itself ignores the policy")
 def test_the_next_remat_saves_what_its_policy_names_in_a_region():
     with mock.patch.dict(os.environ, JAX_REMAT3="1"):
         in_child(saved_by_the_next_remat)

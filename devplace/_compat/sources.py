@@ -54,8 +54,17 @@ def library_functions(info: Any) -> set[str]:
     JAX often leaves the work of `f` to `_f`, and its derivative to `_f_jvp`. Those count as `f`.
     """
     codes = info.traceback.raw_frames()[0] if info.traceback else ()
-    names = (code.co_name for code in codes if _is_in_library(code.co_filename))
-    return {name.lstrip("_").removesuffix("_jvp") for name in names}
+    return {_public(code.co_name) for code in codes if _is_in_library(code.co_filename)}
+
+
+def library_function_of(jaxpr: Any) -> set[str]:
+    """The same for the function that a jaxpr was traced from. JAX may have lost its frame."""
+    name, _, place = getattr(jaxpr, "jaxpr", jaxpr).debug_info.func_src_info.partition(" at ")
+    return {_public(name)} if _is_in_library(place.rpartition(":")[0]) else set()
+
+
+def _public(name: str) -> str:
+    return name.lstrip("_").removesuffix("_jvp")
 
 
 @functools.cache

@@ -210,6 +210,11 @@ def within(fun: Any, context: Callable[[], Any]) -> Any:
         with context():
             return inner(*args, **kwargs)
 
+    return around(fun, call)
+
+
+def around(fun: Any, call: Callable[..., Any]) -> Any:
+    """A function that JAX handed to a trace, made to run as `call(inner, *args)`."""
     if isinstance(fun, lu.WrappedFun):
         return lu.transformation2(call)(fun)
     return lambda *args, **kwargs: call(fun, *args, **kwargs)

@@ -12,9 +12,10 @@ from jax.experimental.checkify import Error
 from jax.extend import source_info_util
 from jax.interpreters import partial_eval as public_pe
 
+from devplace._compat import traces
 from devplace._compat.jaxprs import Literal, _Closed, trace
 from devplace._compat.private import ad, batching, checkify, core, discharge, effects, pe
-from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr, Primitive
+from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr, Params, Primitive
 
 Zero = jax.interpreters.ad.Zero
 define_linear = jax.interpreters.ad.deflinear2
@@ -199,22 +200,27 @@ def check_arguments(args: Sequence[Any]) -> tuple[Sequence[Any], Any, Any, Seque
     return args[:at], args[at], args[at + 1], args[at + 2 :]
 
 
+def check(
+    jaxpr: Jaxpr, context: Sequence[Any], enabled: Any, error: Any, args: Sequence[Any]
+) -> Any:
+    """Evaluate a jaxpr under checkify. A checkify rule returns this."""
+    return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *args)
+
+
 def checked(
     jaxpr: Jaxpr, context: Sequence[Any], enabled: Any, error_tree: Any, avals: Sequence[Aval]
 ) -> tuple[Jaxpr, Any]:
     """The checkified jaxpr, from an error's leaves and the operands, and its output tree."""
     out_trees = []
 
-    def check(*flat: Any) -> list[Any]:
+    def flat_check(*flat: Any) -> list[Any]:
         error = jax.tree.unflatten(error_tree, flat[: error_tree.num_leaves])
         args = flat[error_tree.num_leaves :]
-        results, tree = jax.tree.flatten(
-            checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *args)
-        )
+        results, tree = jax.tree.flatten(check(jaxpr, context, enabled, error, args))
         out_trees.append(tree)
         return results
 
-    return trace(check, avals), out_trees[0]
+    return trace(flat_check, avals), out_trees[0]
 
 
 def on_discharge(primitive: Any, rule: Callable[..., Any]) -> None:
@@ -228,6 +234,33 @@ def on_discharge(primitive: Any, rule: Callable[..., Any]) -> None:
 
 def new_variable(aval: Aval) -> Atom:
     return jax.extend.core.Var(aval)
+
+
+def passing_residuals(
+    funs: Sequence[Any], params: Params, save: Callable[[Any], Any], restore: Callable[[Any], Any]
+) -> tuple[list[Any], Params]:
+    """A `custom_vjp` call, with each residual passed through `save` and later through `restore`.
+
+    JAX leaves a residual that is also an operand out of the forward rule's results, and notes its
+    position in `out_trees`. Here it is put back, since what is saved in its place is another array.
+    """
+    (primal, forward, backward), out_trees = funs, params["out_trees"]
+
+    def saving(inner: Callable[..., Any], *flagged: Any) -> list[Any]:
+        results, operands = iter(inner(*flagged)), flagged[::2]
+        saved = [next(results) if i is None else operands[i] for i in out_trees()[2]]
+        return [*map(save, saved), *results]
+
+    def restoring(inner: Callable[..., Any], *args: Any) -> Any:
+        count = len(out_trees()[2])
+        return inner(*map(restore, args[:count]), *args[count:])
+
+    def none_left_out() -> tuple[Any, Any, list[None]]:
+        results, saved, positions = out_trees()
+        return results, saved, [None] * len(positions)
+
+    funs = [primal, traces.around(forward, saving), traces.around(backward, restoring)]
+    return funs, dict(params, out_trees=none_left_out)
 
 
 def staged_call(x: object) -> Jaxpr | None:

@@ -65,13 +65,15 @@ class Contents:
         return self.may_match(tag) or any(itertools.starmap(operations.may_yield, pairs))
 
 
-def labels(info: SourceInfo) -> frozenset[str]:
+def labels(info: SourceInfo, called: Iterable[Jaxpr] = ()) -> frozenset[str]:
     """The named scopes around an equation, and the functions of JAX's that `only` can name.
 
     A name such as "svd" is both a function's and a primitive's. It means the primitive.
     """
-    functions = [name for name in sources.library_functions(info) if not operations.has_row(name)]
-    return sources.scope_names(info.name_stack).union(functions)
+    found = sources.library_functions(info).union(*map(sources.library_function_of, called))
+    return sources.scope_names(info.name_stack).union(
+        itertools.filterfalse(operations.has_row, found)
+    )
 
 
 def combine(parts: Iterable[Contents]) -> Contents:
@@ -136,7 +138,7 @@ def survey_eqn(eqn: Eqn) -> Contents:
             traits.add(Trait.WIDE)
     own = Contents(
         _shared_set(primitive.name),
-        _shared_set(*labels(eqn.source_info)),
+        _shared_set(*labels(eqn.source_info, jaxprs.in_params(eqn.params))),
         _shared_set(*targets),
         _shared_set(*traits),
         (eqn,) if not nested and jaxprs.has_platform_rule(primitive) else (),

@@ -5,6 +5,7 @@ that `residuals=` asks for. It is used wherever both passes are in sight: by the
 differentiate a whole program, and by `merge` once a jaxpr holds a region and its transpose.
 """
 
+import dataclasses
 import enum
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +13,8 @@ from typing import NamedTuple
 
 import jax
 
-from devplace._compat import jaxprs
-from devplace._compat.types import Array, Atom, Eqn, Jaxpr
+from devplace._compat import jaxprs, transforms
+from devplace._compat.types import Array, Atom, Eqn, Jaxpr, Params
 from devplace._core import avals, sites, survey
 from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.program import Program
@@ -163,6 +164,27 @@ def _open(tag: Tag | None, eqn: Eqn) -> Jaxpr | Eqn:
     return eqn.params["jaxpr"] if is_plain else eqn
 
 
+def inheriting(program: Program, outer: Tag) -> Program:
+    """A region inside another. It says where work runs, and the outer one where residuals wait."""
+    tag = program.tag
+    if tag is None or tag.residuals or not outer.residuals:
+        return program
+    tag = dataclasses.replace(tag, residuals=outer.residuals)
+    return program.memo(("inheriting", tag), lambda: dataclasses.replace(program, tag=tag))
+
+
+def parking_custom_rule(
+    funs: Sequence[Callable[..., object]], params: Params, tag: Tag, is_eager: bool
+) -> tuple[list[Callable[..., object]], Params]:
+    """A `custom_vjp` call that parks what its forward rule saves. No region's rule sees that."""
+
+    def if_parked(move: Callable[[Array], Array]) -> Callable[[object], object]:
+        return lambda x: move(x) if isinstance(x, jax.Array) and can_park(jax.typeof(x)) else x
+
+    save, restore = if_parked(lambda x: park(x, tag, is_eager)), if_parked(lambda x: unpark(x, tag))
+    return transforms.passing_residuals(funs, params, save, restore)
+
+
 def parking_each_trip(program: Program) -> Jaxpr:
     """A region's jaxpr, in which the body of each scan is a region too.
 
@@ -173,6 +195,10 @@ def parking_each_trip(program: Program) -> Jaxpr:
         return program.jaxpr
 
     def open_(eqn: Eqn) -> Jaxpr | Eqn:
+        if eqn.primitive is placed_p and _open(tag, eqn) is eqn:
+            inner = eqn.params["program"]
+            jaxpr = parking_each_trip(inheriting(inner, tag))
+            return eqn.replace(params=dataclasses.replace(inner, jaxpr=jaxpr).params)
         if eqn.primitive.name != "scan":
             return _open(tag, eqn)
         body = eqn.params["jaxpr"]

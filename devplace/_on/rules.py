@@ -20,6 +20,7 @@ from devplace._core.survey import Trait
 from devplace._keep import replay
 from devplace._on import merge, residuals, runner
 from devplace._on.halves import Halves, known_part
+from devplace._on.scope import Scope
 from devplace._run import bridge, homes, launch
 
 T = TypeVar("T")
@@ -247,6 +248,10 @@ def _restoring(program: Program, jaxpr: Jaxpr, count: int) -> Jaxpr:
 
 def _checkify(*args: object, program: Program, **_: object) -> object:
     context, error, enabled, operands = transforms.check_arguments(args)
+    if program.tag and "custom_vjp_call" in survey.survey(program.jaxpr).primitives:
+        # JAX can differentiate a checked `custom_vjp` only if it is never put in a jaxpr.
+        with jax.enable_x64(program.x64), Scope(program.tag):
+            return transforms.check(program.jaxpr, context, enabled, error, operands)
     flags, error_tree = jax.tree.flatten(error)
     types = tuple(map(jax.typeof, (*flags, *operands)))
     with jax.enable_x64(program.x64):

@@ -24,7 +24,7 @@ from devplace._core.sites import HOME, Location, Site
 from devplace._core.survey import Trait
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._core.targets import Target
-from devplace._on import merge, operations, pullbacks
+from devplace._on import merge, operations, pullbacks, residuals
 from devplace._on.layers import Function, Layer, Results, Shortcut
 from devplace._on.operations import Operation
 from devplace._on.returns import Copies, fetch_p, operands_to_fetch, return_p
@@ -95,6 +95,8 @@ class Scope(Layer):
             return self._run_uncompiled(primitive, args, params)
         found = self._operation(primitive, types, params)
         if found is None:
+            if primitive is placed_p and self._tag_here().is_total:
+                params = residuals.inheriting(params["program"], self.tag).params
             is_ours = primitive in _MOVES or primitive is placed_p
             with contextlib.nullcontext() if is_ours else self._creating(types):
                 return self.pass_on(primitive, args, params)
@@ -233,6 +235,10 @@ class Scope(Layer):
     def _hand_over(
         self, primitive: Primitive, funs: Sequence[Function], args: Sequence[Array], params: Params
     ) -> Results:
+        # A call that goes into a jaxpr becomes a region there, which parks all that it saves.
+        is_parking = self.applies and self.tag.residuals and len(funs) == 3
+        if is_parking and not traces.is_stager(_below_layers(self)):
+            funs, params = residuals.parking_custom_rule(funs, params, self.tag, not self.is_staged)
         results = super()._hand_over(primitive, funs, args, params)
         if len(funs) > 1 and self.applies and self._tag_here().is_total:
             results = list(results)
@@ -281,6 +287,10 @@ def _inside_open_scopes(jaxpr: Jaxpr) -> Jaxpr:
         return jaxpr
     program = operations.under(tags, Program(jaxpr, "jit", (False,) * len(jaxpr.outvars)))
     return jaxprs.named_like(jaxprs.trace(program, jaxpr.in_avals), jaxpr)
+
+
+def _below_layers(trace: traces.Trace) -> traces.Trace:
+    return next(outer for outer in traces.enclosing(trace) if not isinstance(outer, Layer))
 
 
 def _transfers(primitive: Primitive, params: Params) -> bool:

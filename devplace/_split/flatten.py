@@ -40,7 +40,7 @@ class _Context:
         source = Source(eqn.source_info, self.source)
         if all(tag.is_total for tag in self.tags):
             return _Context(source, self.tags, self.after)
-        names = {eqn.primitive.name, *survey.labels(eqn.source_info)}
+        names = {eqn.primitive.name, *survey.labels(eqn.source_info, jaxprs.in_params(eqn.params))}
         tags = tuple(
             dataclasses.replace(tag, matched=True) if tag.names(names, source) else tag
             for tag in self.tags
