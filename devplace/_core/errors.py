@@ -86,7 +86,11 @@ class Source:
 
     @property
     def is_backward(self) -> bool:
-        """Whether the equation belongs to a backward pass.
+        return self.backward_passes > 0
+
+    @property
+    def backward_passes(self) -> int:
+        """How many backward passes the equation belongs to: two in the gradient of a gradient.
 
         JAX's only record of that is the list of transformations in an equation's source
         information. `flatten` reads it once, and marks each node.
@@ -97,7 +101,7 @@ class Source:
                 break  # A transposed program's equations and its call tell of the same pass.
             found = sources.passes(source.info.name_stack) if source.info else (0, 0)
             backward, recomputing = backward + found[0], recomputing + found[1]
-        return backward > recomputing
+        return backward - recomputing
 
     @property
     def is_differentiated(self) -> bool:

@@ -113,6 +113,8 @@ def _transfer(
         copy = tables.empty(aval.shape, aval.dtype)
         copy[...] = x
         x = arrays.constant(copy, aval)
+    if to is None and not beside:
+        return routes.commit(x, False)  # It stays, and work no longer follows it.
     site, committed = sites.locate(beside[0]) if beside or to is None else (to, True)
     if spec is None or site.mesh is None:
         return routes.move(x, Location(sites.default() if site == HOST else site, committed))

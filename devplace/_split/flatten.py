@@ -143,6 +143,8 @@ class _Flattener:
             function = eqn.params["function"]
             return self._add(Python, context, types, inputs=tuple(inputs), function=function)
         if primitive is transfer_p:
+            if eqn.params.get("parking"):  # JAX is loose about the weak types of residuals.
+                types = [inputs[0].aval]
             return self._add(Send, context, types, inputs=tuple(inputs), **eqn.params)
         if primitive is anchor_p:
             empty = self._constant(np.zeros(0, bool), types[0], context)

@@ -42,6 +42,12 @@ def drop_pointless(graph: Graph, policy: Policy) -> Graph:
     return each_node(graph, lambda n: inside(n, _gathered) if isinstance(n, Loop) else n)
 
 
+def _in_one_pass(first: Node, second: Node) -> bool:
+    if first.backward and second.backward:
+        return first.source.backward_passes == second.source.backward_passes
+    return first.backward == second.backward
+
+
 def _is_view(node: Node) -> bool:
     return isinstance(node, Op) and node.operation.kind is Kind.VIEW
 
@@ -144,7 +150,7 @@ class _Dropper:
         """
         (value,), (fetched,) = send.inputs, send.outputs
         park = self._makers.get(value)
-        if isinstance(park, Send) and park.parking == "out" and park.backward == send.backward:
+        if isinstance(park, Send) and park.parking == "out" and _in_one_pass(park, send):
             return park.inputs[0]
         # The second half of a fetch that was left out goes too.
         is_half = isinstance(park, Send) and park.parking == "back" and park.to
