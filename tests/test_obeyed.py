@@ -1,5 +1,7 @@
 """Places where an annotation was once lost, beyond the cells of `features.py`."""
 
+import dataclasses
+import functools
 import os
 from unittest import mock
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import jet
+from jax.experimental import hijax, jet
 from support import (
     LOG1P,
     SVD,
@@ -169,6 +171,89 @@ def test_a_custom_dtype_crosses_devices_in_a_loop(jit, xla):
         return f
 
     check(program, jit, xla, np.int8([1, 2, 3, 4]), pattern="count_leading_zeros")
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    first: object
+    second: object
+
+
+@dataclasses.dataclass(frozen=True)
+class PairType(hijax.HiType):
+    part: object
+
+    def lo_ty(self):
+        return [self.part, self.part]
+
+    def lower_val(self, pair):
+        return [pair.first, pair.second]
+
+    def raise_val(self, *parts):
+        return Pair(*parts)
+
+
+hijax.register_hitype(Pair, lambda pair: PairType(jax.typeof(pair.first)))
+
+
+class Opaque(getattr(hijax, "HiPrim", None) or hijax.VJPHiPrimitive):
+    def __init__(self, code, operand, result):
+        self.in_avals, self.out_aval, self.params = (operand,), result, {"code": code}
+        super().__init__()
+
+    def expand(self, x):
+        return self.code(x)
+
+
+@everywhere
+@pytest.mark.parametrize("only", [None, "log1p"])
+def test_a_users_own_types_enter_and_leave_a_region(only, run, xla):
+    part = jax.typeof(X)
+    split = Opaque(lambda x: Pair(jnp.tanh(x), x), part, PairType(part))
+    swap = Opaque(lambda p: Pair(p.second, jnp.log1p(p.first)), PairType(part), PairType(part))
+    join = Opaque(lambda p: p.first * p.second, PairType(part), part)
+
+    check(lambda on: lambda x: join(on("cpu", only=only)(swap)(split(x))), run, xla)
+
+
+def with_custom_rule(layer):
+    f = jax.custom_vjp(layer)
+    f.defvjp(lambda x: (layer(x), x), lambda x, ct: jax.vjp(layer, x)[1](ct))
+    return f
+
+
+def in_python(layer):
+    return lambda x: functools.reduce(lambda h, _: layer(h), range(16), x)
+
+
+def in_a_scan(layer):
+    return lambda x: lax.scan(lambda h, _: (layer(h), None), x, length=16)[0]
+
+
+@pytest.mark.parametrize(
+    "stack",
+    [
+        lambda layer: in_python(with_custom_rule(layer)),
+        lambda layer: in_python(devplace.on("default")(layer)),
+        lambda layer: jax.jit(devplace.on("default")(in_a_scan(layer))),
+    ],
+    ids=["custom_vjp", "inner annotation", "scan in an inner annotation in a jit"],
+)
+def test_residuals_are_parked_through(stack, home):
+    def peak(place):
+        f = jax.grad(total(place(stack(lambda x: jnp.tanh(x @ x)))))
+        return devplace.jit(f).plan(x).peak_bytes[home] / x.nbytes
+
+    x = normal(256, 256)
+    assert peak(devplace.on("home", residuals="cpu")) < 13 < 16 <= peak(unplaced())
+
+
+def test_eagerly_a_custom_rule_saves_on_the_cpu(cpu, home):
+    f, x = with_custom_rule(jnp.tanh), normal(8, 8)
+    y, pullback = jax.vjp(devplace.on("home", residuals="cpu")(f), x)
+    assert [saved.device for saved in jax.tree.leaves(pullback)] == [cpu]
+    assert pullback(y)[0].device == home
+    assert_same(pullback(y), jax.vjp(f, x)[1](y))
 
 
 def saved_by_the_next_remat():

@@ -1,6 +1,6 @@
 """For batching rules: the axis of a `vmap`, put in front of arrays and of their types."""
 
-from typing import Any
+from typing import Any, cast
 
 from jax.extend import core
 from jax.interpreters import batching
@@ -14,8 +14,8 @@ def to_front(x: Array, dim: int | None, axis: Any) -> Array:
 
 
 def batched(aval: Aval, axis: Any) -> Aval:
-    return core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis)
+    return cast(Aval, core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis))
 
 
 def one_example(aval: Aval) -> Aval:
-    return core.mapped_aval(aval.shape[0], 0, aval)
+    return cast(Aval, core.mapped_aval(aval.shape[0], 0, aval))

@@ -62,7 +62,7 @@ def before_lowering(change: Callable[[Jaxpr], Jaxpr], has_regions: Callable[[Jax
                 raise
         return lower(with_jaxpr(traced, lowering.hidden(jaxpr)), *args, **kwargs)
 
-    jax.stages.Traced.lower = changed
+    jax.stages.Traced.lower = changed  # type: ignore[method-assign, assignment]
 
 
 @functools.cache

@@ -121,11 +121,19 @@ def high_expansion(eqn: Eqn) -> Jaxpr | None:
 
     JAX puts that code in its place only after differentiation. Until then no parameter shows it.
     """
-    if eqn.primitive.name != "call_hi_primitive":
+    types = [v.aval for v in eqn.invars]
+    if eqn.primitive.name != "call_hi_primitive" or any(map(is_box, types)):
         return None
     with eqn.ctx.manager:
-        expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
-        return trace(expand, [v.aval for v in eqn.invars])
+        # Inside a `shard_map` the code may name the axes, though nothing is being mapped now.
+        mesh = jax.sharding.get_abstract_mesh()
+        with core.extend_axis_env_nd([(name, mesh.shape[name]) for name in mesh.manual_axes]):
+            return pe.lower_jaxpr2(trace_operation(eqn.primitive, types, eqn.params))
+
+
+def is_box(aval: Aval) -> bool:
+    """Whether this is the type of a mutable container, whose contents may change their types."""
+    return getattr(aval, "has_qdd", False)
 
 
 def _library_expansion(eqn: Eqn) -> Jaxpr | None:

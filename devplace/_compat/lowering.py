@@ -1,6 +1,7 @@
 """Lowering rules, and host callbacks without the faults of `jax.pure_callback`."""
 
 import functools
+import importlib
 import inspect
 import sys
 import traceback
@@ -184,8 +185,8 @@ register_lowering(_callback_p, _lower_callback, cacheable=False)
 
 def compute_on_host(fun: Callable[..., Any]) -> Callable[..., Any]:
     """JAX's own host offloading, which `devplace bench` compares with."""
-    from jax.experimental.compute_on import compute_on  # Only `bench` breaks if JAX drops it.
-
+    # Imported here, so that only `bench` breaks if JAX drops it. Its signature differs by version.
+    compute_on = importlib.import_module("jax.experimental.compute_on").compute_on
     if "out_memory_spaces" in inspect.signature(compute_on).parameters:
         options: dict[str, Any] = {
             "compute_type": "device_host",

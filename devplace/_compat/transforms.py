@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.extend.core
@@ -233,7 +233,7 @@ def on_discharge(primitive: Any, rule: Callable[..., Any]) -> None:
 
 
 def new_variable(aval: Aval) -> Atom:
-    return jax.extend.core.Var(aval)
+    return cast(Atom, jax.extend.core.Var(aval))
 
 
 def passing_residuals(
@@ -287,4 +287,4 @@ def pruned(jaxpr: Jaxpr, eqn: Eqn, outputs: Sequence[Atom]) -> Eqn:
         effects=frozenset(),
         debug_info=jaxpr.jaxpr.debug_info.with_unknown_names(),
     )
-    return public_pe.dce_jaxpr(alone, [True] * len(outputs))[0].eqns[0]
+    return cast(Eqn, public_pe.dce_jaxpr(alone, [True] * len(outputs))[0].eqns[0])

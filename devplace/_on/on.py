@@ -58,8 +58,9 @@ class on:
         a `jax.Device` or a `Mesh`. Of alternatives such as `"gpu:1|gpu|cpu"`, the first that exists
         is taken.
     - `only`: a name or several, to place just those and leave the rest where it was. A name is a
-        primitive (`"svd"`), a `jax.named_scope`, a dtype (`"float64"`) for the operations that read
-        or make it, or `"unsupported"` for whatever the enclosing device cannot compile.
+        primitive (`"svd"`), a function of `jax.numpy.linalg` or `jax.scipy` (`"solve"`), a
+        `jax.named_scope`, a dtype (`"float64"`) for the operations that read or make it,
+        or `"unsupported"` for whatever the enclosing device cannot compile.
     - `backward`: another target, for the backward pass. Residuals are sent to it, not recomputed.
         For the decorator only, and for reverse mode only.
     - `residuals`: a target on which the values that the region saves for its backward pass wait.
@@ -167,8 +168,8 @@ def _warn_unmatched(scope: Scope, source: Source) -> None:
         near = difflib.get_close_matches(name.strip().lower(), [*seen, UNSUPPORTED], cutoff=0.4)
         hint = f" The nearest names are {', '.join(map(repr, near))}." if near else ""
         message = (
-            f"only={name!r} matched no primitive or named scope here, so it places nothing, unless"
-            f" a derivative has it.{hint}"
+            f"only={name!r} matched no primitive, function or named scope here, so it places"
+            f" nothing, unless a derivative has it.{hint}"
         )
         warnings.warn_explicit(message, UserWarning, *source.line, registry=_warned)
 

@@ -5,6 +5,7 @@ result. So a region's derivative is made by JAX's own rules and is a region too,
 only ever sees the finished program.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -279,12 +280,23 @@ def _discharge(
 
 
 def _lower_types(*args: Array, program: Program, **_: object) -> list[Array]:
-    """Replace JAX's high-level primitives by the ordinary ones that they stand for."""
+    """Replace JAX's high-level primitives and types by the ordinary ones that they stand for."""
+    jaxpr = program.jaxpr
+    counts = [len(aval.lo_ty()) if aval.is_high else 1 for aval in jaxpr.out_avals]
 
     def build() -> Program:
-        return program.derive(transforms.lower_high_types(program.jaxpr), program.left_in_place)
+        pairs = zip(program.left_in_place, counts, strict=True)
+        in_place = [is_left for is_left, count in pairs for _ in range(count)]
+        return program.derive(transforms.lower_high_types(jaxpr), in_place)
 
-    return _derived(program, "low", build)(*args)
+    parts: list[Array] = []
+    for aval, x in zip(jaxpr.in_avals, args, strict=True):
+        parts += aval.lower_val(x) if aval.is_high else [x]
+    results = iter(_derived(program, "low", build)(*parts))
+    return [
+        aval.raise_val(*itertools.islice(results, count)) if aval.is_high else next(results)
+        for aval, count in zip(jaxpr.out_avals, counts, strict=True)
+    ]
 
 
 def _lower(ctx: LoweringContext, *args: object, program: Program, **_: object) -> Sequence[object]:

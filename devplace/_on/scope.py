@@ -341,7 +341,7 @@ def _computes(primitive: Primitive, types: Sequence[Aval]) -> bool:
     """Whether a primitive computes something, as opposed to saying where a value is."""
     if primitive in _MOVES or primitive.name in _COMPUTE_NOTHING or primitive.ref_primitive:
         return False
-    return not any(aval.is_high for aval in types)
+    return not any(map(jaxprs.is_box, types))
 
 
 def _is_uncompiled(primitive: Primitive, types: Sequence[Aval], params: Params) -> bool:

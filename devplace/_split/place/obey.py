@@ -29,7 +29,7 @@ def candidates(node: Node) -> list[Tag]:
     """The tags that may have the last word on a node, given that only a trial can tell whether
     `only="unsupported"` applies. The list is empty if none of them has to.
     """
-    found = []
+    found: list[Tag] = []
     for tag in reversed(node.tags):
         if _applies(tag, node):
             return [tag, *found]
