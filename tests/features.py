@@ -233,8 +233,7 @@ def run_state(api, f):
 
 def compute_on(api, f):
     options = dict(compute_type="device", out_memory_spaces=jax.memory.Space.Device)
-    call = getattr(offloading, "compute_on2", offloading.compute_on)(lambda x: f(x), **options)
-    return lambda x: 2 * call(x)  # JAX commits the call's own result to its device.
+    return getattr(offloading, "compute_on2", offloading.compute_on)(lambda x: f(x), **options)
 
 
 def pallas(api, f):

@@ -13,7 +13,7 @@ import numpy as np
 
 from devplace._compat import arrays, jits, traces
 from devplace._compat.types import Array, Aval
-from devplace._core import avals
+from devplace._core import avals, operations
 from devplace._core.boundary import Shardings
 from devplace._core.errors import Source, error
 from devplace._core.program import Program
@@ -99,8 +99,12 @@ class Launcher:
         self._written = plan.written_refs[::-1]
         self._refs = [i for i, x in enumerate(args) if arguments.is_ref(x)]
         is_shared = remote.is_shared(plan)
-        # An executable leaves its results uncommitted, unless it uses another kind of memory.
-        is_unsure = any(slot.site.memory for slot in plan.slots)
+        # An executable leaves its results uncommitted, unless it names a sharding or a kind of
+        # memory. A primitive that the table does not know may do that, as `compute_on` does.
+        names = {name for segment in plan.segments for name in segment.contents.primitives}
+        is_unsure = any(slot.site.memory for slot in plan.slots) or bool(
+            operations.without_a_row(names) or names & operations.named(operations.Kind.PLACEMENT)
+        )
         self._commits = [
             (i, d.committed or is_shared or d.site.memory is not None)
             for i, d in enumerate(plan.destinations)
