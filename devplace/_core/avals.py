@@ -1,5 +1,6 @@
 """Questions about abstract values."""
 
+import functools
 import math
 
 import jax
@@ -49,7 +50,12 @@ def is_table(value: object, aval: Aval) -> bool:
 
 
 def size(aval: Aval) -> int:
-    shape = getattr(aval, "shape", ())
+    return _elements(getattr(aval, "shape", ()))
+
+
+@functools.lru_cache(4096)
+def _elements(shape: tuple[object, ...]) -> int:
+    """A symbolic size counts as 1. Planning asks this of the same few shapes over and over."""
     return math.prod(n if isinstance(n, int) else 1 for n in shape)
 
 

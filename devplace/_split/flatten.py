@@ -56,7 +56,8 @@ class _Context:
 
 def flatten(program: Program, jaxpr: Jaxpr, policy: Policy, source: Source) -> Graph:
     """The graph of a program, given its jaxpr without `Ref`s."""
-    has_transfers = Trait.TRANSFERS in survey.survey(jaxpr).traits
+    # The program has been surveyed already, and `jaxpr` has not.
+    has_transfers = Trait.TRANSFERS in survey.survey(program.jaxpr).traits
     flattener = _Flattener(policy, has_transfers)
     params = tuple(Value(avals.stored(aval)) for aval in jaxpr.in_avals)
     context, tag = _Context(source).inside(program), program.tag

@@ -61,7 +61,7 @@ class Origins:
 
     def of(self, value: Value, trips: Mapping[Loop, Instance], reader: Path) -> Instance:
         """The origin of a value on some trips, for a reader that knows which arms it is in."""
-        node, path = self.makers.get(value), self.path(value)
+        node = self.makers.get(value)
         for loop, index in trips.items():
             if value is loop.body.params[-1]:
                 return index
@@ -72,7 +72,9 @@ class Origins:
             found = self._of_slice(node, trips, reader)
         if found and found.value.aval == value.aval:
             return found
-        around = (c for c, _ in path if isinstance(c, Loop) and c in trips)
+        if not trips:
+            return Instance(value)
+        around = (c for c, _ in self.path(value) if isinstance(c, Loop) and c in trips)
         return Instance(value, tuple((loop, trips[loop]) for loop in around))
 
     def unparked(self, instance: Instance, reader: Path) -> Instance:
