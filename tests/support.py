@@ -19,10 +19,10 @@ from jax._src import compiler
 
 import devplace
 from devplace._compat import sources
-from devplace._run import bridge, executables, launch, slices
+from devplace._run import executables
+from devplace._split import split
 from devplace._split.cut import peak
 from devplace._split.cut.verify import verify
-from devplace._split.split import split
 
 TESTS = pathlib.Path(__file__).parent
 X = np.array([0.5, 1.0, 2.0, 3.0], np.float32)
@@ -53,12 +53,14 @@ class unplaced(contextlib.nullcontext):
 def verify_every_plan():
     sources.hide(__file__)
 
-    def checked(program, home, arguments, donated=(), **options):
-        plan = split(program, home, arguments, donated, **options)
+    finish = split.finish
+
+    def checked(draft, arguments, donated):
+        plan = finish(draft, arguments, donated)
         verify(plan, tuple(donated))
         return plan
 
-    launch.split = bridge.split = slices.split = checked
+    split.finish = checked
 
 
 def temporaries(compiled):

@@ -15,6 +15,7 @@ from devplace._chunks.staging import check_count, orchestrated
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Tree
 from devplace._core.errors import error
+from devplace._core.sizes import Size, parse
 from devplace._format import words
 from devplace._on.on import refuse_lazy
 
@@ -30,7 +31,7 @@ def chunked(
     fun: Callable[P, R],
     *,
     size: int | None = None,
-    max_bytes: float | None = None,
+    max_bytes: Size | None = None,
     in_axes: object = 0,
     reduce: Literal["sum"] | None = None,
 ) -> Callable[P, R]: ...
@@ -41,7 +42,7 @@ def chunked(
     fun: None = None,
     *,
     size: int | None = None,
-    max_bytes: float | None = None,
+    max_bytes: Size | None = None,
     in_axes: object = 0,
     reduce: Literal["sum"] | None = None,
 ) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
@@ -51,7 +52,7 @@ def chunked(
     fun: Callable[P, R] | None = None,
     *,
     size: int | None = None,
-    max_bytes: float | None = None,
+    max_bytes: Size | None = None,
     in_axes: object = 0,
     reduce: Literal["sum"] | None = None,
 ) -> Callable[P, R] | Callable[[Callable[P, R]], Callable[P, R]]:
@@ -78,7 +79,7 @@ def chunked(
     """
     if (size is None) == (max_bytes is None):
         raise error("chunked needs exactly one of size= (rows) and max_bytes=.")
-    limit = check_count("max_bytes", max_bytes) if size is None else check_count("size", size)
+    limit = parse(max_bytes) if size is None else check_count("size", size)
     if not (reduce is None or (isinstance(reduce, str) and reduce == "sum")):
         raise error(
             f'reduce= takes "sum" or None, but got {reduce!r}. For a mean, divide the sum by the'

@@ -19,6 +19,7 @@ from devplace._core.cache import Cache
 from devplace._core.errors import Source, error, explaining_recursion
 from devplace._core.primitives import placed_p
 from devplace._core.sites import Location
+from devplace._core.sizes import Budget
 from devplace._core.tags import Tag
 
 T = TypeVar("T")
@@ -49,6 +50,8 @@ class Program:
     """How many of the last outputs are residuals. Only those may share an argument's buffer."""
     boundary: Boundary = _NO_BOUNDARY
     compiler_options: tuple[tuple[str, Hashable], ...] = ()
+    max_bytes: Budget | None = None
+    """The most that a call may hold at home."""
 
     @functools.cached_property
     def _memo(self) -> Cache:
@@ -72,6 +75,14 @@ class Program:
     def at(self, home: Location) -> "Program":
         """The same program, with its home settled."""
         return self.memo(("at", home), lambda: dataclasses.replace(self, home=home))
+
+    def within(self, max_bytes: Budget | None) -> "Program":
+        """The same program, with a budget if one is given."""
+        if max_bytes is None:
+            return self
+        return self.memo(
+            ("within", max_bytes), lambda: dataclasses.replace(self, max_bytes=max_bytes)
+        )
 
     def __call__(self, *args: Array) -> list[Array]:
         return placed_p.bind(*args, **self.params)

@@ -16,12 +16,13 @@ import jax
 
 from devplace._compat import jits, traces
 from devplace._compat.types import Array, Tree
-from devplace._core import targets
+from devplace._core import sizes, targets
 from devplace._core.cache import Cache
 from devplace._core.errors import error
+from devplace._core.sizes import Budget, Size
 from devplace._core.targets import Target
 from devplace._jit import stages
-from devplace._jit.tracing import NotPlain, Tracer
+from devplace._jit.tracing import NotPlain, Tracer, inner_budget
 from devplace._on import layers
 from devplace._on.on import on, refuse_lazy
 from devplace._run import heap, launch
@@ -47,7 +48,7 @@ _by_function = Cache(2048)
 
 
 def _shared_by(
-    fun: object, device: Target | None, options: Mapping[str, object]
+    fun: object, own_options: Hashable, options: Mapping[str, object]
 ) -> list[_Caches] | None:
     """A box for the caches of all equal jits of one function, which lasts as long as it does.
 
@@ -56,7 +57,7 @@ def _shared_by(
     try:
         weakref.ref(fun)
         leaves, tree = jax.tree.flatten(options)
-        return _by_function.get((device, tree, *leaves), list, [fun])
+        return _by_function.get((own_options, tree, *leaves), list, [fun])
     except TypeError:
         return None
 
@@ -70,6 +71,7 @@ class Jitted(Generic[P, R]):
         device: Target | None,
         preserve_memory: bool,
         options: Mapping[str, object],
+        max_bytes: Budget | None = None,
         shares: bool = False,
     ) -> None:
         refuse_lazy(fun, "jit")
@@ -77,9 +79,13 @@ class Jitted(Generic[P, R]):
             targets.check(device)
         functools.update_wrapper(self, fun, updated=())
         self._fun, self._device, self._options = fun, device, options
-        self._preserve_memory = preserve_memory
+        self._preserve_memory, self._max_bytes = preserve_memory, max_bytes
         # Preserved memory is given back when this very object goes, so that is not shared.
-        shared = _shared_by(fun, device, options) if shares and not preserve_memory else None
+        shared = (
+            _shared_by(fun, (device, max_bytes), options)
+            if shares and not preserve_memory
+            else None
+        )
         self._caches: list[_Caches] = shared if shared is not None else []
         self._is_shared = shared is not None
         self._lease: heap.Lease | None = None
@@ -89,9 +95,9 @@ class Jitted(Generic[P, R]):
 
     def clear_cache(self) -> None:
         """Forget every trace, executable and placed table, and give preserved memory back."""
-        tracer = Tracer(self._fun, self._device, self._options, self._is_shared)
+        tracer = Tracer(self._fun, self._device, self._options, self._is_shared, self._max_bytes)
         # Until it shows an annotation or a table, a function is dispatched by `jax.jit` itself.
-        is_plain = self._device is None and not self._preserve_memory
+        is_plain = self._device is None and not (self._preserve_memory or self._max_bytes)
         self._caches[:] = [_Caches(tracer, tracer.plain() if is_plain else None)]
         self._lease = None
 
@@ -130,6 +136,8 @@ class Jitted(Generic[P, R]):
         may_change = call.has_rules and not (traces.is_staging() or layers.is_eager())
         if call.is_plain and not (self._preserve_memory or may_change):
             return self._tracer.jitted(*args, **kwargs)
+        if self._max_bytes and traces.is_staging():
+            raise inner_budget(call.program.name)
         if call.program.compiler_options and traces.is_staging():
             raise error(
                 f"{call.program.name} has compiler_options, but it is being traced into another"
@@ -167,6 +175,14 @@ class Jitted(Generic[P, R]):
         call = self._tracer.trace(args, kwargs).in_open_blocks()
         return launch.plan_of(call.program, call.args)
 
+    def place(self, *args: object, **kwargs: object) -> tuple[Any, ...]:
+        """The arguments, each moved to where the plan for `max_bytes` wants it between calls.
+
+        They come back as a tuple, with the values of keywords last. Leaves that are no arrays pass
+        through, and a `jax.ShapeDtypeStruct` gets the sharding that its array should have.
+        """
+        return self._tracer.trace(args, kwargs).in_open_blocks().placed(args, kwargs)
+
     def trace(self, *args: object, **kwargs: object) -> "stages.Traced[R] | jax.stages.Traced":
         """As in `jax.jit`. A function that places nothing gives JAX's own object."""
         call = self._tracer.trace(args, kwargs).in_open_blocks()
@@ -190,7 +206,7 @@ class Jitted(Generic[P, R]):
         found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        parts = self._fun, self._device, self._preserve_memory, self._options
+        parts = self._fun, self._device, self._preserve_memory, self._options, self._max_bytes
         return name if found is self else (Jitted, parts)
 
     def __repr__(self) -> str:
@@ -212,6 +228,10 @@ class Method:
 
     def plan(self, *args: object, **kwargs: object) -> Plan:
         return self.__func__.plan(self.__self__, *args, **kwargs)
+
+    def place(self, *args: object, **kwargs: object) -> tuple[Any, ...]:
+        """As `Jitted.place`. The object comes first among the results, since it may hold arrays."""
+        return self.__func__.place(self.__self__, *args, **kwargs)
 
     def trace(self, *args: object, **kwargs: object) -> "stages.Traced[object] | jax.stages.Traced":
         return self.__func__.trace(self.__self__, *args, **kwargs)
@@ -246,6 +266,7 @@ class Keywords(TypedDict, total=False):
     inline: object
     compiler_options: Mapping[str, object] | None
     preserve_memory: bool
+    max_bytes: Size | None
 
 
 @overload
@@ -266,6 +287,7 @@ def jit(
     inline: object = False,
     compiler_options: Mapping[str, object] | None = None,
     preserve_memory: bool = False,
+    max_bytes: Size | None = None,
 ) -> Jitted[P, R] | Callable[[Callable[P, R]], Jitted[P, R]]:
     """`jax.jit` for programs that span devices.
 
@@ -288,13 +310,16 @@ def jit(
 
     - `device`: the home, where unannotated work runs and results arrive. By default it is the
         device that `jax.jit` would pick. Inside another jit this acts as `on(device)`.
+    - `max_bytes`: the most that a call may hold on the home device, as a number, as text such as
+        `"20GB"`, or `"auto"` for what the device has free. The rest waits on the CPU, and is
+        fetched when it is needed. Home is then `device` or the default device.
     - `preserve_memory`: keep the CPU's pages between calls instead of faulting them in again.
         This changes the process's allocator for as long as the function lives.
     - The others are as in `jax.jit`. `compiler_options` go to every segment. A sharding may be on
         one of the program's targets, and then says that the argument or result is kept there.
 
     **Returns:** a callable with `jax.jit`'s methods `trace`, `lower`, `eval_shape` and
-    `clear_cache`, and with `plan(*args, **kwargs)`.
+    `clear_cache`, and with `plan(*args, **kwargs)` and `place(*args, **kwargs)`.
     """
     options = dict(
         static_argnums=static_argnums,
@@ -308,22 +333,24 @@ def jit(
     shardings = dict(in_shardings=in_shardings, out_shardings=out_shardings)
     options |= {name: s for name, s in shardings.items() if s is not jits.UNSPECIFIED}
     wrap = functools.partial(
-        Jitted, device=device, preserve_memory=preserve_memory, options=options, shares=True
+        Jitted,
+        device=device,
+        preserve_memory=preserve_memory,
+        options=options,
+        max_bytes=sizes.budget(max_bytes),
+        shares=True,
     )
     return wrap if fun is None else wrap(fun)
 
 
 def jit_parts(fun: object) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-    """The function inside a `devplace.jit` or `jax.jit`, and a `devplace.jit` with its options."""
+    """The function inside a `devplace.jit` or `jax.jit`, and a `devplace.jit` with its options.
+
+    The latter takes a new function, and a budget in place of the old one if that is to change.
+    """
     if isinstance(fun, Jitted):
-        inner, device, preserve_memory, options = (
-            fun._fun,
-            fun._device,
-            fun._preserve_memory,
-            fun._options,
-        )
-    elif parts := jits.jit_parts(fun):
-        (inner, options), device, preserve_memory = parts, None, False
-    else:
-        return None
-    return inner, lambda new: Jitted(new, device, preserve_memory, options)
+        own = fun._device, fun._preserve_memory, fun._options
+        return fun._fun, lambda new, max_bytes=None: Jitted(new, *own, max_bytes or fun._max_bytes)
+    if parts := jits.jit_parts(fun):
+        return parts[0], lambda new, max_bytes=None: Jitted(new, None, False, parts[1], max_bytes)
+    return None

@@ -17,13 +17,14 @@ import numpy as np
 
 from devplace._compat import jaxprs, jits, lowers, traces
 from devplace._compat.types import Array, Params, Primitive
-from devplace._core import avals, survey
+from devplace._core import avals, sizes, survey
 from devplace._core.cache import Cache
 from devplace._core.errors import explaining_recursion
 from devplace._core.primitives import placed_p
+from devplace._core.sizes import Budget, Size
 from devplace._core.survey import Trait
 from devplace._jit import stages
-from devplace._jit.tracing import Call, Tracer, call_of
+from devplace._jit.tracing import Call, Tracer, call_of, inner_budget
 from devplace._on import operations, runner
 from devplace._on.blocks import OpenBlocks
 from devplace._on.layers import Function, Layer, Results, Shortcut
@@ -36,7 +37,10 @@ from devplace._split.plan import Plan
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_shortcuts = Cache(4096)
+
+@functools.lru_cache(16)
+def _shortcuts(max_bytes: Budget | None) -> Cache:
+    return Cache(4096)
 
 
 class _Thread(threading.local):
@@ -52,11 +56,17 @@ _thread = _Thread()
 class _Orchestrator(Layer):
     """Makes a program of each call or loop that holds a placement, and passes on the rest."""
 
+    def __init__(self, max_bytes: Budget | None) -> None:
+        super().__init__()
+        self.max_bytes = max_bytes
+
     def __enter__(self) -> "_Orchestrator":
+        if self.max_bytes and traces.is_staging():
+            raise inner_budget("this orchestrate")
         lowers.offer_to(_lower)
         super().__enter__()
         if self.is_eager and not any(layer.tag for layer in self.outer):
-            self.shortcuts = _shortcuts
+            self.shortcuts = _shortcuts(self.max_bytes)
         if not self.is_staged:
             if not runner.is_orchestrated():
                 _thread.runner.enter_context(runner.orchestrating())
@@ -95,14 +105,16 @@ class _Orchestrator(Layer):
             bodies = [params["jaxpr"]] if primitive is jits.jit_p else jaxprs.in_params(params)
             # Under `grad` or `vmap`, a custom rule may yet bring a placement to light.
             wanted = {Trait.PLACED} if self.is_eager else {Trait.PLACED, Trait.RULES}
-            if all(wanted.isdisjoint(survey.survey(body).traits) for body in bodies):
+            traits = [survey.survey(body).traits for body in bodies]
+            if not (self.max_bytes and traits) and all(map(wanted.isdisjoint, traits)):
                 return None
             if primitive is jits.jit_p:
                 operations.refuse_layouts(params)
-            return operations.operation(primitive, (*map(jax.typeof, args),), params, None, False)
+            found = operations.operation(primitive, (*map(jax.typeof, args),), params, None, False)
+            return found._replace(program=found.program.within(self.max_bytes))
 
     def within(self, funs: Sequence[Function]) -> Sequence[Function]:
-        return [traces.within(fun, _Orchestrator) for fun in funs]
+        return [traces.within(fun, lambda: _Orchestrator(None)) for fun in funs]
 
 
 _lowered = Cache(256)
@@ -111,12 +123,12 @@ _lowered = Cache(256)
 def _lower(traced: jax.stages.Traced) -> "stages.Lowered[object] | None":
     """What a `jax.jit` that holds a placement lowers to inside `orchestrate`."""
     around = traces.enclosing(traces.current())
-    if not any(isinstance(x, _Orchestrator) and x.applies and not x.is_staged for x in around):
-        return None
-    if Trait.PLACED not in survey.survey(traced.jaxpr).traits:
+    layers = [x for x in around if isinstance(x, _Orchestrator) and x.applies and not x.is_staged]
+    max_bytes = next((layer.max_bytes for layer in layers if layer.max_bytes), None)
+    if not (max_bytes or (layers and Trait.PLACED in survey.survey(traced.jaxpr).traits)):
         return None
     args = [avals.typed(aval, sharding) for aval, sharding in lowers.arguments(traced)]
-    call = call_of(traced, args, None, _lowered).in_open_blocks()
+    call = call_of(traced, args, None, _lowered).within(max_bytes).in_open_blocks()
     with traces.using(traces.eval_trace, False):
         return stages.Traced.of(call, Options(compiler=call.program.compiler_options)).lower()
 
@@ -129,18 +141,23 @@ class Orchestrated(Generic[P, R]):
 
     __wrapped__: Callable[P, R]
 
-    def __init__(self, fun: Callable[P, R]) -> None:
+    def __init__(self, fun: Callable[P, R], max_bytes: Budget | None = None) -> None:
         refuse_lazy(fun, "orchestrate")
         functools.update_wrapper(self, fun, updated=())
+        self._max_bytes = max_bytes
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        with _Orchestrator():
+        with _Orchestrator(self._max_bytes):
             return self.__wrapped__(*args, **kwargs)
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan of all that a call does, as one program. Nothing is run or changed."""
         call = self.traced(args, kwargs)
         return launch.plan_of(call.program, call.args)
+
+    def place(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, ...]:
+        """The arguments, each moved to where that plan wants it, as by `devplace.jit`'s `place`."""
+        return self.traced(args, kwargs).placed(args, kwargs)
 
     def traced(self, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
         """The whole function as a program of the arrays in its arguments.
@@ -159,20 +176,25 @@ class Orchestrated(Generic[P, R]):
             return [x for x in results + changed if isinstance(x, jax.Array)]
 
         whole.__name__ = getattr(self, "__name__", type(self.__wrapped__).__name__)
-        return Tracer(whole, None, {}).trace([leaves[i] for i in dynamic], {})
+        return Tracer(whole, None, {}, max_bytes=self._max_bytes).trace(
+            [leaves[i] for i in dynamic], {}
+        )
 
     def __get__(self, instance: object, owner: type | None = None) -> "Orchestrated[..., R]":
         bind = getattr(type(self.__wrapped__), "__get__", None)
-        is_unbound = instance is None or bind is None
-        return self if is_unbound else Orchestrated(bind(self.__wrapped__, instance, owner))  # type: ignore[misc]
+        if instance is None or bind is None:
+            return self
+        return Orchestrated(bind(self.__wrapped__, instance, owner), self._max_bytes)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         found = getattr(self.__wrapped__, name)
         if name == "trace":
-            return lambda *args, **kwargs: _Traced(Orchestrated(found)(*args, **kwargs))
-        return Orchestrated(found) if name == "lower" else found
+            return lambda *args, **kwargs: _Traced(
+                Orchestrated(found)(*args, **kwargs), self._max_bytes
+            )
+        return Orchestrated(found, self._max_bytes) if name == "lower" else found
 
     def __repr__(self) -> str:
         return f"devplace.orchestrate({self.__wrapped__!r})"
@@ -181,8 +203,8 @@ class Orchestrated(Generic[P, R]):
 class _Traced:
     """What an orchestrated jit's own `trace` gave, but with a `lower` that is orchestrated too."""
 
-    def __init__(self, traced: Any) -> None:
-        self._traced, self.lower = traced, Orchestrated(traced.lower)
+    def __init__(self, traced: Any, max_bytes: Budget | None) -> None:
+        self._traced, self.lower = traced, Orchestrated(traced.lower, max_bytes)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._traced, name)
@@ -194,21 +216,26 @@ _ARRAYS = jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.Ref
 class Block:
     """What `orchestrate()` gives: a context manager, which also decorates."""
 
+    def __init__(self, max_bytes: Budget | None) -> None:
+        self._max_bytes = max_bytes
+
     def __enter__(self) -> None:
-        _open_blocks.open(self, _Orchestrator())
+        _open_blocks.open(self, _Orchestrator(self._max_bytes))
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         _open_blocks.close(self, failure is not None)
 
     def __call__(self, fun: Callable[P, R]) -> Orchestrated[P, R]:
-        return Orchestrated(fun)
+        return Orchestrated(fun, self._max_bytes)
 
 
 @overload
-def orchestrate(fun: Callable[P, R]) -> Orchestrated[P, R]: ...
+def orchestrate(fun: Callable[P, R], *, max_bytes: Size | None = None) -> Orchestrated[P, R]: ...
 @overload
-def orchestrate() -> Block: ...
-def orchestrate(fun: Callable[P, R] | None = None) -> Orchestrated[P, R] | Block:
+def orchestrate(*, max_bytes: Size | None = None) -> Block: ...
+def orchestrate(
+    fun: Callable[P, R] | None = None, *, max_bytes: Size | None = None
+) -> Orchestrated[P, R] | Block:
     """Run a library's own `jax.jit` calls as `devplace.jit` would. A decorator, or a block.
 
     ```python
@@ -226,7 +253,11 @@ def orchestrate(fun: Callable[P, R] | None = None) -> Orchestrated[P, R] | Block
     stay on several devices. The same goes for an eager `scan`, `while_loop` or `cond`. Anything
     else is left alone. Inside a `jax.jit` this does nothing: put it around the outermost one.
 
-    **Returns:** as a decorator, a callable that also has `plan(*args, **kwargs)`. If the
+    With `max_bytes`, as in `devplace.jit`, every such call is kept within that budget, whether it
+    holds an annotation or not.
+
+    **Returns:** as a decorator, a callable that also has `plan` and `place`. If the
     function has `lower` or `trace`, these are orchestrated too.
     """
-    return Block() if fun is None else Orchestrated(fun)
+    block = Block(sizes.budget(max_bytes))
+    return block if fun is None else block(fun)

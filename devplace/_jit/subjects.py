@@ -30,7 +30,7 @@ def rewrap(
         inner, wrap = jit_parts(fun.__func__) or (fun.__func__, _fresh_jit)
         return Method(wrap(change(inner)), fun.__self__)
     if isinstance(fun, Orchestrated):
-        return Orchestrated(change(fun.__wrapped__))
+        return Orchestrated(change(fun.__wrapped__), fun._max_bytes)
     if parts := jit_parts(fun):
         return parts[1](change(parts[0]))
     has_objects = not all(isinstance(x, _TRACEABLE) for x in jax.tree.leaves(arguments))

@@ -8,6 +8,7 @@
 
 import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,14 +18,15 @@ from devplace._compat import jaxprs, jits, traces
 from devplace._compat.types import Tree
 from devplace._core import overrides, survey, targets
 from devplace._core.cache import Cache
-from devplace._core.errors import explaining_recursion
+from devplace._core.errors import error, explaining_recursion
 from devplace._core.program import Program
 from devplace._core.sites import HOME, Location
+from devplace._core.sizes import Budget
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 from devplace._core.targets import Target
 from devplace._on import operations, runner, scope
-from devplace._run import bridge
+from devplace._run import bridge, launch
 
 Function = Callable[..., object]
 
@@ -43,11 +45,26 @@ class Call(NamedTuple):
     def is_plain(self) -> bool:
         """Whether `jax.jit` alone would get the call right."""
         traits = survey.survey(self.traced.jaxpr).traits
-        return self.program.tag is None and traits.isdisjoint({Trait.PLACED, Trait.TABLES})
+        is_bare = self.program.tag is None and self.program.max_bytes is None
+        return is_bare and traits.isdisjoint({Trait.PLACED, Trait.TABLES})
 
     @property
     def has_rules(self) -> bool:
         return Trait.RULES in survey.survey(self.traced.jaxpr).traits
+
+    def within(self, max_bytes: Budget | None) -> "Call":
+        return self._replace(program=self.program.within(max_bytes))
+
+    def placed(self, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
+        """What `place` gives: the call's own arguments, with the values of its keywords last."""
+        moved = defaultdict(list)
+        for old, new in zip(self.args, launch.place(self.program, self.args), strict=True):
+            moved[id(old)].append(new)
+        # One array may be several leaves, and static ones are not among the program's arguments.
+        args, named = jax.tree.map(
+            lambda x: (moved[id(x)] or [x]).pop(0), (tuple(args), dict(kwargs))
+        )
+        return *args, *(named[name] for name in kwargs)
 
     def in_open_blocks(self) -> "Call":
         """The call with the annotations that are open around it, for a stage that runs nothing."""
@@ -73,6 +90,14 @@ def call_of(traced: jax.stages.Traced, args: Sequence[Any], tag: Tag | None, kno
     return Call(program, operands, traced, traced.out_tree)
 
 
+def inner_budget(name: str) -> Exception:
+    return error(
+        f"{name} has max_bytes, but it is being traced into another program, whose memory it cannot"
+        " answer for. Give max_bytes to the outermost devplace.jit, or to a devplace.orchestrate"
+        " around the outermost jax.jit."
+    )
+
+
 class NotPlain(Exception):
     """The function has something in it that `jax.jit` alone would get wrong."""
 
@@ -86,9 +111,11 @@ class Tracer:
         device: Target | None,
         options: Mapping[str, object],
         is_weak: bool = False,
+        max_bytes: Budget | None = None,
     ) -> None:
         """With `is_weak` the caller must keep `fun` alive, and a cache of tracers does not."""
         self._device, self._options, self._programs = device, options, Cache(2048)
+        self._max_bytes = max_bytes
         name = getattr(fun, "__name__", None) or type(fun).__name__
         if is_weak:
             fun = weakref.proxy(fun)
@@ -105,7 +132,8 @@ class Tracer:
     def trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
         with explaining_recursion, runner.deciding():
             traced = self.jitted.trace(*args, **kwargs)
-        return call_of(traced, self.parse(args, kwargs)[1], self._tag(), self._programs)
+        call = call_of(traced, self.parse(args, kwargs)[1], self._tag(), self._programs)
+        return call.within(self._max_bytes)
 
     def _tag(self) -> Tag | None:
         if self._device is None:

@@ -134,6 +134,7 @@ def _standing_for(inner: Program, outer: Program, added: int) -> Program:
         saved=inner.saved,
         boundary=inner.boundary.after(added),
         compiler_options=inner.compiler_options,
+        max_bytes=inner.max_bytes,
     )
 
 

@@ -43,7 +43,7 @@ def plan(program: Program, args: Sequence[Array]) -> Plan:
     locations = [*map(sites.locate, args)]
     loose = Location(sites.default())
     home = homes.of_call(program, [loose if at.site == HOST else at for at in locations])
-    start = Location(home.site if home.site.is_local else HOST)
+    start = Location(home.site if home.site.is_local and not program.max_bytes else HOST)
     locations = [start if at.site == HOST else at for at in locations]
     return launch.plan_for(program.at(home), locations, launch.donated_by(program))
 

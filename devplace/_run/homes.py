@@ -48,6 +48,8 @@ def of_call(program: Program, arguments: Sequence[Location]) -> Location:
     """As for `jax.jit`, a sharding that the program asks for counts as a committed argument."""
     if program.home:
         return program.home
+    if program.max_bytes:
+        return Location(sites.default())  # Its arguments may be anywhere.
     targets = targets_of(program)
     demanded = () if program.tag and program.tag.is_total else boundary.demanded(program.jaxpr)
     asked = [Location(site, True) for site in demanded if site not in targets]

@@ -18,7 +18,7 @@ from devplace._core.boundary import Shardings
 from devplace._core.errors import Source, error
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, locate, of_sharding
-from devplace._run import arguments, homes, propagate, remote
+from devplace._run import arguments, budgets, homes, placing, propagate, remote
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader, compiled_segments, reader, span
 from devplace._run.routes import commit, route
@@ -52,13 +52,35 @@ def plan_for(
     program: Program, locations: Sequence[Location], donated: tuple[int, ...] = ()
 ) -> Plan:
     def build() -> Plan:
+        if program.max_bytes:
+            return budgets.plan_for(program, locations, donated, compilable(program))
         home = homes.of_call(program, locations)
         shared = remote.as_all_see(locations, home, homes.targets_of(program))
-        plan = split(program, Policy(home), shared, donated)
-        compiler = functools.partial(compiled_segments, options=options_of(program))
-        return dataclasses.replace(plan, compiler=compiler)
+        return compilable(program)(split(program, Policy(home), shared, donated))
 
     return program.memo(("plan", tuple(locations), donated, traces.current_mesh()), build)
+
+
+def compilable(program: Program) -> budgets.Compilable:
+    """Gives a program's plan the means to compile itself, which its peak needs."""
+    compiler = functools.partial(compiled_segments, options=options_of(program))
+    return functools.partial(dataclasses.replace, compiler=compiler)
+
+
+def place(program: Program, args: Sequence[Array]) -> list[Array]:
+    """The arguments, where the best plan within the program's budget wants them."""
+    if not program.max_bytes:
+        raise error(
+            f"place() puts arguments where a budget wants them, but {program.name} has none. Give"
+            " it max_bytes=, or move the arrays yourself with devplace.transfer."
+        )
+    traces.refuse_tracers(args)
+    donated, movable = donated_by(program), placing.movable(args)
+    with jax.enable_x64(program.x64):
+        plan = budgets.best_plan(
+            program, [*map(locate, args)], donated, movable, compilable(program)
+        )
+    return placing.placed(plan, args, donated)
 
 
 def options_of(program: Program, options: Options | None = None) -> Options:
@@ -217,13 +239,14 @@ def load(program: Program, args: Sequence[Array], options: Options | None = None
     """The launcher for arguments like these, which is made once."""
 
     def build() -> Launcher:
-        wanted = arguments.wanted(program)
+        wanted, plan = arguments.wanted(program), plan_of(program, args)
+        arrange = arguments.arrangement(args, wanted) if wanted else None
         return launcher_for(
             program,
-            plan_of(program, args),
+            plan,
             arguments.as_sharded(program, args),
             options_of(program, options),
-            arguments.arrangement(args, wanted) if wanted else None,
+            placing.arrangement(plan, args) if program.max_bytes else arrange,
         )
 
     return program.memo(("launcher", *signatures(args), traces.current_mesh(), options), build)

@@ -94,6 +94,17 @@ def download(
     return start, finish
 
 
+def copy(data: HostArray, aval: Aval, device: Device) -> HostArray | None:
+    """Host data in a device's pinned memory, if there is room."""
+    pool, size = _pool(device), avals.nbytes(aval)
+    pinned = pool.attempt(arrays.putter(aval, device, PINNED), data, size)
+    if pinned is None:
+        return None
+    memory = np.asarray(pinned)
+    pool.count(memory, size)
+    return memory
+
+
 class Lender:
     """Pinned buffers of one type for the CPU to write into. They come back when they are dropped.
 
@@ -102,8 +113,7 @@ class Lender:
     """
 
     def __init__(self, aval: Aval, device: Device) -> None:
-        self._aval, self._pool = aval, _pool(device)
-        self._put = arrays.putter(aval, device, PINNED)
+        self._aval, self._device = aval, device
         self._spare: collections.deque[HostArray] = collections.deque(maxlen=_MOST_SPARE)
 
     def lend(self) -> HostArray:
@@ -117,9 +127,6 @@ class Lender:
         return loan.reshape(self._aval.shape)
 
     def _allocate(self) -> HostArray:
-        memory, size = tables.empty(self._aval.shape, self._aval.dtype), avals.nbytes(self._aval)
-        pinned = self._pool.attempt(self._put, memory, size)
-        if pinned is not None:
-            memory = np.asarray(pinned)
-            self._pool.count(memory, size)
-        return memory
+        memory = tables.empty(self._aval.shape, self._aval.dtype)
+        pinned = copy(memory, self._aval, self._device)
+        return memory if pinned is None else pinned

@@ -62,7 +62,7 @@ def flatten(program: Program, jaxpr: Jaxpr, policy: Policy, source: Source) -> G
     params = tuple(Value(avals.stored(aval)) for aval in jaxpr.in_avals)
     context, tag = _Context(source).inside(program), program.tag
     is_home = tag and tag.is_home and policy.reach(tag.site) == policy.home.site
-    if is_home and has_transfers and policy.holds_values:
+    if is_home and (has_transfers or policy.streams) and policy.holds_values:
         context = dataclasses.replace(context, tags=())  # In a region, no work follows a transfer.
     return prune(flattener.graph(params, lambda: flattener.inline(jaxpr, params, context)))
 
@@ -158,7 +158,7 @@ class _Flattener:
         contents = survey.survey_eqn(eqn)
         must_open = survey.bodies(eqn) and (
             self._must_open(contents, inputs, context)
-            or self._policy.opens(primitive.name, contents)
+            or self._policy.opens(eqn, contents)
             or self._fetched.are_hidden_by(eqn, contents, inputs, context.source)
         )
         opened = self._open(eqn, inputs, context) if must_open else None
@@ -325,7 +325,7 @@ class _Flattener:
         if (
             not maker
             or maker.primitive.name != "add"
-            or Trait.TRANSFERS not in survey.survey(body).traits
+            or not (self._policy.streams or Trait.TRANSFERS in survey.survey(body).traits)
         ):
             return None
         if maker.invars[0] is not counter or not isinstance(

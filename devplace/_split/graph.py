@@ -187,6 +187,8 @@ class Send(Node):
     transposed: bool = False
     parking: Literal["out", "back"] | None = None
     """Which way it goes, if `residuals=` asked for it. Such a transfer may be left out."""
+    is_paced: bool = False
+    """Whether a budget added it. It then happens just where it stands, however small it is."""
 
 
 class Copy(Node):

@@ -1,5 +1,6 @@
 """The splitter's result."""
 
+import copy
 import dataclasses
 import functools
 import html
@@ -57,6 +58,8 @@ class Plan:
     """The arguments that are `Ref`s and take the last results as their new values."""
     compiler: Callable[["Plan"], Mapping[Run, Measured]] | None = None
     """Compiles the segments, which only the layer above the splitter can do."""
+    max_bytes: int | None = None
+    """The budget that the plan was made for, if any. Its peak at home is within that."""
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -95,6 +98,12 @@ class Plan:
     @functools.cached_property
     def _compiled(self) -> Mapping[Run, Measured]:
         return self.compiler(self) if self.compiler else {}
+
+    def with_budget(self, max_bytes: int | None) -> "Plan":
+        """The same plan, with all that it has compiled, marked as made for a budget."""
+        marked = copy.copy(self)
+        vars(marked)["max_bytes"] = max_bytes
+        return marked
 
     def peak_on(self, device: Device) -> Moment:
         compiled = self._compiled

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from devplace._compat.types import Eqn
 from devplace._core.sites import HOME, Location, Site
 from devplace._core.survey import Contents
 from devplace._split.graph import Graph, Node
@@ -19,6 +20,9 @@ class Policy:
     holds_values = True
     """Whether arrays can wait at any site between segments, in buffers that the plan manages."""
 
+    streams = False
+    """Whether transfers will be added to the program, so that it must be ready for them."""
+
     def reach(self, target: Site) -> Site:
         """The site that does the work for a target."""
         return self.home.site if target == HOME else target
@@ -31,7 +35,7 @@ class Policy:
         """Whether what a site computes from tables alone can be kept from call to call."""
         return True
 
-    def opens(self, name: str, contents: Contents) -> bool:
+    def opens(self, eqn: Eqn, contents: Contents) -> bool:
         """Whether to look inside a call or a loop even though it holds no annotation or table."""
         return False
 

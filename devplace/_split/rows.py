@@ -4,13 +4,15 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax.extend.core
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import Array, Atom
-from devplace._core import survey
+from devplace._core import operations, survey
+from devplace._core.axes import Alignment
 from devplace._split.graph import Node, Op, Value
 
 
@@ -73,3 +75,17 @@ def nodes_of(
         )
         nodes.append(Op(eqn=eqn, summary=survey.survey_eqn(eqn), **(shared | own | fields)))
     return nodes
+
+
+def on_part(node: Op, alignment: Alignment, inputs: Sequence[Value], count: int) -> Op:
+    """A node for so many rows of its batch, given those parts of its inputs."""
+
+    def shortened(value: Value, axis: int | None) -> Value:
+        shape = [count if i == axis else n for i, n in enumerate(value.aval.shape)]
+        return Value(value.aval.update(shape=tuple(shape)))
+
+    outputs = tuple(map(shortened, node.outputs, alignment[len(inputs) :]))
+    invars, outvars = ([jax.extend.core.Var(v.aval) for v in vs] for vs in (inputs, outputs))
+    params = operations.resized(node.eqn, alignment, count)
+    eqn = node.eqn.replace(invars=invars, outvars=outvars, params=params)
+    return node.replace(eqn=eqn, summary=survey.survey_eqn(eqn), inputs=(*inputs,), outputs=outputs)

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -15,16 +16,17 @@ from devplace._split.cut.lifetimes import with_lifetimes
 from devplace._split.cut.ownership import with_fresh_results, with_owned_carries
 from devplace._split.cut.schedule import schedule
 from devplace._split.flatten import flatten
-from devplace._split.graph import Graph
+from devplace._split.graph import Graph, Value
 from devplace._split.place.account import account
-from devplace._split.place.assign import Destination, assign
+from devplace._split.place.assign import Destination, annotated, assign
+from devplace._split.place.follow import Whereabouts
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
 from devplace._split.tune.hoist import hoist
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """The passes make many objects and no cycles, so collecting meanwhile only costs time."""
     was_on = gc.isenabled()
     gc.disable()
@@ -35,7 +37,19 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
+class Draft(NamedTuple):
+    """A program whose annotations have been followed. A budget goes on from here several times."""
+
+    program: Program
+    policy: Policy
+    source: Source
+    as_written: Graph
+    graph: Graph
+    found: dict[Value, Whereabouts]
+    written_refs: tuple[int, ...]
+
+
+@collector_paused()
 def split(
     program: Program,
     policy: Policy,
@@ -44,13 +58,21 @@ def split(
     source: Source | None = None,
 ) -> Plan:
     """Plan a program for arguments at these locations."""
-    source = source or Source.here()
+    return finish(draft(program, policy, arguments, source or Source.here()), arguments, donated)
+
+
+def draft(program: Program, policy: Policy, arguments: Sequence[Location], source: Source) -> Draft:
     with jax.disable_jit(False), jax.enable_x64(program.x64):
         jaxpr, written = _purify(program.jaxpr)
-        graph = as_written = flatten(program, jaxpr, policy, source)
+        graph = flatten(program, jaxpr, policy, source)
+    return Draft(program, policy, source, graph, *annotated(graph, policy, arguments), written)
+
+
+def finish(drafted: Draft, arguments: Sequence[Location], donated: Collection[int]) -> Plan:
+    program, policy, source, as_written, graph, found, written = drafted
     refs = [Destination(*arguments[i]) for i in written]
-    wanted = _wanted(program, graph, policy, arguments)
-    graph, destinations = assign(graph, policy, arguments, [*wanted, *refs])
+    wanted = _wanted(program, as_written, policy, arguments)
+    graph, destinations = assign(graph, found, policy, arguments, [*wanted, *refs])
     destinations[len(wanted) :] = refs  # A `Ref` keeps its place, whatever was written to it.
     account(as_written, graph, [d.site for d in destinations[: len(wanted)]], policy)
     early, graph = hoist(graph, policy)

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from devplace._core.sites import Location, Site
-from devplace._split.graph import Graph
+from devplace._split.graph import Graph, Value
 from devplace._split.place import meshes, obey, parks, rebuild, transfers
 from devplace._split.place.dtypes import Refuge
-from devplace._split.place.follow import Pull, follow
+from devplace._split.place.follow import Pull, Whereabouts, follow
 from devplace._split.place.mirror import mirror
 from devplace._split.place.refetch import refetch
 from devplace._split.place.settle import settle
@@ -29,24 +29,31 @@ class Destination(NamedTuple):
     committed: bool
 
 
-def assign(
-    graph: Graph,
-    policy: Policy,
-    arguments: Sequence[Location],
-    wanted: Sequence[Destination | None],
-) -> tuple[Graph, list[Destination]]:
-    """The graph with sites, and where its results go.
-
-    A result that the user transferred stays where it was sent. Any other goes where it is
-    `wanted`, or with None stays where it is computed.
-    """
+def annotated(
+    graph: Graph, policy: Policy, arguments: Sequence[Location]
+) -> tuple[Graph, dict[Value, Whereabouts]]:
+    """The graph with the sites that its annotations lead to, and what is known of each value."""
     graph = obey.obey_tags(graph, policy)
     graph = parks.drop_pointless(graph, policy)
     graph = mirror(graph, policy)
     graph, found = follow(graph, policy, arguments)
     graph = obey.move_unsupported(graph, policy)
     graph = meshes.keep_collectives_on_their_mesh(graph, policy)
-    graph = prune(refetch(graph, policy, found) if policy.holds_values else graph)
+    return prune(refetch(graph, policy, found) if policy.holds_values else graph), found
+
+
+def assign(
+    graph: Graph,
+    found: dict[Value, Whereabouts],
+    policy: Policy,
+    arguments: Sequence[Location],
+    wanted: Sequence[Destination | None],
+) -> tuple[Graph, list[Destination]]:
+    """An annotated graph with all of its sites, and where its results go.
+
+    A result that the user transferred stays where it was sent. Any other goes where it is
+    `wanted`, or with None stays where it is computed.
+    """
     refuge = Refuge(graph, policy)
     graph = refuge.sheltered(rebuild.choose_roles(graph))
     graph = slice_at_source(graph, found) if policy.holds_values else graph

@@ -155,6 +155,8 @@ class _Settler:
     def _fetches(self, body: Graph) -> int:
         """How many large arrays a body fetches. XLA's own control flow would need all at once."""
         sends = (n for n in body.nodes if isinstance(n, Send) and n.site is not UNPLACED)
+        if any(isinstance(n, Send) and n.is_paced for n in body.nodes):
+            return 2
         return self._policy.holds_values * sum(
             value.nbytes >= LARGE_BYTES and value.table is None
             for send in sends

@@ -35,6 +35,8 @@ def drop_needless(
         is_array = value.literal is None and value.table is None and value not in rebuilt
         if send.spec is not None:
             return True  # Only a move of its own can split it as asked.
+        if send.is_paced and (is_array or value.table is not None):
+            return send.site != made_at.get(value)
         if not is_array or send.site in (UNPLACED, made_at.get(value)):
             return False
         if value not in made_at and not is_invariant:

@@ -13,6 +13,7 @@ import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+from devplace._compat.types import Eqn
 from devplace._core import avals, axes, costs, operations, survey
 from devplace._core.codec import codec_for
 from devplace._core.inflation import left_to_xla
@@ -29,8 +30,8 @@ _TINY_BYTES = 64
 class SlicingPolicy(Policy):
     """The policy for the plan of one CPU segment, whose site is the home."""
 
-    def opens(self, name: str, contents: Contents) -> bool:
-        return name not in ("scan", "while") or contents.slices > 1
+    def opens(self, eqn: Eqn, contents: Contents) -> bool:
+        return eqn.primitive.name not in ("scan", "while") or contents.slices > 1
 
     def refine(self, graph: Graph) -> Graph:
         ops = [node for node in graph.nodes if isinstance(node, Op)]

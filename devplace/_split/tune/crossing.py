@@ -17,7 +17,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import jax.extend.core
 from jax import lax
 
 from devplace._compat import arrays, jaxprs
@@ -122,11 +121,8 @@ def _with_rows(value: Value, axis: int, count: int) -> Value:
 
 def _on_rows(node: Op, batch: Batch, names: Mapping[Value, Value], count: int) -> Op:
     """The node for a slice of so many rows, given the values of that slice."""
-    inputs, outputs = (tuple(names.get(v, v) for v in vs) for vs in (node.inputs, node.outputs))
-    invars, outvars = ([jax.extend.core.Var(v.aval) for v in vs] for vs in (inputs, outputs))
-    params = operations.resized(node.eqn, batch.axes, count)
-    eqn = node.eqn.replace(invars=invars, outvars=outvars, params=params)
-    return node.replace(eqn=eqn, summary=survey.survey_eqn(eqn), inputs=inputs, outputs=outputs)
+    part = rows.on_part(node, batch.axes, [names.get(v, v) for v in node.inputs], count)
+    return part.replace(outputs=tuple(names[v] for v in node.outputs))
 
 
 class _Slicer:

@@ -1,0 +1,216 @@
+"""`max_bytes`: find a plan whose peak at home is within a budget, or say what budget would do.
+
+The splitter chooses by a rough count of bytes. The plan's own peak also has XLA's temporaries and
+the arrays that arrive early, so the room that the splitter is offered is corrected by it:
+
+    room 20 GB -> peak 23 GB;  room 17 GB -> peak 19.6 GB, which is taken.
+"""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from devplace._core import avals
+from devplace._core.errors import Source, error
+from devplace._core.program import Program
+from devplace._core.sites import Location, Site
+from devplace._core.sizes import AUTO
+from devplace._format.words import short_bytes
+from devplace._run import homes
+from devplace._split import describe
+from devplace._split.budget.fitting import Budgeted, Choice, Fitting
+from devplace._split.cut.peak import Moment
+from devplace._split.cut.steps import Run
+from devplace._split.plan import Plan
+from devplace._split.policy import Policy
+from devplace._split.split import collector_paused, split
+
+_MOST_TRIES = 6
+_CLOSE_ENOUGH = 0.94
+"""A plan that uses this share of the budget is not worth improving on."""
+_FREE_SHARE = 0.9
+"""Of a device's free memory, how much `"auto"` takes. The rest is for the allocator's gaps."""
+
+Compilable = Callable[[Plan], Plan]
+
+
+class _Outcome(NamedTuple):
+    plan: Plan
+    peak: Moment
+
+
+def home_of(program: Program) -> Location:
+    home = homes.of_call(program, ())
+    if not home.site.is_local:
+        raise error(
+            f"max_bytes is a budget for one local device, but home is {home.site.name}. Give"
+            " device= one device, or leave max_bytes out."
+        )
+    return home
+
+
+def plan_for(
+    program: Program,
+    arguments: Sequence[Location],
+    donated: Collection[int],
+    compilable: Compilable,
+) -> Plan:
+    """The plan of a call. It may want donated arguments elsewhere, which `arrangement` sees to."""
+    search = _Search(program, arguments, donated, compilable)
+    for plan in search.known:
+        if [at.site for at in arguments] == starts_of(plan):
+            return plan
+    # Donated arguments stay put if some of them are at home, as after `place` for another shape.
+    is_placed = not donated or any(search.is_large_at_home(i) for i in donated)
+    return search.plan([(), donated] if is_placed and donated else [() if is_placed else donated])
+
+
+def best_plan(
+    program: Program,
+    arguments: Sequence[Location],
+    donated: Collection[int],
+    movable: Collection[int],
+    compilable: Compilable,
+) -> Plan:
+    """The plan for arguments of which some may be moved first."""
+    return _Search(program, arguments, donated, compilable).plan([movable])
+
+
+def starts_of(plan: Plan) -> list[Site]:
+    """Where a plan wants its arguments."""
+    return [plan.slots[slot].site for slot in plan.main.params]
+
+
+class _Search:
+    def __init__(
+        self,
+        program: Program,
+        arguments: Sequence[Location],
+        donated: Collection[int],
+        compilable: Compilable,
+    ) -> None:
+        self._program, self._arguments, self._donated = program, arguments, donated
+        self._home, self._compilable = home_of(program), compilable
+        self._sizes = [*map(avals.nbytes, program.jaxpr.in_avals)]
+        self.known: list[Plan] = program.memo(("plans within", self._home, *donated), list)
+
+    def is_large_at_home(self, i: int) -> bool:
+        is_large = 64 * self._sizes[i] >= max(self._sizes)
+        return is_large and self._arguments[i].site == self._home.site
+
+    def _held(self, but: Collection[int] = ()) -> int:
+        """The bytes of the arguments that are at home."""
+        here = (i for i, at in enumerate(self._arguments) if at.site == self._home.site)
+        return sum(self._sizes[i] for i in here if i not in but)
+
+    def _limit(self) -> float:
+        if self._program.max_bytes != AUTO:
+            return float(self._program.max_bytes or 0)
+        stats = self._home.site.devices[0].memory_stats() or {}
+        if "bytes_limit" not in stats:
+            return math.inf  # A CPU sets no limit.
+        return _FREE_SHARE * (stats["bytes_limit"] - stats["bytes_in_use"] + self._held())
+
+    def plan(self, attempts: Sequence[Collection[int]]) -> Plan:
+        """The first plan that fits, given the arguments that each attempt may move."""
+        limit = self._limit()
+        for movable in attempts:
+            found = self._within(limit, movable)
+            if found.peak.nbytes <= limit:
+                budget = int(limit) if math.isfinite(limit) else None
+                self.known.append(found.plan.with_budget(budget))
+                return self.known[-1]
+        raise self._refusal(limit, movable, found)
+
+    @collector_paused()
+    def _within(self, limit: float, movable: Collection[int]) -> _Outcome:
+        """A plan within a limit, or failing that the one that holds the least."""
+        outcomes = []
+        results = sum(map(avals.nbytes, self._program.jaxpr.out_avals))
+        if max(sum(self._sizes), results) <= limit or self._home.site.is_cpu:
+            outcomes.append(self._measured(self._plain(movable), limit))
+        # Finer pieces and stages cost time, so they are tried only if coarse ones do not fit.
+        for share in () if self._home.site.is_cpu else (1, 4):
+            if outcomes and outcomes[-1].peak.nbytes <= limit:
+                break
+            policy = Budgeted(self._home, int(limit) // share)
+            fitting = Fitting(self._program, policy, self._arguments, self._donated, movable)
+            outcomes.append(self._fitted(fitting, limit))
+        return min(outcomes, key=lambda outcome: outcome.peak.nbytes)
+
+    def _plain(self, movable: Collection[int]) -> Plan:
+        at_home = Location(self._home.site)
+        arguments = [at_home if i in movable else at for i, at in enumerate(self._arguments)]
+        return split(self._program, Policy(self._home), arguments, self._donated)
+
+    def _measured(self, plan: Plan, limit: float) -> _Outcome:
+        """A plan with its peak. It is compiled only if it would fit without XLA's temporaries."""
+        device = self._home.site.devices[0]
+        peak, plan = plan.peak_on(device), self._compilable(plan)
+        return _Outcome(plan, plan.peak_on(device) if peak.nbytes <= limit else peak)
+
+    def _fitted(self, fitting: Fitting, limit: float) -> _Outcome:
+        tried: dict[Choice, _Outcome] = {}
+        fitting_counts, too_much = dict[int, _Outcome](), math.inf
+        room = limit - fitting.margin
+        for attempt in range(_MOST_TRIES):
+            is_last_hope = attempt == _MOST_TRIES - 1 and not fitting_counts
+            choice = fitting.choose(0 if is_last_hope else room)
+            if choice in tried:
+                if fitting_counts or not room:
+                    break
+                room = 0 if attempt > 2 else max(0.75 * room, 0)
+                continue
+            plan, count = fitting.plan(choice)
+            if count in fitting_counts:
+                break
+            tried[choice] = outcome = self._measured(plan, limit)
+            if outcome.peak.nbytes > limit:
+                too_much = min(too_much, count)
+            else:
+                fitting_counts[count] = outcome
+                if outcome.peak.nbytes >= _CLOSE_ENOUGH * limit:
+                    break
+            room = max(min(count + limit - outcome.peak.nbytes, too_much - 1), 0)
+            if room <= max(fitting_counts, default=-1):
+                break
+        if fitting_counts:
+            return fitting_counts[max(fitting_counts)]
+        return min(tried.values(), key=lambda outcome: outcome.peak.nbytes)
+
+    def _refusal(self, limit: float, movable: Collection[int], found: _Outcome) -> Exception:
+        home, name, budget = self._home.site.name, self._program.name, short_bytes(int(limit))
+        held = self._held(but=movable)
+        if held > limit:
+            return error(
+                f"the arguments of {name} hold {short_bytes(held)} on {home} already, which is over"
+                f" max_bytes={budget}. Move them first, with `args = f.place(*args)`."
+            )
+        least = found
+        for _ in range(_MOST_TRIES):
+            enough = _rounded_up(least.plan.peak_on(self._home.site.devices[0]).nbytes)
+            least = self._within(enough, movable)
+            if least.peak.nbytes <= enough:
+                break
+        step = found.peak.step
+        what, source = "its arguments and results", Source.here()
+        if isinstance(step, Run):
+            what, source = ", ".join(describe.main_operations(step.segment)), step.segment.source
+        fix = "Raise the budget, or use a smaller batch or devplace.chunked."
+        if 4 * held > limit:
+            fix += (
+                f" The arguments take {short_bytes(held)} of it: `args = f.place(*args)` leaves the"
+                " room that this call needs, so place for the largest of your calls."
+            )
+        return error(
+            f"{name} does not fit in max_bytes={budget} on {home}. At {what} it holds at least"
+            f" {short_bytes(found.peak.nbytes)}:\n{found.peak}\nThe least budget that was found to"
+            f' do is max_bytes="{short_bytes(enough)}". {fix}',
+            source,
+        )
+
+
+def _rounded_up(size: int) -> int:
+    """To the three digits that are printed."""
+    unit = 10 ** max(len(str(size)) - 3, 0)
+    return -(-size // unit) * unit
