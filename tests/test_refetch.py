@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from jax import lax
 from networks import DEPTH, LAYER, WIDTH
-from support import assert_same, normal
+from support import assert_same, away, normal
 
 import devplace
+from devplace._run import launch
 
 FORMS = [(layer, networks.scan) for layer in networks.LAYERS]
 FORMS += [(networks.plain, stack) for stack in networks.STACKS[1:]]
@@ -131,3 +132,28 @@ def test_parked_activations_are_stacked_on_the_cpu(form, home):
     with devplace.override({"cpu": "home"}):
         want = devplace.jit(jax.grad(network))(ws, x)
     assert_same(f(ws, x), want, 1e-3)
+
+
+def test_a_stack_that_only_the_cpu_reads_is_filled_there():
+    def f(h):
+        def step(h, _):
+            square = h * h
+            return jnp.tanh(away(square)), square
+
+        return devplace.on("cpu")(jnp.sum)(lax.scan(step, h, length=7)[1])
+
+    assert (7, 5) not in [t.aval.shape for t in devplace.jit(f).plan(jnp.ones(5)).transfers]
+
+
+def test_a_backward_pass_of_its_own_fetches_each_weight_when_it_is_needed(home, monkeypatch):
+    def loss(ws, h):
+        for w in ws:
+            h = jnp.tanh(h @ devplace.transfer(w, "home"))
+        return h.sum()
+
+    plans, split = [], launch.split
+    monkeypatch.setattr(launch, "split", lambda *args: plans.append(split(*args)) or plans[-1])
+    ws = devplace.transfer([normal(128, 128, seed=i) / 12 for i in range(12)], "cpu")
+    jax.grad(devplace.jit(loss), 1)(ws, normal(2, 128))
+    forward, backward = (plan.peak_bytes[home] / ws[0].nbytes for plan in plans)
+    assert forward < 4 and backward < 4
