@@ -35,7 +35,10 @@ patient = hypothesis.settings(
     deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
 hypothesis.settings.register_profile("thorough", patient, max_examples=250, derandomize=False)
-hypothesis.settings.register_profile("quick", patient, max_examples=10, derandomize=True)
+# Shrinking a failing program takes minutes, so only the thorough profile does it.
+hypothesis.settings.register_profile(
+    "quick", patient, max_examples=10, derandomize=True, phases=["explicit", "generate"]
+)
 hypothesis.settings.load_profile("quick")
 
 

@@ -11,8 +11,12 @@ from support import Compilations, assert_same
 
 from devplace._compat.arrays import private_cpu
 
-JAX_REFUSES = "forward-mode autodiff .jvp. to a custom_vjp|Tracer has no attribute accum"
-"""What JAX cannot do even without annotations. The second is a Ref in a transposed program."""
+JAX_REFUSES = (
+    "forward-mode autodiff .jvp. to a custom_vjp"
+    "|Tracer has no attribute accum"  # A Ref in a transposed program.
+    "|safe_zip.. argument"  # JAX 0.10.2, lowering a loop with an effect and pinned memory.
+)
+"""What JAX cannot do even without annotations."""
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
