@@ -281,7 +281,7 @@ def test_a_pullback_holds_its_activations_on_the_cpu(run, home):
 @each_gradient
 def test_a_plain_jit_cannot_park(grad, cpu):
     f = grad(total(lambda x: jnp.tanh(parking(jnp.sin)(x))))
-    with refused("residuals cannot wait on cpu.*devplace.jit.*orchestrate"):
+    with refused("residuals cannot wait on cpu.*orchestrate.*devplace.jit"):
         jax.jit(f)(X)
     assert_same(jax.jit(f)(jax.device_put(X, cpu)), np.cos(X) / np.cosh(np.sin(X)) ** 2)
 

@@ -50,7 +50,8 @@ class Halves:
             made = [at >= len(now.invars) for at in self._kept]
             later = residuals.mapping_inputs(later, made, _drawing_work)
         saved = len(now.outvars) - self._count
-        self.now = known_part(program, now, [*in_place_now, *[True] * saved])
+        known = known_part(program, now, [*in_place_now, *[True] * saved])
+        self.now = dataclasses.replace(known, saved=saved)
         self.later = program.derive(later, in_place_later, home=home, linear=linear)
 
     def run_now(self, args: Sequence[Array]) -> tuple[list[Array], list[Array]]:

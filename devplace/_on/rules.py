@@ -94,15 +94,6 @@ def _forward_home(program: Program, args: Sequence[Array]) -> Location | None:
     return homes.of_call(program, [sites.locate(x) for x in arrays])
 
 
-def _halves(
-    program: Program, found: Any, in_place: Sequence[bool], *rest: Any, **how: Any
-) -> Halves:
-    halves = Halves(program, found, in_place, *rest, **how)
-    saved = len(halves.now.left_in_place) - len(in_place)
-    halves.now = halves.now.derive(halves.now.jaxpr, halves.now.left_in_place, saved=saved)
-    return halves
-
-
 def _linearize(
     is_vjp: bool, nonzero: Sequence[bool], *primals: Array, program: Program, **_: object
 ) -> tuple[object, ...]:
@@ -113,7 +104,7 @@ def _linearize(
         found = transforms.linearize(residuals.parking_each_trip(program), nonzero, is_vjp)
         in_place = program.left_in_place, _select(program.left_in_place, found.later_outputs)
         linear = _turns_linear(program, found.later_outputs)
-        return _halves(program, found, *in_place, home=home, linear=linear, is_eager=is_eager)
+        return Halves(program, found, *in_place, home=home, linear=linear, is_eager=is_eager)
 
     halves = _derived(program, ("linearize", tuple(nonzero), is_vjp, home, is_eager), build)
     outputs, saved = halves.run_now(primals)
@@ -134,7 +125,7 @@ def _partial_eval(partial: object, *tracers: Array, program: Program, **_: objec
     def build() -> Halves:
         found = transforms.partial_eval(residuals.parking_each_trip(program), unknown)
         in_place = [_select(program.left_in_place, found.later_outputs, f) for f in (False, True)]
-        return _halves(
+        return Halves(
             program, found, *in_place, home=home, linear=program.linear, is_eager=is_eager
         )
 

@@ -191,8 +191,8 @@ class _Flattener:
             return value
         # A cotangent visits the site that its primal went to, and then no longer follows it.
         for site in (put.site, None) if put.transposed else (put.site,):
-            fields = dict(inputs=(value,), to=site, transposed=put.transposed)
-            fields["spec"] = put.spec if site else None
+            spec = put.spec if site else None
+            fields = dict(inputs=(value,), to=site, spec=spec, transposed=put.transposed)
             (value,) = self._add(Send, context, [value.aval], **fields)
         return value
 

@@ -34,8 +34,8 @@ def drop_pointless(graph: Graph, policy: Policy) -> Graph:
         if send.parking == "out" and send.to and policy.reach(send.to) != policy.home.site:
             raise error(
                 "a jax.jit keeps all of its values on one device, so residuals cannot wait on"
-                f" {send.to.name}. Use devplace.jit in its place, or call it under"
-                " devplace.orchestrate.",
+                f" {send.to.name}. Put devplace.orchestrate around the call of that jit. If it is"
+                " your own jax.jit, you can write devplace.jit in its place.",
                 send.source,
             )
     graph = _without_whole_fetches(_Dropper(graph).graph(graph))
