@@ -91,6 +91,14 @@ def test_lanes_end_once_their_last_steps_are_launched(cpu):
     assert_same(lanes.value_of(env[2]), stalled(x))
 
 
+@pytest.mark.parametrize("has_lanes", [False, True])
+def test_a_key_can_be_the_result_that_is_waited_for(has_lanes, monkeypatch):
+    monkeypatch.setattr(overlap, "_gain", lambda body, trips: float(has_lanes))
+    split = lambda key: jax.random.split(key, 2**14)  # noqa: E731
+    key = jax.random.key(0)
+    assert_same(devplace.jit(lambda key: devplace.on("cpu")(split)(key))(key), split(key))
+
+
 def parking(on):
     layer = on("home", residuals="cpu")(lambda h, w: jnp.tanh(h @ w))
     return jax.grad(lambda ws, x: lax.scan(lambda h, w: (layer(h, w), None), x, ws)[0].sum())

@@ -87,7 +87,8 @@ def test_a_read_only_table_is_not_copied(tmp_path):
     table = np.load(tmp_path / "table.npy", mmap_mode="r")
     f = devplace.jit(on_cpu(lambda i: jnp.asarray(table)[i]))
     assert f(3) == 1
-    assert table.ctypes.data in {x.unsafe_buffer_pointer() for x in jax.live_arrays("cpu")}
+    alike = (x for x in jax.live_arrays("cpu") if x.shape == table.shape and len(x.devices()) == 1)
+    assert table.ctypes.data in {x.unsafe_buffer_pointer() for x in alike}
 
 
 def test_a_draw_from_xlas_generator_is_made_at_each_call():

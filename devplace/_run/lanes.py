@@ -21,7 +21,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -199,7 +199,7 @@ class Lanes:
             self._launch(task)
         if job.is_slow or job.is_awaited or job.marks or job.holds:
             outputs = [y.value for y in task.outputs if isinstance(y.value, jax.Array)]
-            is_ready = all(y.is_ready() for y in outputs)
+            is_ready = all(cast(Any, arrays.key_data(y)).is_ready() for y in outputs)
             with self._lock:
                 if not (is_ready or (may_wait and task.is_needed)):
                     self._unwatched.add(task)

@@ -18,6 +18,7 @@ from typing import Any
 
 import jax
 
+from devplace._compat import arrays
 from devplace._compat.types import Array
 from devplace._core.codec import codec_for
 from devplace._core.sites import Site
@@ -105,5 +106,6 @@ def _wait(*values: object) -> None:
 
 def _raise_if_failed(result: Array) -> None:
     """A launch that finds no memory returns as usual, with results that hold the error at once."""
-    if result.is_ready():
+    data: Any = arrays.key_data(result)  # In JAX 0.10.2 a key cannot say whether it is ready.
+    if data.is_ready():
         result.block_until_ready()
