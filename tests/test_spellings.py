@@ -49,6 +49,18 @@ def test_a_new_axis_before_a_fetch_does_not_keep_separate_layers(plain, home, cp
     assert sum(t.destination == home and t.nbytes == LAYER for t in plan.transfers) == 5 + 4
 
 
+def test_the_layers_that_the_activations_chose_are_fetched_again(xla, home):
+    def loss(x, ws, fetch):
+        return lax.fori_loop(0, 5, lambda _, h: jnp.tanh(h @ fetch(ws[h.argmax()])), x).sum()
+
+    x, ws = normal(7), normal(7, 7, 7) / 3
+    stored = park(ws)
+    xla.forget()
+    got = devplace.jit(jax.grad(lambda x, ws: loss(x, ws, fetch)))(x, stored)
+    assert xla.at_home() and home not in xla.where("[57]x7x7")
+    assert_same(got, jax.grad(loss)(x, ws, spellings.same))
+
+
 def test_weights_are_dequantised_where_they_are_kept_and_activations_are_not(xla, home, cpu):
     def f(codes, scales, x):
         layer = lambda h, w: (jnp.tanh(h @ fetch(w[0] * jnp.log1p(w[1]))), None)  # noqa: E731

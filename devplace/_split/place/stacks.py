@@ -2,6 +2,9 @@
 
 Say that a loop sends `h` to the CPU on each trip, and the backward pass reads all the `h`s there.
 Stacking them at home would send each a second time, so they are stacked on the CPU.
+
+    forward:  on("cpu")(f)(h); hs[i] = h    # This stack is filled on the CPU,
+    backward: on("cpu")(df)(hs[i])          # where alone it is read.
 """
 
 from collections import defaultdict
@@ -29,6 +32,7 @@ def stack_sites(graph: Graph) -> dict[Value, Site]:
         for stack, output in zip(loop.body.results, loop.outputs, strict=True):
             site, *others = readers[output] or [UNPLACED]
             visits = any(site in readers[v] for v in slices.get(stack, ()))
-            if visits and site is not UNPLACED and not others:
+            # NumPy reads the indices for its views, but cannot fill in a stack of them.
+            if visits and site is not UNPLACED and not (others or site.makes_views):
                 found[stack] = site
     return found
