@@ -146,7 +146,7 @@ def _join(run: list[Eqn], kind: _Kind, results: list[Atom], consts: Constants | 
         )
         return programs[0].derive(
             jaxprs.trace(inline, [v.aval for v in inputs]),
-            [leaves_results(kind.tag, consts is not None)] * len(results),
+            [leaves_results(kind.tag, is_staged=True)] * len(results),
             name=str(kind.tag),
             home=next(iter(homes), None),
             x64=any(p.x64 for p in programs),

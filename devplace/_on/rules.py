@@ -21,6 +21,7 @@ from devplace._core.survey import Trait
 from devplace._keep import replay
 from devplace._on import merge, residuals, runner
 from devplace._on.halves import Halves, known_part
+from devplace._on.operations import leaves_results
 from devplace._on.scope import Scope
 from devplace._run import bridge, homes, launch
 
@@ -102,7 +103,9 @@ def _linearize(
 
     def build() -> Halves:
         found = transforms.linearize(residuals.parking_each_trip(program), nonzero, is_vjp)
-        in_place = program.left_in_place, _select(program.left_in_place, found.later_outputs)
+        stays = program.tag is None or leaves_results(program.tag, is_staged=True)
+        tangents = [left and stays for left in _select(program.left_in_place, found.later_outputs)]
+        in_place = program.left_in_place, tangents
         linear = _turns_linear(program, found.later_outputs)
         return Halves(program, found, *in_place, home=home, linear=linear, is_eager=is_eager)
 
