@@ -1,12 +1,12 @@
 """For tests of programs that use devplace, on machines without a GPU."""
 
-import numbers
 from typing import Literal
 
 from devplace._compat import standin
-from devplace._core import sites, targets
+from devplace._core import sites, sizes, targets
 from devplace._core.errors import error
 from devplace._core.sites import HOME, Site
+from devplace._core.sizes import Size
 from devplace._core.targets import Target
 from devplace._format import words
 from devplace._split.cut.steps import Call, walk
@@ -80,7 +80,7 @@ def assert_runs_on(plan: Plan, primitive: str, target: Target) -> None:
 
 
 def assert_transfers(
-    plan: Plan, *, max_count: int | None = None, max_bytes: int | None = None
+    plan: Plan, *, max_count: int | None = None, max_bytes: Size | None = None
 ) -> None:
     """Fail, with the plan, if a call moves more arrays or bytes than this.
 
@@ -89,8 +89,9 @@ def assert_transfers(
     __tracebackhide__ = True
     if max_count is None and max_bytes is None:
         raise error("assert_transfers needs a budget: give max_count= or max_bytes=.")
+    most = None if max_bytes is None else sizes.parse(max_bytes, least=0)
     count, size = len(_checked(plan).transfers), sum(t.nbytes for t in plan.transfers)
-    for actual, limit, noun in ((count, max_count, "array"), (size, max_bytes, "byte")):
+    for actual, limit, noun in ((count, max_count, "array"), (size, most, "byte")):
         if limit is not None and actual > limit:
             raise AssertionError(
                 f"the plan moves {words.plural(actual, noun)}, over the budget of {limit:,}."
@@ -103,26 +104,25 @@ def _site(plan: Plan, target: Target) -> Site:
     return _checked(plan).home.site if site == HOME else site
 
 
-def assert_memory(plan: Plan, target: Target, *, max_bytes: int) -> None:
+def assert_memory(plan: Plan, target: Target, *, max_bytes: Size) -> None:
     """Fail, with the plan and what is alive at the peak, if a call holds more on a target.
 
     ```python
-    assert_memory(loss.plan(w, x), "default", max_bytes=2**30)
+    assert_memory(loss.plan(w, x), "default", max_bytes="1 GiB")
     ```
 
     The plan's segments are compiled for this, and nothing is run. On a mesh the budget is that of
     each device.
     """
     __tracebackhide__ = True
-    if not isinstance(max_bytes, numbers.Real) or not max_bytes >= 0:
-        raise error(f"max_bytes must be a number of bytes, but got {max_bytes!r}.")
+    most = sizes.parse(max_bytes, least=0)
     site = targets.resolve(target)
     for device in (_checked(plan).home.site if site is sites.HOME else site).devices:
         peak = _checked(plan).peak_on(device)
-        if peak.nbytes > max_bytes:
+        if peak.nbytes > most:
             raise AssertionError(
                 f"the plan holds {words.plural(peak.nbytes, 'byte')} on {sites.at(device).name},"
-                f" over the budget of {max_bytes:,}. At the peak these are alive:\n{peak}\n{plan}"
+                f" over the budget of {most:,}. At the peak these are alive:\n{peak}\n{plan}"
             )
 
 

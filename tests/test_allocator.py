@@ -58,6 +58,17 @@ except devplace.PlacementError as failure:
     assert "gpu:0 ran out of memory while running the segment" in python(HEAD + code)
 
 
+@pytest.mark.slow
+def test_running_out_of_memory_with_no_annotation_suggests_a_budget():
+    code = """
+try:
+    devplace.jit(lambda x: jnp.outer(x, x))(jnp.ones(2**14))
+except devplace.PlacementError as failure:
+    print(failure)
+"""
+    assert 'max_bytes="auto"' in python(HEAD + code)
+
+
 def test_a_parked_value_crosses_once_each_way_from_pinned_memory():
     pytest.importorskip("mockcuda")
     code = """

@@ -165,6 +165,8 @@ def test_bench_writes_every_output_and_a_failure_is_a_row(tmp_path, capsys):
     assert "no derivative" in failures["cholesky", "grad", "pure_callback"]
     assert failures["sqrtm", "value", "placed"] is failures["cholesky", "grad", "placed"] is None
     assert (data["version"], data["machine"]["stand_in"]) == (1, is_stand_in())
+    speeds = [data["machine"][f"{way}_bytes_per_second"] for way in ("upload", "download")]
+    assert min(speeds) > 0 and "link moves" in out
     for text in (out, *(path.read_text() for path in paths.values())):
         assert ("stand-in" in text.lower()) == is_stand_in()
     assert max(map(len, out.splitlines())) <= 80

@@ -95,12 +95,12 @@ def test_an_unused_device_holds_nothing(home, cpu, cpu1):
 
 def test_assert_memory_says_what_is_alive():
     plan = devplace.jit(lambda x: x * away(jnp.tanh(x).sum())).plan(normal(500, 500))
-    assert_memory(plan, "home", max_bytes=3_100_000)
+    assert_memory(plan, "home", max_bytes="3.1 MB")
     assert_memory(plan, "cpu:1", max_bytes=0)
     with pytest.raises(AssertionError, match=r"(?s)1 MB  f32\[500,500\], an argument.*3 segments"):
         assert_memory(plan, "default", max_bytes=1_900_000)
-    with refused("max_bytes must be a number"):
-        assert_memory(plan, "cpu", max_bytes="1 GB")
+    with refused("max_bytes must be a"):
+        assert_memory(plan, "cpu", max_bytes="plenty")
 
 
 def test_a_plan_that_cannot_be_compiled_still_prints():

@@ -160,7 +160,7 @@ def test_assertions_print_the_plan():
         (lambda: assert_runs_on(plan, "tanh", "cpu"), "but it runs on"),
         (lambda: assert_runs_on(plan, "svd", "cpu"), "not in the plan"),
         (lambda: assert_transfers(plan, max_count=1), "2 arrays"),
-        (lambda: assert_transfers(plan, max_bytes=31), "32 bytes"),
+        (lambda: assert_transfers(plan, max_bytes="31 B"), "32 bytes"),
     ]:
         with pytest.raises(AssertionError, match=f"(?s){text}.*3 segments"):
             failing()

@@ -1,4 +1,3 @@
-import functools
 import itertools
 import json
 import math
@@ -189,78 +188,6 @@ def test_every_device_is_a_candidate_and_branches_are_independent(monkeypatch):
     assert [operation.after for operation in seen[0][0]] == [set(), set(), {0, 1}]
     assert len(advice.table[0].seconds) == len({*jax.local_devices(), *jax.devices("cpu")})
     assert sum(map(bool, choose(*seen[0]))) == 1
-
-
-def deep(ws, x):
-    return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), x, ws)[0].sum()
-
-
-def by_index(ws, x):
-    return lax.fori_loop(0, len(ws), lambda i, h: jnp.tanh(h @ ws[i]), x).sum()
-
-
-def train(ws, x):
-    return ws - 0.1 * jax.grad(deep)(ws, x)
-
-
-@pytest.mark.parametrize(
-    "fun, width, rows, arguments, parks",
-    [
-        (jax.grad(deep), 128, 4, ["ws"], False),
-        (by_index, 128, 4, ["ws"], False),
-        pytest.param(train, 128, 4, ["ws"], False, marks=pytest.mark.slow),
-        pytest.param(train, 16, 2048, [], True, marks=pytest.mark.slow),
-    ],
-)
-def test_autoplace_fits_a_budget(fun, width, rows, arguments, parks, home):
-    ws, x = normal(48, width, width) / width**0.5, normal(rows, width)
-    limit = devplace.jit(fun).plan(ws, x).peak_bytes[home] // 4
-    advice = devplace.autoplace(fun, ws, x, max_bytes=limit)
-    memory = advice.memory
-    assert (memory.fits, memory.arguments, bool(memory.residuals)) == (True, arguments, parks)
-    assert ('residuals="cpu"' in str(advice)) == parks
-    kept = devplace.transfer(ws, "cpu") if arguments else ws
-    assert advice.fun.plan(kept, x).peak_bytes[home] <= limit
-    assert_same(advice.fun(kept, x), jax.jit(fun)(ws, x), 1e-3)
-
-
-@pytest.mark.slow
-def test_autoplace_fits_unrolled_layers_and_their_update(home):
-    def loss(ws, x):
-        return functools.reduce(lambda h, w: jnp.tanh(h @ w), ws, x).sum()
-
-    def step(ws, x):
-        return jax.tree.map(lambda w, g: w - 0.1 * g, ws, jax.grad(loss)(ws, x))
-
-    ws, x = [np.asarray(normal(256, 256, seed=i)) / 16 for i in range(8)], normal(8, 256)
-    advice = devplace.autoplace(step, ws, x, max_bytes=1_500_000)
-    assert advice.memory.fits and 'with devplace.on("cpu"):' in str(advice)
-    assert max(map(len, str(advice).splitlines())) <= 80
-    assert advice.fun.plan(ws, x).peak_bytes[home] <= 1_500_000
-    assert_same(advice.fun(ws, x), jax.jit(step)(ws, x), 1e-3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "wrap, name",
-    [
-        (lambda f: f, "result['ws']"),
-        (devplace.orchestrate, "updated array of type f32[48,128,128]"),
-    ],
-)
-def test_autoplace_names_results_as_the_user_knows_them(wrap, name):
-    step = wrap(jax.jit(lambda ws, x: {"ws": train(ws, x)}))
-    advice = devplace.autoplace(step, normal(48, 128, 128) / 11, normal(4, 128), max_bytes=2e6)
-    assert advice.lines[-1].endswith(name)
-
-
-def test_autoplace_says_when_nothing_fits_or_nothing_is_needed():
-    advice = devplace.autoplace(lambda x: x @ x, jnp.ones((256, 256)), max_bytes=1000)
-    assert not advice.memory.fits and not advice.lines and "f32[256,256]" in str(advice)
-    advice = devplace.autoplace(jnp.sin, X, max_bytes=1e6)
-    assert advice.memory.fits and not advice.lines and "This fits in 1 MB" in str(advice)
-    with refused("positive whole number"):
-        devplace.autoplace(jnp.sin, X, max_bytes="1 GB")
 
 
 def slow_on_the_accelerator(x):

@@ -10,6 +10,7 @@ import devplace
 from devplace._core import sites, targets
 from devplace._format.words import short_bytes
 from devplace._report import display
+from devplace._run import link
 
 
 def _first_line(path: str, prefix: str = "") -> str:
@@ -51,6 +52,18 @@ def facts() -> dict[str, str | bool]:
         "jax": jax.__version__,
         "python": platform.python_version(),
     }
+
+
+def link_facts() -> dict[str, float]:
+    """The speed of the link to the default device, each way."""
+    speed = link.speed(sites.default())
+    return {"upload_bytes_per_second": speed.upload, "download_bytes_per_second": speed.download}
+
+
+def link_summary() -> str:
+    up, down = map(short_bytes, link.speed(sites.default()))
+    whose = "The stand-in's link" if display.is_stand_in() else "The link"
+    return display.paragraph(f"{whose} moves {up}/s from the CPU, and {down}/s to it.")
 
 
 def summary() -> str:

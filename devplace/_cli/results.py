@@ -51,7 +51,7 @@ def as_table(results: Sequence[Result]) -> str:
             [case.operation, shape_text(case.shape), *cells, spread, _verdict(result)]
         )
     header = ["", "shape", *(_SHORT.get(name, name) for name in VARIANTS), "+/-", "winner"]
-    parts = [machine.summary()]
+    parts = [machine.summary(), machine.link_summary()]
     for (mode, dtype), rows in sections.items():
         title = f"{mode.capitalize()}, {dtype}, median milliseconds"
         parts.append(f"{title}\n{display.table(header, rows, range(2, 8))}")
@@ -103,16 +103,13 @@ def _records(results: Sequence[Result]) -> list[Data]:
 
 
 def as_json(results: Sequence[Result]) -> str:
-    return (
-        json.dumps(
-            {"version": VERSION, "machine": machine.facts(), "results": _records(results)}, indent=1
-        )
-        + "\n"
-    )
+    about = machine.facts() | machine.link_facts()
+    data = {"version": VERSION, "machine": about, "results": _records(results)}
+    return json.dumps(data, indent=1) + "\n"
 
 
 def as_csv(results: Sequence[Result]) -> str:
-    about = machine.facts() | {"version": VERSION}
+    about = machine.facts() | {"version": VERSION} | machine.link_facts()
     rows, out = [record | about for record in _records(results)], io.StringIO()
     writer = csv.DictWriter(out, list(rows[0]), lineterminator="\n")
     writer.writeheader()

@@ -37,6 +37,13 @@ def short_bytes(count: float) -> str:
     return f"{count:.3g} {unit}"
 
 
+def short_time(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6)):
+        if seconds * scale >= 0.9995 or unit == "us":
+            break
+    return f"{seconds * scale:.3g} {unit}" if seconds < 999 else f"{seconds:.0f} s"
+
+
 def shortened(text: str, room: int) -> str:
     return text if len(text) <= room else f"{text[: room - 3]}..."
 

@@ -25,7 +25,7 @@ from devplace._jit import stages
 from devplace._jit.tracing import NotPlain, Tracer, inner_budget
 from devplace._on import layers
 from devplace._on.on import on, refuse_lazy
-from devplace._run import heap, launch
+from devplace._run import exhaustion, heap, launch
 from devplace._run.executables import Options
 from devplace._split.plan import Plan
 
@@ -116,6 +116,9 @@ class Jitted(Generic[P, R]):
                 return caches.plain(*args, **kwargs)
             except (NotPlain, NotImplementedError):
                 caches.plain = None
+            except (jax.errors.JaxRuntimeError, ValueError) as failure:  # XLA raises either.
+                exhaustion.explain_plain(caches.tracer.jitted.__name__, failure)
+                raise
         try:
             structure, leaves = caches.tracer.parse(args, kwargs)
             key = structure, settings, *launch.signatures(leaves)

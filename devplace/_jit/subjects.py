@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from devplace._core.sizes import Budget
 from devplace._jit.jit import Jitted, Method, jit_parts
 from devplace._jit.orchestrate import Orchestrated
 from devplace._jit.tracing import Call
@@ -20,38 +21,45 @@ _TRACEABLE = (
 
 
 def rewrap(
-    fun: Function, change: Callable[[Function], Function] = lambda f: f, arguments: object = ()
+    fun: Function,
+    change: Callable[[Function], Function] = lambda f: f,
+    arguments: object = (),
+    max_bytes: Budget | None = None,
 ) -> Subject:
     """A changed function with new caches, under `devplace.jit` with the options that it had.
 
     One that has a library's own jit, or takes `arguments` that no jit takes, is orchestrated.
+    A `max_bytes` takes the place of the budget that it had.
     """
     if isinstance(fun, Method):
         inner, wrap = jit_parts(fun.__func__) or (fun.__func__, _fresh_jit)
-        return Method(wrap(change(inner)), fun.__self__)
+        return Method(wrap(change(inner), max_bytes), fun.__self__)
     if isinstance(fun, Orchestrated):
-        return Orchestrated(change(fun.__wrapped__), fun._max_bytes)
+        return Orchestrated(change(fun.__wrapped__), max_bytes or fun._max_bytes)
     if parts := jit_parts(fun):
-        return parts[1](change(parts[0]))
+        return parts[1](change(parts[0]), max_bytes)
     has_objects = not all(isinstance(x, _TRACEABLE) for x in jax.tree.leaves(arguments))
     if has_objects or hasattr(fun, "lower"):
-        return Orchestrated(change(fun))
-    return _fresh_jit(change(fun))
+        return Orchestrated(change(fun), max_bytes)
+    return _fresh_jit(change(fun), max_bytes)
 
 
-def _fresh_jit(fun: Function) -> Jitted[..., Any]:
+def _fresh_jit(fun: Function, max_bytes: Budget | None) -> Jitted[..., Any]:
     """`devplace.jit(fun)` would share the traces of earlier ones, so none could be timed."""
-    return Jitted(fun, None, False, {})
+    return Jitted(fun, None, False, {}, max_bytes)
+
+
+def trace_as_called(fun: Subject, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
+    """The call as the user would make it, with its donation."""
+    if isinstance(fun, Method):
+        return trace_as_called(fun.__func__, (fun.__self__, *args), kwargs)
+    if isinstance(fun, Orchestrated):
+        return fun.traced(args, kwargs)
+    return fun._tracer.trace(args, kwargs)
 
 
 def trace(fun: Subject, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
     """A call that can be run many times, since it donates nothing."""
-    if isinstance(fun, Method):
-        return trace(fun.__func__, (fun.__self__, *args), kwargs)
-    call = (
-        fun.traced(args, kwargs)
-        if isinstance(fun, Orchestrated)
-        else fun._tracer.trace(args, kwargs)
-    )
+    call = trace_as_called(fun, args, kwargs)
     boundary = dataclasses.replace(call.program.boundary, donated=())
     return call._replace(program=dataclasses.replace(call.program, boundary=boundary))

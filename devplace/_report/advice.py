@@ -30,23 +30,27 @@ class Row:
 class MemoryAdvice:
     """How a call can keep within `max_bytes` on its home device."""
 
-    max_bytes: int
+    max_bytes: int | None
+    """None if it was `"auto"`, and that gave no figure."""
     before: int
-    """The peak of the function as it was."""
+    """The peak with no budget."""
     after: int
-    """The peak with the advice followed; or if nothing fits, the lowest that was found."""
+    """The peak of `Advice.fun`."""
     arguments: list[str] = dataclasses.field(default_factory=list)
-    """The arguments to keep on the CPU."""
+    """The arguments that wait on the CPU."""
     residuals: list[str] = dataclasses.field(default_factory=list)
-    """The lines whose residuals wait on the CPU."""
-    alive: str = ""
-    """What is held at the peak, if nothing fits."""
-    is_applied: bool = True
-    """Whether `Advice.fun` follows this advice. It cannot where a library owns the jit."""
+    """The lines at which residuals, gradients or other large arrays leave for the CPU."""
+    refusal: str | None = None
+    """If the budget cannot be met, the text of the error that a call with it raises."""
 
     @property
     def fits(self) -> bool:
-        return self.after <= self.max_bytes
+        return self.refusal is None
+
+    @property
+    def was_over(self) -> bool:
+        """Whether the function needs the budget's help."""
+        return not self.fits or self.before > (self.max_bytes or math.inf)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -69,7 +73,7 @@ class Advice:
 
     def __repr__(self) -> str:
         parts = list(self._on_memory(self.memory)) if self.memory else []
-        if not self.memory or self.memory.before <= self.memory.max_bytes:
+        if not self.memory or (not self.memory.was_over and math.isfinite(self.after)):
             parts += [display.paragraph(self._verdict()), self._table()]
         parts += ["\n".join(map(_within_width, self.lines))] * bool(self.lines)
         parts += [display.paragraph(display.STAND_IN)] * display.is_stand_in()
@@ -79,25 +83,24 @@ class Advice:
         return display.preformatted(str(self))
 
     def _on_memory(self, memory: MemoryAdvice) -> Iterator[str]:
-        limit, before, after = map(short_bytes, (memory.max_bytes, memory.before, memory.after))
-        if memory.before <= memory.max_bytes:
-            yield display.paragraph(f"This fits in {limit}: it holds {after} on {self.home}.")
-        elif memory.fits:
-            paste = "" if memory.is_applied else " Paste them: advice.fun does not have them."
+        limit = short_bytes(memory.max_bytes) if memory.max_bytes else "the free memory"
+        before, after = short_bytes(memory.before), short_bytes(memory.after)
+        if memory.refusal is not None:
+            yield display.paragraph(
+                f"This holds {before} on {self.home}, and cannot be made to fit in {limit}:"
+            )
+            # Its list of what is alive is set in columns, which filling would spoil.
+            lines = memory.refusal.splitlines()
+            yield "\n".join(x if len(x) <= WIDTH else display.paragraph(x) for x in lines)
+        elif memory.was_over:
+            timed = f", and a call takes {_show(self.after)}" if math.isfinite(self.after) else ""
+            waiting = f" These arguments wait on the CPU: {_listed(memory.arguments)}."
             yield display.paragraph(
                 f"This holds {before} on {self.home}, which is over {limit}. With the lines below"
-                f" it holds {after}, and a call takes {_show(self.after)}.{paste}"
+                f" it holds {after}{timed}.{waiting if memory.arguments else ''}"
             )
         else:
-            yield display.paragraph(
-                f"Nothing that autoplace can keep on the CPU makes this fit in {limit}. It holds"
-                f" {before} on {self.home}, and at best {after}:"
-            )
-            yield memory.alive
-            yield display.paragraph(
-                "Try a smaller batch, devplace.chunked or jax.checkpoint. If a large constant is"
-                " listed, make it an argument, which can then be kept on the CPU."
-            )
+            yield display.paragraph(f"This fits in {limit}: it holds {after} on {self.home}.")
 
     def _verdict(self) -> str:
         before, after = _show(self.before), _show(self.after)
@@ -130,6 +133,11 @@ class Advice:
         ]
         key = '"on" is the time to run there, and "to" that of the transfers there and back.'
         return f"{display.table(header, rows, range(2, len(header) - 1))}\n\n{key}"
+
+
+def _listed(names: list[str], most: int = 6) -> str:
+    rest = len(names) - most
+    return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 
 
 def _within_width(line: str) -> str:

@@ -12,24 +12,22 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from devplace._chunks.staging import check_count
 from devplace._compat import jaxprs
-from devplace._core import sites, survey, targets
-from devplace._core.errors import error
+from devplace._core import sites, sizes, survey, targets
+from devplace._core.errors import PlacementError, error
 from devplace._core.program import Program
-from devplace._core.sites import Location, Site
+from devplace._core.sites import Site
+from devplace._core.sizes import Budget, Size
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._jit.orchestrate import Orchestrated
-from devplace._jit.subjects import Function, Subject, rewrap, trace
+from devplace._jit.subjects import Function, Subject, rewrap, trace, trace_as_called
 from devplace._jit.tracing import Call
 from devplace._on.scope import Scope
-from devplace._report import candidates, prices
+from devplace._report import candidates, fitting, prices
 from devplace._report.advice import Advice, MemoryAdvice, line_text
-from devplace._report.budget import Budget
 from devplace._report.candidates import NO_LINE, Occurrence
 from devplace._report.choose import Operation, choose
-from devplace._report.parking import Kind
-from devplace._run import homes, launch, routes
+from devplace._run import homes
 
 _MOST_CANDIDATES = 16
 _CLEAR_GAIN = 0.95
@@ -48,7 +46,7 @@ class _Study(NamedTuple):
 
 
 def autoplace(
-    fun: Function, /, *args: object, max_bytes: float | None = None, **kwargs: object
+    fun: Function, /, *args: object, max_bytes: Size | None = None, **kwargs: object
 ) -> Advice:
     """Measure where a function's decompositions, solves and loops run fastest, transfers included.
 
@@ -63,26 +61,15 @@ def autoplace(
     faster than none. Existing annotations stay as they are. The function runs many times, so one
     with effects or `Ref`s is refused; nothing is donated.
 
-    `max_bytes` is a budget for the accelerator's memory. A function that is over it is not run as
-    it is. The advice is then which arguments to keep on the CPU and which residuals to park there,
-    or that no such choice is enough.
+    `max_bytes` is a budget for the accelerator's memory, as in `devplace.jit`, and `advice.fun` has
+    it. A function that is over it is not run as it is. The advice then says what waits on the CPU
+    under that budget, or why the budget cannot be met.
     """
-    limit = None if max_bytes is None else check_count("max_bytes", max_bytes)
-    plain = rewrap(fun, arguments=(args, kwargs))
+    budget = sizes.budget(max_bytes)
+    plain = rewrap(fun, arguments=(args, kwargs), max_bytes=budget)
     call = trace(plain, args, kwargs)
-    study = _Study(fun, args, kwargs, plain, call, _home_of(call, limit is not None))
-    if limit is None:
-        return _for_speed(study)
-    budget = Budget(call, study.home)
-    before = budget.fit(()).peak.nbytes
-    if before > limit:
-        return _for_memory(study, budget, limit)
-    advice = _for_speed(study)
-    after = _peak(study, rewrap(advice.fun)) if advice.lines else before
-    if after > limit:
-        advice = Advice(plain, [], [], advice.home, advice.before, advice.before, advice.after)
-    memory = MemoryAdvice(limit, before, after if advice.lines else before)
-    return dataclasses.replace(advice, memory=memory)
+    study = _Study(fun, args, kwargs, plain, call, _home_of(call, budget is not None))
+    return _for_speed(study) if budget is None else _within(study, budget)
 
 
 def _home_of(call: Call, has_budget: bool) -> Site:
@@ -93,9 +80,7 @@ def _home_of(call: Call, has_budget: bool) -> Site:
             "autoplace runs the function many times, which would repeat its prints, callbacks or"
             " writes to a Ref. Call it on a version without them."
         )
-    # What is too large for the accelerator may well be on the CPU already.
     places = [sites.locate(x) for x in call.args]
-    places = [at for at in places if not (has_budget and at.site.is_cpu)]
     home, real = homes.of_call(call.program, places).site, jax.Array | np.ndarray | np.generic
     if not home.is_local or not all(
         isinstance(x, real | int | float | complex) and not isinstance(x, jax.core.Tracer)
@@ -113,35 +98,48 @@ def _home_of(call: Call, has_budget: bool) -> Site:
     return home
 
 
-def _peak(study: _Study, placed: Subject) -> int:
-    call = trace(placed, study.args, study.kwargs)
-    return launch.plan_of(call.program, call.args).peak_on(study.home.devices[0]).nbytes
+def _within(study: _Study, budget: Budget) -> Advice:
+    """The advice under a budget, which `study.plain` has already."""
+    fun, args, kwargs, plain, undonated, home = study
+    call = trace_as_called(plain, args, kwargs)
+    before = fitting.peak_without_budget(call, home)
+    try:
+        plan, operands, needs_placing = fitting.fitted(call)
+    except PlacementError as refusal:
+        limit = budget if isinstance(budget, int) else None
+        memory = MemoryAdvice(limit, before, before, refusal=str(refusal))
+        as_it_was = rewrap(fun, arguments=(args, kwargs))
+        return Advice(as_it_was, [], [], home.name, math.inf, math.inf, memory=memory)
+    memory = MemoryAdvice(plan.max_bytes, before, plan.peak_on(home.devices[0]).nbytes)
+    if not memory.was_over:
+        try:
+            advice = _for_speed(study)
+            placed = trace_as_called(rewrap(advice.fun), args, kwargs) if advice.lines else call
+            after = fitting.fitted(placed).plan.peak_on(home.devices[0]).nbytes
+        except PlacementError:  # The budget binds what is timed too, which donates nothing.
+            return Advice(plain, [], [], home.name, math.inf, math.inf, memory=memory)
+        return dataclasses.replace(advice, memory=dataclasses.replace(memory, after=after))
 
-
-def _for_memory(study: _Study, budget: Budget, limit: int) -> Advice:
-    fun, args, kwargs, plain, call, home = study
-    before, (items, peak) = budget.fit(()).peak.nbytes, budget.search(limit)
-    if peak.nbytes > limit:
-        memory = MemoryAdvice(limit, before, peak.nbytes, alive=str(peak))
-        return Advice(plain, [], [], home.name, math.inf, math.inf, memory=memory)
-    names, residuals = budget.argument_names(items, fun, args, kwargs), Kind.RESIDUALS
-    can_apply = not isinstance(plain, Orchestrated)
-    memory = MemoryAdvice(
-        limit, before, peak.nbytes, names, budget.lines(items, residuals), is_applied=can_apply
+    seconds = math.inf
+    # Timing donates nothing, and without its donation a call may not fit.
+    with contextlib.suppress(PlacementError):
+        (seconds,) = prices.time_programs({0: undonated.program}, {0: operands}).values()
+    memory = dataclasses.replace(
+        memory,
+        arguments=fitting.waiting_arguments(plan, call, fun, args, kwargs),
+        residuals=fitting.leaving_lines(plan),
     )
-    placed = rewrap(fun, functools.partial(budget.applied, items, plain), (args, kwargs))
-    operands = list(call.args)
-    for i in budget.arguments(items):
-        operands[i] = routes.move(operands[i], Location(targets.resolve("cpu"), True))
-    (after,) = prices.time_programs({0: budget.program(items)}, {0: operands}).values()
-    lines = [*budget.to_paste(items, names, plain)]
-    return Advice(
-        placed if can_apply else plain, [], lines, home.name, math.inf, after, None, memory
-    )
+    wrapper = "orchestrate" if isinstance(plain, Orchestrated) else "jit"
+    why = "needed before the first call" if needs_placing else "optional; it may save transfers"
+    lines = [
+        f"f = devplace.{wrapper}(f, max_bytes={json.dumps(budget)})  # as advice.fun is",
+        f"args = f.place(*args)  # {why}",
+    ]
+    return Advice(plain, [], lines, home.name, math.inf, seconds, memory=memory)
 
 
 def _for_speed(study: _Study) -> Advice:
-    fun, args, kwargs, plain, (program, operands, *_), home = study
+    _, args, kwargs, plain, (program, operands, *_), home = study
     cpu = targets.resolve("cpu")
     devices = list(dict.fromkeys([home, cpu, *targets.local_sites()]))
     groups = _group(candidates.find(program, operands, home)) if len(devices) > 1 else []
@@ -154,7 +152,7 @@ def _for_speed(study: _Study) -> Advice:
     ]
 
     def attempt() -> tuple[Subject, float, float]:
-        placed = rewrap(fun, functools.partial(_under, tags), (args, kwargs))
+        placed = rewrap(plain, functools.partial(_under, tags))
         programs: dict[str, Program] = {"before": program}
         if tags:
             programs["after"] = trace(placed, args, kwargs).program

@@ -9,6 +9,8 @@ from typing import NamedTuple, TypeVar
 
 import jax
 
+from devplace._format.words import short_time as short_time
+
 K = TypeVar("K", bound=Hashable)
 
 FEWEST_TO_COMPARE = 6
@@ -124,10 +126,3 @@ def interleaved(
                 break
             next_look = 2 * rounds
     return timings()
-
-
-def short_time(seconds: float) -> str:
-    for unit, scale in (("s", 1), ("ms", 1e3), ("us", 1e6)):
-        if seconds * scale >= 0.9995 or unit == "us":
-            break
-    return f"{seconds * scale:.3g} {unit}" if seconds < 999 else f"{seconds:.0f} s"

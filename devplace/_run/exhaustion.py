@@ -15,7 +15,8 @@ import jax
 
 from devplace._compat.types import Device
 from devplace._core import sites
-from devplace._core.errors import PlacementError
+from devplace._core.errors import PlacementError, Source
+from devplace._core.text import printable
 from devplace._format import words
 from devplace._split import describe
 from devplace._split.cut.steps import Move, Run, Step, walk
@@ -28,13 +29,36 @@ class OutOfMemory(jax.errors.JaxRuntimeError, PlacementError):
     __module__ = "devplace"
 
 
+_TRY_A_BUDGET = (
+    'Give devplace.jit or orchestrate a budget, such as max_bytes="auto", to keep what does not fit'
+    " on the CPU."
+)
+
+
+def _is_exhaustion(failure: Exception) -> bool:
+    """Whether XLA ran out of memory, and devplace has not explained that yet."""
+    is_so = "RESOURCE_EXHAUSTED" in str(failure) or "Out of memory" in str(failure)
+    return is_so and not isinstance(failure, OutOfMemory)
+
+
+def explain_plain(name: str, failure: Exception) -> None:
+    """As `explain`, for a function that `jax.jit` ran whole, and which so has no plan."""
+    message = str(failure)
+    if not _is_exhaustion(failure) or sites.default().is_cpu:
+        return
+    if any(_is_allocator_of(message, device) for device in jax.local_devices()):
+        raise OutOfMemory(
+            f"{Source.here()}: {printable(name)} ran out of memory. {_TRY_A_BUDGET} Or try a"
+            f" smaller batch, or donate arguments. XLA said: {message.partition(chr(10))[0]}"
+        ) from failure
+
+
 def explain(
     plan: Plan, compiled: Mapping[Run, Measured], failure: Exception, seen_at: Step
 ) -> None:
     """If a step was stopped by a lack of memory, raise an error that says what was in it."""
     message = str(failure)
-    is_exhaustion = "RESOURCE_EXHAUSTED" in message or "Out of memory" in message
-    if not is_exhaustion or isinstance(failure, OutOfMemory):
+    if not _is_exhaustion(failure):
         return
     step = _culprit(message, plan, seen_at, compiled)
     if step is None:
@@ -47,10 +71,14 @@ def explain(
         what = f"receiving {words.short_bytes(sum(t.nbytes for t in step.transfers))}"
     site = _site_of(step)
     moment = plan.replay.peak(site.devices[0], lambda step: 0, at=step)
+    first = "Try"
+    if site == plan.home.site and site.is_local and not site.is_cpu:
+        lower = "Lower max_bytes, to leave room for the rest of the process."
+        first = f"{lower if plan.max_bytes else _TRY_A_BUDGET} Or try"
     raise OutOfMemory(
         f"{source}: {site.name} ran out of memory while {what}. Besides XLA's temporaries and"
-        f" whatever else the process holds, this call had there:\n{moment}\nTry a smaller batch or"
-        " devplace.chunked; keep large arguments on the CPU and transfer each part where it is"
+        f" whatever else the process holds, this call had there:\n{moment}\n{first} a smaller batch"
+        " or devplace.chunked; keep large arguments on the CPU and transfer each part where it is"
         ' used; park activations with on(..., residuals="cpu"); or donate arguments. Check'
         f" plan.peak_bytes beforehand. XLA said: {message.partition(chr(10))[0]}"
     ) from failure

@@ -18,7 +18,7 @@ from devplace._core.boundary import Shardings
 from devplace._core.errors import Source, error
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, locate, of_sharding
-from devplace._run import arguments, budgets, homes, placing, propagate, remote
+from devplace._run import arguments, budgets, homes, link, placing, propagate, remote
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader, compiled_segments, reader, span
 from devplace._run.routes import commit, route
@@ -62,9 +62,9 @@ def plan_for(
 
 
 def compilable(program: Program) -> budgets.Compilable:
-    """Gives a program's plan the means to compile itself, which its peak needs."""
+    """Gives a program's plan the means to compile itself and to time the link, for printing."""
     compiler = functools.partial(compiled_segments, options=options_of(program))
-    return functools.partial(dataclasses.replace, compiler=compiler)
+    return functools.partial(dataclasses.replace, compiler=compiler, link=link.speed)
 
 
 def place(program: Program, args: Sequence[Array]) -> list[Array]:

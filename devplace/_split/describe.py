@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from devplace._compat.types import Eqn
 from devplace._core import avals, operations
 from devplace._core.sites import UNPLACED, Site
+from devplace._format import plans, traffic
 from devplace._format.plans import Data
 from devplace._split import graph
 from devplace._split.cut.steps import (
@@ -16,6 +17,7 @@ from devplace._split.cut.steps import (
     Repeat,
     Run,
     Segment,
+    Slot,
     Step,
     Switch,
     Transfer,
@@ -52,23 +54,35 @@ def as_data(
                     {"kind": "nojit", **called, "lines": [str(step.node.source)]} | extra(step)
                 )
             elif isinstance(step, Repeat | Switch):
-                head = (
-                    {"kind": "loop", "trips": step.length}
-                    if isinstance(step, Repeat)
-                    else {"kind": "branch"}
-                )
-                found.append(
-                    {**head, "lines": [str(step.source)], "bodies": [*map(rows, step.bodies)]}
-                )
+                bodies = [*map(rows, step.bodies)]
+                head: Data = {"kind": "branch"}
+                if isinstance(step, Repeat):
+                    each_trip = traffic.of(bodies[0], home.name)
+                    head = {"kind": "loop", "trips": step.length, "each_trip": each_trip}
+                found.append({**head, "lines": [str(step.source)], "bodies": bodies})
+        for run in plans.runs_in(found):
+            if run.times > 1:
+                found[run.start]["repeats"] = {"steps": run.length, "times": run.times}
         return found
 
+    steps = rows(main)
     return {
         "version": VERSION,
         "name": name,
         "home": home.name,
-        "steps": rows(main),
+        "steps": steps,
         "setup": rows(setup),
+        "traffic": traffic.of(steps, home.name),
     }
+
+
+def whereabouts(slots: Sequence[Slot], home: Site) -> Data:
+    """How many of some arrays are at home and how many away from it, with their bytes."""
+    sizes: dict[str, list[int]] = {"at_home": [], "away": []}
+    for slot in slots:
+        if slot.value.literal is None:
+            sizes["at_home" if slot.site == home else "away"].append(slot.value.nbytes)
+    return {side: {"count": len(found), "nbytes": sum(found)} for side, found in sizes.items()}
 
 
 def _transfer(transfer: Transfer) -> Data:

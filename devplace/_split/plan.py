@@ -3,18 +3,18 @@
 import copy
 import dataclasses
 import functools
-import html
-import textwrap
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import jax
 
+from devplace._compat import standin
 from devplace._compat.types import Device
 from devplace._core import sites, targets
 from devplace._core.errors import PlacementError
 from devplace._core.sites import HOME, Location, Site
 from devplace._format import plans, words
+from devplace._format.traffic import Speed
 from devplace._split import describe
 from devplace._split.cut.peak import Moment, Replay
 from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Transfer, walk
@@ -58,6 +58,8 @@ class Plan:
     """The arguments that are `Ref`s and take the last results as their new values."""
     compiler: Callable[["Plan"], Mapping[Run, Measured]] | None = None
     """Compiles the segments, which only the layer above the splitter can do."""
+    link: Callable[[Site, int], Speed] | None = None
+    """Measures the link to a device within a budget, which is also for the layer above."""
     max_bytes: int | None = None
     """The budget that the plan was made for, if any. Its peak at home is within that."""
 
@@ -117,18 +119,36 @@ class Plan:
         except (PlacementError, jax.errors.JaxRuntimeError):
             return "peak memory: unknown, since a segment cannot be compiled"
         sizes = ", ".join(f"{sites.at(d).name} {words.short_bytes(size)}" for d, size in peaks)
-        return textwrap.fill(f"peak memory: {sizes or 'none'}", words.WIDTH, subsequent_indent="  ")
+        return f"peak memory: {sizes or 'none'}"
+
+    def _measurements(self, data: plans.Data) -> list[str]:
+        """The last lines of a printed plan, for which something is compiled or timed."""
+        home, lines = self.home.site, [self._peak_line()]
+        if self.max_bytes and self.link and self.transfers and not home.is_cpu:
+            try:
+                speed = self.link(home, self.max_bytes)
+            except jax.errors.JaxRuntimeError:
+                return [*lines, "time on the link: unknown, since the link could not be measured"]
+            lines.append(plans.link_line(data, speed, standin.owns(home.devices[0])))
+        return lines
 
     def to_dict(self) -> plans.Data:
         """The plan as data that `json.dumps` takes."""
-        return describe.as_data(self.name, self.home.site, self.setup, self.main)
+        home, main = self.home.site, self.main
+        return describe.as_data(self.name, home, self.setup, main) | {
+            "max_bytes": self.max_bytes,
+            "arguments": describe.whereabouts([self.slots[i] for i in main.params], home),
+            "constants": describe.whereabouts([self.slots[i] for i in main.free], home),
+        }
 
     def explain(self) -> str:
         """The plan with every operation, its line, and the reason for its device."""
         return plans.as_text(self.to_dict(), reasons=True)
 
     def __repr__(self) -> str:
-        return f"{plans.as_text(self.to_dict())}\n{self._peak_line()}"
+        data = self.to_dict()
+        return plans.as_text(data, notes=self._measurements(data))
 
     def _repr_html_(self) -> str:
-        return f"{plans.as_html(self.to_dict())}<p>{html.escape(self._peak_line())}</p>"
+        data = self.to_dict()
+        return plans.as_html(data, notes=self._measurements(data))

@@ -1,0 +1,74 @@
+"""`autoplace(max_bytes=)`: what a budget does to a call, read from the plan that `jit` makes.
+
+    fit = fitted(call)                                # `call` was traced with `max_bytes`.
+    waiting_arguments(fit.plan, call, f, args, {})    # ["params['w']"]
+
+The advice makes no choices of its own, so it cannot promise what a call would not keep.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.tree_util import keystr
+
+from devplace._compat.types import Array
+from devplace._core.errors import PlacementError
+from devplace._core.sites import Location, Site
+from devplace._core.text import printable
+from devplace._jit.subjects import Function
+from devplace._jit.tracing import Call
+from devplace._run import budgets, launch
+from devplace._split.plan import Plan
+from devplace._split.policy import LARGE_BYTES
+
+
+class Fit(NamedTuple):
+    """A plan within the budget, and the arguments that it is for."""
+
+    plan: Plan
+    operands: Sequence[Array]
+    needs_placing: bool
+    """Whether the call is refused with its arguments where they are now."""
+
+
+def peak_without_budget(call: Call, home: Site) -> int:
+    program = dataclasses.replace(call.program, max_bytes=None, home=Location(home, True))
+    return launch.plan_of(program, call.args).peak_on(home.devices[0]).nbytes
+
+
+def fitted(call: Call) -> Fit:
+    """The plan for the arguments as they are, or else as `place` leaves them. It may be refused."""
+    with contextlib.suppress(PlacementError):
+        return Fit(launch.plan_of(call.program, call.args), call.args, False)
+    operands = launch.place(call.program, call.args)
+    return Fit(launch.plan_of(call.program, operands), operands, True)
+
+
+def waiting_arguments(
+    plan: Plan, call: Call, fun: Function, args: Sequence[object], kwargs: Mapping[str, object]
+) -> list[str]:
+    """The names of the arguments that are away from home when a call begins."""
+    given: Mapping[str, object] = {"args": args, **kwargs}
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        given = inspect.signature(fun).bind(*args, **kwargs).arguments
+    names = {
+        id(leaf): printable(name + keystr(path))
+        for name, tree in given.items()
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+    starts = enumerate(zip(call.args, budgets.starts_of(plan), strict=True))
+    return [
+        names.get(id(x), f"array {i}")
+        for i, (x, site) in starts
+        if site != plan.home.site and getattr(x, "ndim", 0)
+    ]
+
+
+def leaving_lines(plan: Plan) -> list[str]:
+    """The lines at which a call sends large arrays away from home."""
+    leaving = (t for t in plan.transfers if t.start == plan.home.site and t.nbytes >= LARGE_BYTES)
+    return [f"{file}:{number}" for file, number in sorted({t.needed_at.line for t in leaving})]
