@@ -1,12 +1,12 @@
-"""A few steps of fine-tuning the pretrained GPT-2, with its weights and Adam's state on the CPU.
+"""The pretrained GPT-2, in ordinary JAX, generating and fine-tuning within `max_bytes`.
 
-    pip install huggingface_hub safetensors "tokenizers>=1"   # devplace itself needs none of these
+    pip install huggingface_hub optax safetensors tokenizers   # devplace needs none of these
     python benchmarks/gpt2.py
 
-It downloads 550 MB once, and needs about 5 GB of memory. The exit status is 1 if the accelerator
-holds more than a fifth of what the plain step does.
+It downloads 550 MB once, and needs about 8 GB of memory. Nothing in the model mentions devplace.
 """
 
+import functools
 import json
 import pathlib
 import sys
@@ -15,8 +15,10 @@ import common
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import transformer
 from huggingface_hub import hf_hub_download
+from jax import lax
 from offload import row
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
@@ -25,68 +27,112 @@ import devplace
 from devplace._format.words import short_bytes
 
 NAME = "openai-community/gpt2"
-STEPS, BATCH, LENGTH = 3, 1, 64
-MOST_MEMORY = 0.2
+PROMPT, NEW_TOKENS = "The best way to run a model that is larger than your GPU is", 16
+STEPS, LENGTH = 3, 64
 TEXT = pathlib.Path(__file__).parents[1] / "docs" / "guide.md"
-LAYER = dict(
-    before_attention="ln_1",
-    qkv="attn.c_attn",
-    mix="attn.c_proj",
-    before_mlp="ln_2",
-    up="mlp.c_fc",
-    down="mlp.c_proj",
-)
 
 
-def pretrained(layers):
-    found = load_file(hf_hub_download(NAME, "model.safetensors"))
+def norm(params, name, x):
+    x = x - x.mean(-1, keepdims=True)
+    x = x * lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-5)
+    return x * params[f"{name}.weight"] + params[f"{name}.bias"]
 
-    def stacked(name):
-        return tuple(
-            np.stack([found[f"h.{i}.{name}.{part}"] for i in range(layers)])
-            for part in ("weight", "bias")
-        )
 
-    return dict(
-        words=found["wte.weight"],
-        places=found["wpe.weight"],
-        layers={ours: stacked(theirs) for ours, theirs in LAYER.items()},
-        last=(found["ln_f.weight"], found["ln_f.bias"]),
+def dense(params, name, x):
+    return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+
+
+def forward(config, params, tokens, start=0, cache=None):
+    """The logits after each token, and the keys and values that have been seen so far."""
+    places, seen = start + jnp.arange(len(tokens)), []
+    h = params["wte.weight"][tokens] + params["wpe.weight"][places]
+    for i in range(config["n_layer"]):
+        qkv = dense(params, f"h.{i}.attn.c_attn", norm(params, f"h.{i}.ln_1", h))
+        q, k, v = jnp.unstack(qkv.reshape(len(tokens), 3, config["n_head"], -1), axis=1)
+        if cache is not None:
+            k, v = (
+                lax.dynamic_update_slice_in_dim(*x, start, 0)
+                for x in zip(cache[i], (k, v), strict=True)
+            )
+        seen.append((k, v))
+        attended = jax.nn.dot_product_attention(q, k, v, mask=jnp.arange(len(k)) <= places[:, None])
+        h = h + dense(params, f"h.{i}.attn.c_proj", attended.reshape(h.shape))
+        wide = dense(params, f"h.{i}.mlp.c_fc", norm(params, f"h.{i}.ln_2", h))
+        h = h + dense(params, f"h.{i}.mlp.c_proj", jax.nn.gelu(wide))
+    return norm(params, "ln_f", h) @ params["wte.weight"].T, seen
+
+
+def generate(config, params, prompt):
+    shape = len(prompt) + NEW_TOKENS, config["n_head"], config["n_embd"] // config["n_head"]
+    logits, cache = forward(
+        config, params, prompt, 0, [(jnp.zeros(shape),) * 2] * config["n_layer"]
     )
+
+    def advance(state, place):
+        token, cache = state
+        logits, cache = forward(config, params, token[None], place, cache)
+        return (logits[0].argmax(), cache), token
+
+    return lax.scan(advance, (logits[-1].argmax(), cache), len(prompt) + jnp.arange(NEW_TOKENS))[1]
+
+
+ADAM = optax.adam(2e-5)
+
+
+def step(config, state, tokens):
+    def loss(params):
+        logits = forward(config, params, tokens[:-1])[0]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[1:]).mean()
+
+    params, moments = state
+    value, grads = jax.value_and_grad(loss)(params)
+    updates, moments = ADAM.update(grads, moments)
+    return (optax.apply_updates(params, updates), moments), value
+
+
+def generating(config, params, tokenizer):
+    prompt, f = (
+        np.array(tokenizer.encode(PROMPT).ids, np.int32),
+        functools.partial(generate, config),
+    )
+    weights = sum(x.nbytes for x in params.values())
+    ours = devplace.jit(f, max_bytes=weights // 3)
+    placed = ours.place(params, prompt)
+    tokens = np.asarray(ours(*placed))
+    np.testing.assert_array_equal(tokens, jax.jit(f)(params, prompt))
+    print(f"{PROMPT}{tokenizer.decode(tokens.tolist())!r}")
+    peak = ours.plan(*placed).peak_bytes["default"]
+    return row("generation, against the weights", peak, weights, short_bytes, 1 / 3)
+
+
+def fine_tuning(config, params, tokenizer):
+    tokens = jnp.array(tokenizer.encode(TEXT.read_text(encoding="utf-8")).ids[: LENGTH + 1])
+    f, state = functools.partial(step, config), (params, jax.eval_shape(ADAM.init, params))
+    plain = jax.jit(f, donate_argnums=0)
+    plain_peak = transformer.compiled_peak(plain, state, tokens)
+    ours = devplace.jit(f, max_bytes=plain_peak // 10, donate_argnums=0)
+
+    def start():
+        return params, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), state[1])
+
+    placed = ours.place(start(), tokens)[0]
+    peak = ours.plan(placed, tokens).peak_bytes["default"]
+    losses = transformer.train(ours, placed, [tokens] * STEPS)[1]
+    want = transformer.train(plain, jax.tree.map(jnp.array, start()), [tokens] * STEPS)[1]
+    print("losses:", *(f"{a:.5f} ({b:.5f})" for a, b in zip(losses, want, strict=True)), "\n")
+    np.testing.assert_allclose(losses, want, rtol=1e-4)
+    return row("Adam, against the plain step", peak, plain_peak, short_bytes, 0.1)
 
 
 def main():
     common.start()
     jax.config.update("jax_default_matmul_precision", "highest")
     config = json.loads(pathlib.Path(hf_hub_download(NAME, "config.json")).read_bytes())
-    model = transformer.Model(heads=config["n_head"], parts=29, rate=2e-5)  # 50,257 = 29 x 1,733
-    ids = Tokenizer.from_pretrained(NAME).compile().encode(TEXT.read_text(encoding="utf-8")).ids
-    tokens = jnp.array(ids[: BATCH * (LENGTH + 1)], jnp.int32).reshape(BATCH, -1)
-
-    def train(step, target, compiled_peak):
-        state = devplace.transfer(transformer.start(pretrained(config["n_layer"])), target)
-        peak = compiled_peak(step, state)
-        losses = transformer.train(step, state, [tokens] * STEPS)[1]
-        print(f"losses, state on {target + ':':<9}" + "  ".join(f"{x:.5f}" for x in losses))
-        return losses, peak, transformer.measured_peak()
-
-    # An allocator's peak never falls, so the step that holds less goes first.
-    ours = train(
-        transformer.streamed_step(model),
-        "cpu",
-        lambda step, state: step.plan(state, tokens).peak_bytes[jax.devices()[0]],
-    )
-    plain = train(
-        transformer.plain_step(model),
-        "default",
-        lambda step, state: transformer.compiled_peak(step, state, tokens),
-    )
-    np.testing.assert_allclose(ours[0], plain[0], rtol=1e-4)
-    rows = [row("memory, as compiled", ours[1], plain[1], short_bytes, MOST_MEMORY)]
-    if ours[2] is not None:
-        rows.append(row("memory, by the allocator", ours[2], plain[2], short_bytes, MOST_MEMORY))
-    print()
-    common.report(["", "devplace", "plain", "ratio", "at most"], rows, range(1, 5))
+    stored = load_file(hf_hub_download(NAME, "model.safetensors"))
+    params = {name: x for name, x in stored.items() if not name.endswith(".attn.bias")}  # Masks.
+    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    rows = [measure(config, params, tokenizer) for measure in (generating, fine_tuning)]
+    common.report(["peak memory", "devplace", "peer", "ratio", "at most"], rows, range(1, 5))
     return any("MISSED" in found[-1] for found in rows)
 
 

@@ -80,7 +80,10 @@ def loss(model, params, tokens, fetch=_same, save=_same, beside=_same):
 
     h, right, parts = look_up(params["words"], params["places"])
     layer = save(lambda h, w: _layer(model, fetch(w), h))
-    h, _ = lax.scan(lambda h, w: (layer(h, w), None), h, params["layers"])
+    if isinstance(params["layers"], list):
+        h = functools.reduce(layer, params["layers"], h)
+    else:
+        h, _ = lax.scan(lambda h, w: (layer(h, w), None), h, params["layers"])
     h = _norm(h, fetch(params["last"]))
     sums = lax.map(lambda part: jax.nn.logsumexp(h @ fetch(part).T, -1), parts)
     return (jax.nn.logsumexp(sums, 0) - (h * right).sum(-1)).mean()
@@ -92,7 +95,7 @@ def start(params):
     return (params, zeros(params), zeros(params)), np.zeros((), np.float32)
 
 
-def _adam(model, count, weights, grads):
+def adam(model, count, weights, grads):
     params, mean, square = weights
     mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
     square = jax.tree.map(lambda s, g: 0.999 * s + 0.001 * g * g, square, grads)
@@ -103,16 +106,20 @@ def _adam(model, count, weights, grads):
     return jax.tree.map(update, params, mean, square), mean, square
 
 
-def plain_step(model):
-    """Everything on the accelerator."""
+def step_of(model):
+    """A step of training in ordinary JAX."""
 
-    @functools.partial(jax.jit, donate_argnums=0)
     def step(state, tokens):
         weights, count = state
         value, grads = jax.value_and_grad(loss, 1)(model, weights[0], tokens)
-        return (_adam(model, count + 1, weights, grads), count + 1), value
+        return (adam(model, count + 1, weights, grads), count + 1), value
 
     return step
+
+
+def plain_step(model):
+    """Everything on the accelerator."""
+    return jax.jit(step_of(model), donate_argnums=0)
 
 
 def streamed_step(model):
@@ -129,7 +136,7 @@ def streamed_step(model):
         weights, count = state
         value, grads = jax.value_and_grad(placed, 1)(model, weights[0], tokens)
         with devplace.on("cpu"):
-            state = _adam(model, count + 1, weights, grads), count + 1
+            state = adam(model, count + 1, weights, grads), count + 1
         return devplace.transfer(state, "cpu"), value
 
     return step
@@ -148,9 +155,9 @@ def pinned_step(model, pinned):
         params = rest[0] | {"layers": stacks[0]}
         value, grads = jax.value_and_grad(loss, 1)(model, params, tokens, fetch, jax.checkpoint)
         stacks = lax.map(
-            lambda one: put_back(_adam(model, count, *fetch(one))), (stacks, grads.pop("layers"))
+            lambda one: put_back(adam(model, count, *fetch(one))), (stacks, grads.pop("layers"))
         )
-        rest = _adam(model, count, rest, grads)
+        rest = adam(model, count, rest, grads)
         weights = tuple(r | {"layers": s} for r, s in zip(rest, stacks, strict=True))
         return (weights, count), value
 

@@ -26,6 +26,8 @@ from devplace._split.policy import Policy
 from devplace._split.split import collector_paused, split
 
 _MOST_TRIES = 6
+_GRAINS = (1, 3), (1, 6), (1, 16), (4, 64)
+"""By what the budget is divided for a policy's `grain` and `trip`, in the order of the attempts."""
 _CLOSE_ENOUGH = 0.94
 """A plan that uses this share of the budget is not worth improving on."""
 _FREE_SHARE = 0.9
@@ -130,12 +132,12 @@ class _Search:
         if max(sum(self._sizes), results) <= limit or self._home.site.is_cpu:
             outcomes.append(self._measured(self._plain(movable), limit))
         # Finer pieces and stages cost time, so they are tried only if coarse ones do not fit.
-        for share in () if self._home.site.is_cpu else (1, 4):
+        for share, trip_share in () if self._home.site.is_cpu else _GRAINS:
             if outcomes and outcomes[-1].peak.nbytes <= limit:
                 break
-            policy = Budgeted(self._home, int(limit) // share)
+            policy = Budgeted(self._home, int(limit) // share, int(limit) // trip_share)
             fitting = Fitting(self._program, policy, self._arguments, self._donated, movable)
-            outcomes.append(self._fitted(fitting, limit))
+            outcomes.append(self._fitted(fitting, limit, share > 1))
         return min(outcomes, key=lambda outcome: outcome.peak.nbytes)
 
     def _plain(self, movable: Collection[int]) -> Plan:
@@ -149,34 +151,35 @@ class _Search:
         peak, plan = plan.peak_on(device), self._compilable(plan)
         return _Outcome(plan, plan.peak_on(device) if peak.nbytes <= limit else peak)
 
-    def _fitted(self, fitting: Fitting, limit: float) -> _Outcome:
+    def _fitted(self, fitting: Fitting, limit: float, is_last_hope: bool) -> _Outcome:
         tried: dict[Choice, _Outcome] = {}
-        fitting_counts, too_much = dict[int, _Outcome](), math.inf
-        room = limit - fitting.margin
-        for attempt in range(_MOST_TRIES):
-            is_last_hope = attempt == _MOST_TRIES - 1 and not fitting_counts
-            choice = fitting.choose(0 if is_last_hope else room)
+        best, enough, too_much = None, 0.0, math.inf
+        room = max(limit - fitting.margin, 1)
+        for _ in range(_MOST_TRIES):
+            choice = fitting.choose(room)
             if choice in tried:
-                if fitting_counts or not room:
+                if best or room == 1:
                     break
-                room = 0 if attempt > 2 else max(0.75 * room, 0)
+                room = max(room / 2, 1)
                 continue
             plan, count = fitting.plan(choice)
-            if count in fitting_counts:
-                break
             tried[choice] = outcome = self._measured(plan, limit)
             if outcome.peak.nbytes > limit:
-                too_much = min(too_much, count)
+                too_much = min(room, count)
             else:
-                fitting_counts[count] = outcome
+                best, enough = outcome, room
                 if outcome.peak.nbytes >= _CLOSE_ENOUGH * limit:
                     break
-            room = max(min(count + limit - outcome.peak.nbytes, too_much - 1), 0)
-            if room <= max(fitting_counts, default=-1):
+            room = max(min(min(room, count) + limit - outcome.peak.nbytes, too_much - 1), 1)
+            if room <= enough:
                 break
-        if fitting_counts:
-            return fitting_counts[max(fitting_counts)]
-        return min(tried.values(), key=lambda outcome: outcome.peak.nbytes)
+        # With no room at all, even small activations leave.
+        for choice in () if best else map(fitting.choose, (1, 0) if is_last_hope else (1,)):
+            if choice not in tried:
+                tried[choice] = self._measured(fitting.plan(choice)[0], limit)
+                if tried[choice].peak.nbytes <= limit:
+                    break
+        return best or min(tried.values(), key=lambda outcome: outcome.peak.nbytes)
 
     def _refusal(self, limit: float, movable: Collection[int], found: _Outcome) -> Exception:
         home, name, budget = self._home.site.name, self._program.name, short_bytes(int(limit))

@@ -96,6 +96,8 @@ class Node:
     batch: Batch | None = None
     apart: bool = False
     """Whether it shares a segment only with others that say so."""
+    stage: int = 0
+    """Under a budget, a number that starts a new segment if it is higher than any before."""
 
     @property
     def is_left_home(self) -> bool:

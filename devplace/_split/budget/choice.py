@@ -8,6 +8,7 @@ families come home one after another, and each is let in if there is room for it
     a layer's weights                        save one, or with their optimizer's state three in four
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -42,10 +43,13 @@ def _held(stays: Sequence[Stay], start: int, end: int) -> np.ndarray:
 class Market:
     """Made from two trials: one with every family on the CPU, and one with every family at home.
 
-    The families in `together` stay or leave as one.
+    The families in `together` stay or leave as one. Up to `allowance` bytes of small activations
+    stay unless there is no room at all, since sending them to and fro frees next to nothing.
     """
 
-    def __init__(self, away: Visits, at_home: Visits, together: Collection[Value]) -> None:
+    def __init__(
+        self, away: Visits, at_home: Visits, together: Collection[Value], allowance: int
+    ) -> None:
         everything = [stay for stays in away.stays.values() for stay in stays]
         self._least, self._offers = _held(everything, 0, away.now + 1), list[_Offer]()
         known = dict.fromkeys([*at_home.stays, *at_home.traffic, *away.stays, *away.traffic])
@@ -59,14 +63,26 @@ class Market:
             if saved > 0 or (saved == 0 and more.max(initial=0) <= 0):
                 self._offers.append(_Offer(families, saved, start, more))
         self._offers.sort(key=lambda offer: -offer.worth)
+        given = {away.families.of(value) for value in away.layout.starts}
+        small = (o for o in self._offers if 4 * o.more.max(initial=0) <= allowance)
+        activations = [offer for offer in small if given.isdisjoint(offer.families)]
+        self._favoured = _admitted(activations, np.zeros_like(self._least), allowance)
 
     def choose(self, room: float) -> tuple[frozenset[Value], int]:
         """The families that stay at home, and about the most that it then holds."""
-        held, chosen = self._least.copy(), list[Value]()
-        room = max(room, held.max(initial=0))
-        for families, _, start, more in self._offers:
-            during = held[start : start + len(more)]
-            if (during + more).max(initial=0) <= room:
-                during += more
-                chosen += families
-        return frozenset(chosen), int(held.max(initial=0))
+        held = self._least.copy()
+        chosen = _admitted(self._favoured if room > 0 else [], held, math.inf)
+        taken = set(map(id, chosen))
+        chosen += _admitted([o for o in self._offers if id(o) not in taken], held, room)
+        return frozenset(f for offer in chosen for f in offer.families), int(held.max(initial=0))
+
+
+def _admitted(offers: Sequence[_Offer], held: np.ndarray, room: float) -> list[_Offer]:
+    """The offers that fit, or that do not raise the peak, in turn. They are added to `held`."""
+    admitted = []
+    for offer in offers:
+        during = held[offer.start : offer.start + len(offer.more)]
+        if (during + offer.more).max(initial=0) <= max(room, during.max(initial=0)):
+            during += offer.more
+            admitted.append(offer)
+    return admitted

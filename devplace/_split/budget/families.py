@@ -63,7 +63,7 @@ class Families:
         self._find_lazy(nodes, hot, {*given, *self.tables})
         for node in nodes:
             for values in _joins(node):
-                self._join(values)
+                self._join(v for v in values if v not in self.lazy)
         self._bind(nodes, hot, [*given, *self.tables, *self.results], huge)
         self.successors = self._pair(given, [graph.params[i] for i in donated])
         """For each result that takes an argument's place in the next call, that argument."""
@@ -157,6 +157,9 @@ class Families:
     def _bind(self, nodes: Sequence[Node], hot: set[Value], state: list[Value], huge: int) -> None:
         """Bind updates in place, work on huge arrays, and what leads from state to state."""
         cold: dict[Value, list[tuple[Node, list[Value]]]] = defaultdict(list)
+        # An activation is not state, even if a gradient is summed from it.
+        active = {self.of(v) for v in hot} - {self.of(v) for v in state}
+        activations = {v for v in self.managed if self.of(v) in active}
         for node in nodes:
             if not (isinstance(node, Op) and is_light(node)) or self.lazy.keys() & node.outputs:
                 continue
@@ -168,7 +171,7 @@ class Families:
             if is_update or any(v.nbytes > huge for v in kin):
                 self._join(kin[:1] + kin[-1:] if is_update else kin)
                 self.bound[node] = kin[-1]
-            elif hot.isdisjoint(node.outputs):
+            elif hot.isdisjoint(node.outputs) and activations.isdisjoint(kin):
                 for value in kin:
                     cold[value].append((node, kin))
         members: dict[Value, list[Value]] = defaultdict(list)

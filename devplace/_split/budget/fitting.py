@@ -13,8 +13,9 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from devplace._compat.types import Eqn, Jaxpr
-from devplace._core import avals, sites, survey
+from devplace._core import avals, operations, sites, survey
 from devplace._core.errors import Source
+from devplace._core.operations import Kind
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, Site
 from devplace._split import split
@@ -25,7 +26,7 @@ from devplace._split.budget.pieces import in_pieces
 from devplace._split.budget.stages import in_stages
 from devplace._split.budget.thinning import thin
 from devplace._split.budget.visits import Layout, Visits
-from devplace._split.graph import Graph, Send, Value, walk
+from devplace._split.graph import Graph, Loop, Send, Value, walk
 from devplace._split.plan import Plan
 from devplace._split.policy import LARGE_BYTES, Policy
 from devplace._split.prune import prune
@@ -36,6 +37,8 @@ class Budgeted(Policy):
     """The policy under a budget. Its sizes are shares of `grain`, which is the budget or less."""
 
     grain: int
+    trip: int
+    """The most that one trip of a loop may fetch or park at once."""
 
     streams = True
 
@@ -43,25 +46,25 @@ class Budgeted(Policy):
         return site != self.home.site
 
     def opens(self, eqn: Eqn, contents: survey.Contents) -> bool:
-        """A small loop stays XLA's, and its operands are fetched before it starts."""
-        return 8 * _footprint(eqn) > self.grain
+        """A loop that fits stays XLA's, and its operands are fetched once, before it starts."""
+        is_call = operations.of(eqn.primitive.name).kind is Kind.CALL
+        return _footprint(eqn) > self.grain // (32 if is_call else 2)
 
     def refine(self, graph: Graph) -> Graph:
-        return in_stages(graph, self.home.site, self.grain // 16, self.grain // 3)
+        return in_stages(graph, self.home.site, self.grain // 16, self.trip)
 
 
 _footprints: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
 
 
 def _footprint(eqn: Eqn) -> int:
-    """The bytes that an equation would need if nothing in it were ever freed."""
-    total = sum(avals.nbytes(v.aval) for v in eqn.outvars)
+    """Roughly what an equation needs: its own arrays, and those of the largest step inside it."""
     bodies = survey.bodies(eqn)
     for body in bodies:
         if body not in _footprints:
-            _footprints[body] = sum(map(_footprint, body.eqns))
-        total += _footprints[body]
-    return total + sum(avals.nbytes(v.aval) for v in eqn.invars if bodies)
+            _footprints[body] = max(map(_footprint, body.eqns), default=0)
+    own = sum(avals.nbytes(v.aval) for v in (*eqn.invars, *eqn.outvars))
+    return own + max((_footprints[body] for body in bodies), default=0)
 
 
 class Choice(NamedTuple):
@@ -106,7 +109,7 @@ class Fitting:
         }
         for family, value in arriving.items():
             away.traffic[family] += value.nbytes
-        self._market = Market(away, at_home, arriving)
+        self._market = Market(away, at_home, arriving, policy.grain // 6)
         fetched = (stay.value.nbytes for stays in away.stays.values() for stay in stays)
         self.margin = min(2 * max(fetched, default=0), policy.grain // 4)
         """A first guess at what the rough count leaves out, such as a layer that arrives early."""
@@ -133,13 +136,11 @@ class Fitting:
 
     def choose(self, room: float) -> Choice:
         staying, held = self._market.choose(room)
-        return Choice(staying, held, max(int(room) - held, 0) if self._has_stacks else 0)
+        return Choice(staying, held, max(int(room) - held, 0) if self._has_loops else 0)
 
     @functools.cached_property
-    def _has_stacks(self) -> bool:
-        return any(
-            n.bodies for loop in self._families.graph.nodes for b in loop.bodies for n in b.nodes
-        )
+    def _has_loops(self) -> bool:
+        return any(isinstance(node, Loop) for node in self._families.graph.nodes)
 
     def plan(self, choice: Choice) -> tuple[Plan, int]:
         """The plan, and the rough count of its peak."""

@@ -4,17 +4,32 @@ while ...:                              head = fetch(ws[:10])
     for i in range(24): fetch(ws[i])    while ...:
                                             for i in range(10): head[i]
                                             for i in range(14): fetch(ws[10 + i])
+
+Where the inner loop was Python's, each row has a fetch of its own, and the first of those move out.
 """
 
 import functools
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 
 import numpy as np
 from jax import lax
 
+from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Node, Role, Send, Value, inside, renamed, walk
+from devplace._split.graph import (
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Role,
+    Send,
+    Value,
+    inside,
+    recipe,
+    renamed,
+    walk,
+)
 from devplace._split.place.follow import Whereabouts
 
 
@@ -43,11 +58,32 @@ class _Splitter:
         self.before, self.taken = list[Node](), 0
 
     def graph(self, graph: Graph) -> Graph:
-        nodes: list[Node] = []
+        nodes, views = list[Node](), dict[Value, Node]()
         for node in graph.nodes:
+            if isinstance(node, Op) and node.operation.kind is Kind.VIEW:
+                views.update(dict.fromkeys(node.outputs, node))
+            if self._hoists(node, views):
+                continue
             halves = self._halves(node) if isinstance(node, Loop) and node.length else None
             nodes += halves or [inside(node, self.graph)]
         return graph.having(nodes)
+
+    def _hoists(self, node: Node, views: Mapping[Value, Node]) -> bool:
+        """Move a fetch in front of the outer loop if it is the same in each trip, and fits."""
+        if not (isinstance(node, Send) and node.is_paced and node.site == self._home):
+            return False
+        steps, roots = recipe(node.inputs, views)
+        size = node.inputs[0].nbytes
+        if not self._invariant.issuperset(roots) or self.taken + size > self._room:
+            return False
+        names = {v: self._like(v) for step in steps for v in step.outputs}
+        for step in steps:
+            self.before.append(
+                renamed(step, names).replace(outputs=(*map(names.get, step.outputs),))
+            )
+        self.before.append(renamed(node, names))
+        self.taken += size
+        return True
 
     def _halves(self, loop: Loop) -> list[Node] | None:
         body, length = loop.body, loop.length or 0

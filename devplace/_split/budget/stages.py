@@ -1,65 +1,125 @@
 """Gather the budget's transfers, so that few segments lie between them.
 
-Each large transfer ends a segment, and XLA fuses nothing across that. So a *stage* first fetches
-all that it needs, then works, and then parks:
+XLA fuses nothing across a transfer. So a *stage* first fetches all that it needs, then works in one
+segment, and then parks:
 
     fetch a; use a; park x; fetch b; use b      becomes      fetch a, b; use a, use b; park x
+
+Layers that stay at home are cut into stages in the same way. They then share their executables
+with the layers that stream, and XLA's temporaries do not grow with their number.
 """
 
+import functools
+
 from devplace._core.sites import Site
-from devplace._split.graph import Graph, Node, Op, Role, Send, Value, inside
+from devplace._split import rows
+from devplace._split.graph import Graph, Node, Op, Role, Send, Value, inside, renamed
 
 _FETCH, _WORK, _PARK = range(3)
+_FEW = 3
+"""A trip that needs more large stages than this holds many layers, and is treated as a program."""
 
 
 def in_stages(graph: Graph, home: Site, most: int, most_in_a_trip: int) -> Graph:
-    """A stage moves `most` bytes each way, unless it is a whole trip of a loop."""
+    """A stage reads `most` bytes, and parks as many, unless it is much of a loop's trip."""
 
     def body(graph: Graph) -> Graph:
-        sends = [node for node in graph.nodes if isinstance(node, Send) and node.is_paced]
-        fetched = sum(node.inputs[0].nbytes for node in sends if node.site == home)
-        parked = sum(node.inputs[0].nbytes for node in sends) - fetched
-        return visit(graph, most_in_a_trip if max(fetched, parked) <= most_in_a_trip else most)
+        sent = {(n.inputs[0], n.site) for n in graph.nodes if isinstance(n, Send) and n.is_paced}
+        fetched = sum(value.nbytes for value, site in sent if site == home)
+        parked = sum(value.nbytes for value, _ in sent) - fetched
+        total = max(fetched, parked)
+        if not 0 < total <= _FEW * most_in_a_trip:
+            return visit(graph, most)
+        return visit(graph, most_in_a_trip if total > most_in_a_trip else None)
 
-    def visit(graph: Graph, limit: int) -> Graph:
-        nodes = [inside(node, body) if node.is_driven else node for node in graph.nodes]
-        return graph.having(_ordered(nodes, home, limit))
+    def visit(graph: Graph, limit: int | None) -> Graph:
+        stager = _Stager(graph, home, limit)
+        for node in graph.nodes:
+            stager.add(inside(node, body) if node.is_driven else node)
+        return stager.finished()
 
     return visit(graph, most)
 
 
-def _part_of(node: Node, home: Site) -> int | None:
-    """Where in a stage a node belongs, or None if it must keep its place among all others."""
-    if isinstance(node, Send):
-        return (_FETCH if node.site == home else _PARK) if node.is_paced else None
-    if node.effects or node.is_driven:
-        return None
-    if isinstance(node, Op) and (node.role is Role.REBUILT or node.site.makes_views):
-        return _FETCH
-    return _WORK if node.site == home else _PARK
+class _Stager:
+    def __init__(self, graph: Graph, home: Site, limit: int | None) -> None:
+        self._graph, self._home, self._limit = graph, home, limit
+        self._places: dict[Node, tuple[int, int]] = {}
+        self._ready: dict[Value, tuple[int, int]] = {}
+        self._names: dict[Value, Value] = {}
+        self._stage = 0
+        self._begin()
 
+    def _begin(self) -> None:
+        self._stage += 1
+        self._read: dict[Value, Value] = {}
+        """What the stage reads of the graph's own operands, each with its copy at home."""
+        self._read_bytes = self._parked_bytes = 0
 
-def _ordered(nodes: list[Node], home: Site, limit: int) -> list[Node]:
-    places: dict[Node, tuple[int, int]] = {}
-    ready: dict[Value, tuple[int, int]] = {}
-    stage, moved = 0, [0, 0, 0]
-    for node in nodes:
-        part = _part_of(node, home)
-        earliest = max((ready.get(v, (0, 0)) for v in node.reads), default=(0, 0))
-        size = node.inputs[0].nbytes if isinstance(node, Send) else 0
+    def _part_of(self, node: Node) -> int | None:
+        """Where in a stage a node belongs, or None if it must keep its place among all others."""
+        if isinstance(node, Send):
+            return (_FETCH if node.site == self._home else _PARK) if node.is_paced else None
+        if node.effects or node.is_driven:
+            return None
+        if isinstance(node, Op) and (node.role is Role.REBUILT or node.site.makes_views):
+            return _FETCH
+        return _WORK if node.site == self._home else _PARK
+
+    def add(self, node: Node) -> None:
+        node, part = renamed(node, self._names), self._part_of(node)
+        earliest = max((self._ready.get(v, (0, 0)) for v in node.reads), default=(0, 0))
         if part is None:
-            place, stage, moved = (stage + 1, _WORK), stage + 2, [0, 0, 0]
-        elif part == _FETCH and not isinstance(node, Send):
-            place = max(earliest, (stage, _FETCH))  # It costs nothing, and follows its operands.
+            self._begin()
+            place = self._stage, _WORK
+            self._begin()
         elif part == _PARK:
-            place = stage, _PARK
-            moved[part] += size
+            place = self._stage, _PARK
+            self._parked_bytes += node.inputs[0].nbytes if isinstance(node, Send) else 0
+        elif isinstance(node, Send):
+            if node.inputs[0] in self._read and node.outputs[0] not in self._handed_on:
+                self._names[node.outputs[0]] = self._read[node.inputs[0]]
+                return
+            place = self._enter({node.inputs[0]: node.outputs[0]}, earliest, part)
+        elif part == _FETCH:
+            place = max(earliest, (self._stage, _FETCH))  # It costs nothing, so it only follows.
         else:
-            is_full = moved[_PARK] >= limit or (size and moved[part] and moved[part] + size > limit)
-            if is_full or earliest > (stage, part):
-                stage, moved = stage + 1, [0, 0, 0]
-            place = stage, part
-            moved[part] += size
-        places[node] = place
-        ready.update(dict.fromkeys(node.outputs, place))
-    return sorted(nodes, key=places.__getitem__)
+            given = (v for v in node.reads if v not in self._ready and v.literal is None)
+            place = self._enter({v: v for v in given if v not in self._read}, earliest, part)
+        self._places[node] = place
+        self._ready.update(dict.fromkeys(node.outputs, place))
+
+    @functools.cached_property
+    def _handed_on(self) -> set[Value]:
+        """The values that are read where they cannot be renamed."""
+        bodies = (body for node in self._graph.nodes for body in node.bodies)
+        return {*self._graph.results, *(v for body in bodies for v in body.free)}
+
+    def _enter(
+        self, read: dict[Value, Value], earliest: tuple[int, int], part: int
+    ) -> tuple[int, int]:
+        """The place of a node that reads some more, in this stage if there is room."""
+        size, limit = sum(value.nbytes for value in read), self._limit
+        # A bias does not start a stage: it goes with the weights before it.
+        is_full = limit is not None and (
+            self._parked_bytes >= limit
+            or (
+                32 * size > limit
+                and 32 * self._read_bytes > limit
+                and self._read_bytes + size > limit
+            )
+        )
+        if is_full or earliest > (self._stage, part):
+            self._begin()
+        self._read |= read
+        self._read_bytes += size
+        return self._stage, part
+
+    def finished(self) -> Graph:
+        # An optimizer on the CPU gets no stage, so that `tune/updates.py` can still move it.
+        return self._graph.having(
+            node
+            if part == _PARK and not rows.is_put(node)
+            else node.replace(stage=3 * stage + part)
+            for node, (stage, part) in sorted(self._places.items(), key=lambda entry: entry[1])
+        )

@@ -97,7 +97,8 @@ class _Thinner:
             return copies[instance]
 
         for node, origins in zip(graph.nodes, wanted, strict=True):
-            again = {v: make(origin) for v, origin in origins.items() if ways[origin] is Way.AGAIN}
+            # What is kept is loaded here too, so that a row is fetched once for all its readers.
+            again = {value: make(origin) for value, origin in origins.items()}
             new = renamed(node, again) if again else node
             if isinstance(node, Control):
                 bodies = (self.rewritten(b, (*path, (node, i))) for i, b in enumerate(node.bodies))

@@ -189,13 +189,22 @@ class _Scope:
         stay.used = visits.products
         return stay.value
 
+    def _is_taken_at_source(self, value: Value) -> bool:
+        """Whether a lazy value is a part of what is on the CPU, so that only it need cross."""
+        node = self._families.lazy[value]
+        if node.operation.kind is not Kind.VIEW or not self._is_away(whole := node.inputs[0]):
+            return False
+        # A large part of a layer's row comes with that row, whose other parts are wanted too.
+        row = self._families.lazy.get(whole)
+        is_of_a_row = row is not None and row.stacks and not node.stacks
+        return value.nbytes * (4 if is_of_a_row else 1) < whole.nbytes
+
     def _remade(self, value: Value, side: _Side, reader: Node) -> Value:
         visits, node = self._all, self._families.lazy[value]
         copy, used = self._lazy.get((value, side), (None, 0))
         if copy is None or (side is _Side.HOME and visits.products - used > _PATIENCE):
             is_view = node.operation.kind is Kind.VIEW
-            is_part = is_view and value.nbytes < node.inputs[0].nbytes
-            if side is _Side.HOME and is_part and self._is_away(node.inputs[0]):
+            if side is _Side.HOME and self._is_taken_at_source(value):
                 copy = self._send(self._remade(value, _Side.SOURCE, reader), visits.home, reader)
                 visits.traffic[self._families.of(node.inputs[0])] += value.nbytes * self._trips
                 stay = Stay(copy, visits.now, visits.now + 1)

@@ -39,11 +39,12 @@ def _stretches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
 
     Otherwise the weights of all layers would be fetched at once, since none waits for anything.
     """
-    stretch, sent, has_worked = list[Node](), 0, False
+    stretch, sent, has_worked, stage = list[Node](), 0, False, 0
     for node in nodes:
-        if isinstance(node, Send) and has_worked and sent >= LARGE_BYTES:
+        is_written = isinstance(node, Send) and not node.is_paced
+        if node.stage > stage or (is_written and has_worked and sent >= LARGE_BYTES):
             yield stretch
-            stretch, sent = [], 0
+            stretch, sent, stage = [], 0, max(node.stage, stage)
         if isinstance(node, Send):
             sent, has_worked = sent + node.inputs[0].nbytes, False
         has_worked |= not (isinstance(node, Send) or node.site.makes_views)
