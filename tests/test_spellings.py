@@ -51,13 +51,13 @@ def test_a_new_axis_before_a_fetch_does_not_keep_separate_layers(plain, home, cp
 
 def test_the_layers_that_the_activations_chose_are_fetched_again(xla, home):
     def loss(x, ws, fetch):
-        return lax.fori_loop(0, 5, lambda _, h: jnp.tanh(h @ fetch(ws[h.argmax()])), x).sum()
+        return lax.fori_loop(0, 5, lambda _, h: jnp.tanh(h @ fetch(ws[h.argmax() % 7])), x).sum()
 
-    x, ws = normal(7), normal(7, 7, 7) / 3
+    x, ws = normal(WIDTH), normal(7, WIDTH, WIDTH) / 12
     stored = park(ws)
     xla.forget()
     got = devplace.jit(jax.grad(lambda x, ws: loss(x, ws, fetch)))(x, stored)
-    assert xla.at_home() and home not in xla.where("[57]x7x7")
+    assert xla.at_home() and home not in xla.where(f"[57]x{WIDTH}x{WIDTH}")
     assert_same(got, jax.grad(loss)(x, ws, spellings.same))
 
 
