@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
-from support import away, normal, refused
+from support import away, normal, refused, temporaries
 
 import devplace
 from devplace._compat import arrays
@@ -32,7 +32,7 @@ class Measuring(Loader):
 
 def asked_of_xla(compiled):
     """Not `scratch_bytes()`, which is the figure under test."""
-    return compiled.runtime_executable().get_compiled_memory_stats().temp_size_in_bytes
+    return temporaries(compiled)
 
 
 def alive_at_home():
@@ -81,11 +81,14 @@ def test_the_peak_is_known_from_shapes_and_does_not_grow_with_streamed_depth(hom
 
 
 def test_the_peak_counts_what_a_segment_holds_inside(home):
-    def f(x):
-        return away(jnp.sort(jnp.outer(x, x).ravel())[77])
+    def pick(x):
+        return jnp.sort(jnp.outer(x, x).ravel())[77]
 
     size = 512 * 512 * 4  # Arguments and results are tiny, but a sort needs its operand whole.
-    assert size <= devplace.jit(f).plan(normal(512)).peak_bytes[home] <= 3.1 * size
+    x = normal(512)
+    needed = temporaries(jax.jit(pick).lower(x).compile())  # It differs from backend to backend.
+    peak = devplace.jit(lambda x: away(pick(x))).plan(x).peak_bytes[home]
+    assert size <= needed <= peak <= needed + 0.1 * size
 
 
 def test_an_unused_device_holds_nothing(home, cpu, cpu1):
