@@ -113,7 +113,11 @@ class Jitted(Generic[P, R]):
             return self._call_traced(args, kwargs)
         if caches.plain is not None:
             try:
-                return caches.plain(*args, **kwargs)
+                results = caches.plain(*args, **kwargs)
+                if caches.tracer.has_new_trace:
+                    caches.tracer.has_new_trace = False
+                    exhaustion.raise_if_carried(results)
+                return results
             except (NotPlain, NotImplementedError):
                 caches.plain = None
             except (jax.errors.JaxRuntimeError, ValueError) as failure:  # XLA raises either.

@@ -116,6 +116,8 @@ class Tracer:
         """With `is_weak` the caller must keep `fun` alive, and a cache of tracers does not."""
         self._device, self._options, self._programs = device, options, Cache(2048)
         self._max_bytes = max_bytes
+        self.has_new_trace = False
+        """Set when `plain` is traced, so that its caller can tell a first call."""
         name = getattr(fun, "__name__", None) or type(fun).__name__
         if is_weak:
             fun = weakref.proxy(fun)
@@ -153,6 +155,7 @@ class Tracer:
                 traits = survey.survey(traced.jaxpr).traits
             if not traits.isdisjoint({Trait.PLACED, Trait.TABLES}):
                 raise NotPlain
+            self.has_new_trace = True
             operands = *jits.traced_parts(traced)[1], *self.parse(args, kwargs)[1]
             return traced.out_tree.unflatten(jaxprs.evaluate(traced.jaxpr, *operands))
 

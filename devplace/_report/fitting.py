@@ -64,7 +64,7 @@ def waiting_arguments(
     return [
         names.get(id(x), f"array {i}")
         for i, (x, site) in starts
-        if site != plan.home.site and getattr(x, "ndim", 0)
+        if site != plan.home.site and jax.typeof(x).shape
     ]
 
 

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 
 import jax
 
+from devplace._compat import arrays
 from devplace._compat.types import Device
 from devplace._core import sites
 from devplace._core.errors import PlacementError, Source
@@ -39,6 +40,21 @@ def _is_exhaustion(failure: Exception) -> bool:
     """Whether XLA ran out of memory, and devplace has not explained that yet."""
     is_so = "RESOURCE_EXHAUSTED" in str(failure) or "Out of memory" in str(failure)
     return is_so and not isinstance(failure, OutOfMemory)
+
+
+def raise_if_carried(results: object) -> None:
+    """Raise the error of a launch that found no memory, without waiting for one that runs.
+
+    On a GPU such a launch returns as usual, with results that are ready and fail when they are
+    read. Looking costs time, so it is done only after the first call with each signature.
+    """
+    first = next((x for x in jax.tree.leaves(results) if type(x) is arrays.Concrete), None)
+    try:
+        if first is not None and first.is_ready():
+            first.block_until_ready()
+    except (jax.errors.JaxRuntimeError, ValueError) as failure:
+        if _is_exhaustion(failure):
+            raise
 
 
 def explain_plain(name: str, failure: Exception) -> None:

@@ -8,6 +8,7 @@
 import functools
 import statistics
 import time
+from typing import Any
 
 import jax
 import numpy as np
@@ -37,7 +38,8 @@ def _measured(site: Site, size: int) -> Speed:
         times.append(time.perf_counter() - start)
         return x
 
-    x, ups, downs = np.ones(size, np.uint8), list[float](), list[float]()
+    x: Any = np.ones(size, np.uint8)
+    ups, downs = list[float](), list[float]()
     with traces.using(traces.eval_trace, False):
         for _ in range(1 + _ROUNDS):
             x = timed(timed(x, site, ups), sites.beside_host(), downs)
