@@ -141,7 +141,7 @@ class OnDevice(Executable):
         direct, tokens = jits.direct_call(self.compiled), self._tokens
 
         def call(*args: Array) -> Sequence[Array]:
-            given: Sequence[Array] = args
+            given: Sequence[Any] = args
             if tokens:
                 given = [tokens[i].write_wire(x) if i in tokens else x for i, x in enumerate(args)]
             try:

@@ -136,7 +136,7 @@ class Loader:
                 value = plan.slots[slot].value
                 env[slot] = value.table
                 if slot in viewed and tables.can_change(value.table):
-                    self._tables.append(placed_tables.place(value.table, value.aval, sites.HOST))
+                    self._tables.append(placed_tables.place(env[slot], value.aval, sites.HOST))
                     env[slot] = self._tables[-1].array
             for step in plan.setup.steps:
                 if not isinstance(step, Move):
