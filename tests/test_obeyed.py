@@ -29,8 +29,9 @@ from support import (
 )
 
 import devplace
+from devplace._core import sites
 from devplace._split import split
-from devplace._split.graph import each_node
+from devplace._split.graph import Reason, each_node
 from devplace._split.place import obey
 
 
@@ -44,8 +45,11 @@ def test_a_pass_that_loses_a_tag_is_caught():
 def test_a_pass_that_loses_a_transfer_is_caught(then):
     assign = split.assign
 
-    def forgetful(graph, *args):
-        return assign(each_node(graph, lambda node: node.replace(to=None)), *args)
+    def forgetful(*args):
+        graph, ends = assign(*args)
+        home = sites.default()
+        graph = each_node(graph, lambda node: node.replace(site=home, reason=Reason.HOME))
+        return graph, [end._replace(site=home) for end in ends]
 
     with mock.patch.object(split, "assign", forgetful), refused("no way to obey this transfer"):
         devplace.jit(lambda x: then(devplace.transfer(x + 1, "cpu"))).plan(jnp.asarray(X))
