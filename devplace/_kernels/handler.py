@@ -222,7 +222,9 @@ def machine_code(text: str, triple: str | None = None) -> bytes:
 def _linker() -> Any:
     from llvmlite import binding as llvm
 
-    return llvm.create_lljit_compiler()
+    # JITLink keeps a kernel's code and constants together. The default linker can put them over
+    # 2 GiB apart once CUDA has reserved its addresses, and then aborts the process.
+    return llvm.create_lljit_compiler(use_jit_link=True)
 
 
 _lock = threading.Lock()
