@@ -135,7 +135,8 @@ def _leading_to(last: Step, plan: Plan) -> list[Run | Move]:
 
 def _is_allocator_of(message: str, device: Device) -> bool:
     if gpu := re.search(r"allocator GPU_\w+ on device (\d+)", message):
-        return device.device_kind != "cpu" and device.local_hardware_id == int(gpu[1])
+        number = device.local_hardware_id  # type: ignore[attr-defined]
+        return device.device_kind != "cpu" and number == int(gpu[1])
     if re.search(r"Out of (host memory|memory allocating)", message):
         return device.device_kind == "cpu"
     return True
