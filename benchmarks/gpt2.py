@@ -1,6 +1,6 @@
 """The pretrained GPT-2, in ordinary JAX, generating and fine-tuning within `max_bytes`.
 
-    pip install huggingface_hub optax safetensors tokenizers   # devplace needs none of these
+    pip install huggingface_hub optax safetensors "tokenizers>=1" # devplace needs none of these
     python benchmarks/gpt2.py
 
 It downloads 550 MB once, and needs about 8 GB of memory. Nothing in the model mentions devplace.
@@ -130,7 +130,7 @@ def main():
     config = json.loads(pathlib.Path(hf_hub_download(NAME, "config.json")).read_bytes())
     stored = load_file(hf_hub_download(NAME, "model.safetensors"))
     params = {name: x for name, x in stored.items() if not name.endswith(".attn.bias")}  # Masks.
-    tokenizer = Tokenizer.from_file(hf_hub_download(NAME, "tokenizer.json"))
+    tokenizer = Tokenizer.from_pretrained(NAME).compile()
     rows = [measure(config, params, tokenizer) for measure in (generating, fine_tuning)]
     common.report(["peak memory", "devplace", "peer", "ratio", "at most"], rows, range(1, 5))
     return any("MISSED" in found[-1] for found in rows)

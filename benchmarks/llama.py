@@ -95,10 +95,11 @@ def main():
         weights(Shape(80, 8192, 28672), "bfloat16"),
     )
     jit = functools.partial(devplace.jit, max_bytes=BUDGET)
-    for name, f, params, args in [
+    jobs = [
         ("Adam step", jit(adam_step, donate_argnums=0), small, ((small,) * 3, 1.0, tokens)),
-        ("inference", jit(lambda *args: logits(*args).argmax(-1)), large, (large, tokens)),
-    ]:
+        ("inference", jit(lambda *xs: logits(*xs).argmax(-1)), large, (large, tokens)),
+    ]
+    for name, f, params, args in jobs:
         start = time.perf_counter()
         # A described device cannot be called, so the segments get no fast path for calls.
         with jax.default_device(h100.device()), mock.patch.object(jits, "direct_call"):
