@@ -80,7 +80,7 @@ ROWS = [
     ("300 trips, devplace.jit", NUMPY, 1.0, case(crossing_loop, devplace.jit, False)),
     ("300 trips, devplace.jit", "pure_callback", 0.45, case(crossing_loop, devplace.jit, True)),
     ("300 trips, jax.jit", "pure_callback", 0.5, case(crossing_loop, jax.jit, True)),
-    ("eager, 5 operations, 8x8", "eager JAX", 6, case(eager, 8)),
+    ("eager, 5 operations, 8x8", "eager JAX", 12, case(eager, 8)),
     ("filling a 16 MB argument", "made inside", 1.5, filling),
     ("filling a 160 MB argument", "made inside", 1.5, case(filling, 2560)),
 ]

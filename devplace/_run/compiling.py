@@ -13,7 +13,8 @@ _PATIENCE_SECONDS = 2.0
 
 def compile_all(executables: Sequence[Executable], name: str) -> None:
     """Lower on this thread while others compile."""
-    todo = sorted(executables, key=lambda e: -len(e.segment.primitives))
+    # Lowering a segment compiles its kernels, so by then the others should be under way.
+    todo = sorted(executables, key=lambda e: (bool(e.segment.kernels), -len(e.segment.primitives)))
     todo = [e for e in todo if not e.is_ready]
     progress, started = _Progress(name, len(todo)), 0
 
