@@ -14,7 +14,8 @@ from devplace._compat.arrays import private_cpu
 JAX_REFUSES = (
     "forward-mode autodiff .jvp. to a custom_vjp"
     "|Tracer has no attribute accum"  # A Ref in a transposed program.
-    "|safe_zip.. argument"  # JAX 0.10.2, lowering a loop with an effect and pinned memory.
+    "|safe_zip"  # Lowering an effect in a loop with pinned memory, or in a custom_jvp.
+    "|Expected cotangent type .*<host>"  # Pinned memory in a branch, under vmap.
 )
 """What JAX cannot do even without annotations."""
 
