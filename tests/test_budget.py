@@ -115,6 +115,16 @@ def test_donated_state_finds_its_place_and_then_nothing_is_compiled(start, xla, 
     assert_same(state, want, 1e-3)
 
 
+def test_an_update_that_moves_up_with_its_step_count_leaves_the_layers_apart():
+    def step(ws, count, x):
+        grads = jax.grad(lambda ws: model("list")(ws, x).sum())(ws)
+        return jax.tree.map(lambda w, g: w - g / (1 - 0.9 ** (count + 1)), ws, grads), count + 1
+
+    f = devplace.jit(step, max_bytes=8 * LAYER, donate_argnums=0)
+    plan = f.plan(on_cpu(weights("list")), jnp.zeros(()), jnp.asarray(batch(4)))
+    assert len(plan.segments) >= 2 * DEPTH
+
+
 def test_a_cache_stays_before_the_weights_do(home):
     def token(ws, cache, h):
         for i, w in enumerate(ws):

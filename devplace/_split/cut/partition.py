@@ -42,9 +42,9 @@ def _stretches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
     stretch, sent, has_worked, stage = list[Node](), 0, False, 0
     for node in nodes:
         is_written = isinstance(node, Send) and not node.is_paced
-        if node.stage > stage or (is_written and has_worked and sent >= LARGE_BYTES):
+        if node.stage not in (0, stage) or (is_written and has_worked and sent >= LARGE_BYTES):
             yield stretch
-            stretch, sent, stage = [], 0, max(node.stage, stage)
+            stretch, sent, stage = [], 0, node.stage or stage
         if isinstance(node, Send):
             sent, has_worked = sent + node.inputs[0].nbytes, False
         has_worked |= not (isinstance(node, Send) or node.site.makes_views)

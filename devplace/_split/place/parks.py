@@ -52,6 +52,13 @@ def _is_view(node: Node) -> bool:
     return isinstance(node, Op) and node.operation.kind is Kind.VIEW
 
 
+def _is_at_hand(node: Node) -> bool:
+    """Whether a node gives a value that is ready for use, and not a part of a parked one."""
+    if isinstance(node, Send):
+        return node.parking == "back" and not node.to
+    return isinstance(node, Op) and not (_is_view(node) or rows.is_take(node))
+
+
 def _computed_with(graph: Graph) -> set[Value]:
     """The values that some work reads, as opposed to their only being sliced and sent on."""
     nodes = list(walk(graph.nodes))
@@ -152,6 +159,8 @@ class _Dropper:
         park = self._makers.get(value)
         if isinstance(park, Send) and park.parking == "out" and _in_one_pass(park, send):
             return park.inputs[0]
+        if send.to and park and _in_one_pass(park, send) and _is_at_hand(park):
+            return value  # It was computed again, or has come back already.
         # The second half of a fetch that was left out goes too.
         is_half = isinstance(park, Send) and park.parking == "back" and park.to
         return fetched if send.to or is_half else value
