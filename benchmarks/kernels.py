@@ -134,13 +134,13 @@ def at_the_limits(names):
                     compiled = devplace.jit(on_cpu(operation)).lower(x).compile()
                     ways[way] = functools.partial(compiled, x)
                     ways[way]()
-            times = interleaved(ways, 0.1, 3, rest=REST)
+            times = interleaved(ways, 0.1, 3, rest=REST / 4)
         return f"{times['kernel'].median / times['lapack'].median:.2f}"
 
-    sides, table = [12, 16, 24, 32, 48, 64], []
-    for name in names or [*limits.LONGEST_SIDE, "matmul"]:
+    sides, table = [16, 32, 48], []
+    for name in names or limits.LONGEST_SIDE:
         for dtype in ("float32", "float64", "complex64", "complex128"):
-            ratios = [ratio(name, (max(2**19 // n**2, 256), n, n), dtype) for n in sides]
+            ratios = [ratio(name, (max(2**18 // n**2, 256), n, n), dtype) for n in sides]
             table.append([name, dtype, *ratios])
     common.report(["operation", "type", *map(str, sides)], table, range(2, 8))
 

@@ -27,8 +27,12 @@ FEWEST_FLOPS = 1e6
 MOST_ENTRIES = 4096
 """The most numbers that an array may have for one matrix, so that a block stays in cache."""
 
-LONGEST_SIDE = {"svd": 32, "eigh": 24, "qr": 32, "lu": 24, "cholesky": 32, "triangular_solve": 32}
-"""The most that a matrix's shorter side may be, in float32."""
+LONGEST_SIDE = {"svd": 32, "eigh": 32, "qr": 32, "lu": 32, "cholesky": 32, "triangular_solve": 32}
+"""The most that a matrix's shorter side may be. Up to it a kernel takes at most about two thirds of
+LAPACK's time with AVX2, which leaves a margin for narrower registers."""
+
+_LONGEST_WIDE_SIDE = {("svd", 8): 24, ("svd", 16): 16, ("eigh", 8): 16, ("eigh", 16): 16}
+"""By the bytes of a number. Jacobi's method does more arithmetic, so it suffers from few lanes."""
 
 _MOST_REUSE = 6
 """A product's multiplications for each number that it reads or writes. XLA is good at more."""
@@ -67,7 +71,9 @@ def is_worth_a_kernel(eqn: Eqn) -> bool:
         return False
     if name == "dot_general":
         return flops / 2 <= _MOST_REUSE * sum(v.aval.size for v in (*eqn.invars, *eqn.outvars))
-    return min(eqn.invars[0].aval.shape[-2:]) <= LONGEST_SIDE[name]
+    matrix = eqn.invars[0].aval
+    longest = _LONGEST_WIDE_SIDE.get((name, matrix.dtype.itemsize), LONGEST_SIDE[name])
+    return min(matrix.shape[-2:]) <= longest
 
 
 def threads_for(flops: float) -> int:
