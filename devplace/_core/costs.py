@@ -51,7 +51,8 @@ def slices_of(eqn: Eqn, cost: float) -> int:
     rows, side = eqn.outvars[0].aval.shape[axis], min(shape[-2:])
     # BLAS has threads of its own for a few large matrices. For the tiniest, threads only queue for
     # the lock in its allocator.
-    pays = rows >= side / 32 and (operations.of(name).iterative or side >= 32)
+    direct_pays = side >= 32 and not lowering.THREADS_BATCHES_WELL
+    pays = rows >= side / 32 and (operations.of(name).iterative or direct_pays)
     return slice_count(cost, rows) if pays else 1
 
 
