@@ -115,14 +115,34 @@ def test_donated_state_finds_its_place_and_then_nothing_is_compiled(start, xla, 
     assert_same(state, want, 1e-3)
 
 
-def test_an_update_that_moves_up_with_its_step_count_leaves_the_layers_apart():
-    def step(ws, count, x):
-        grads = jax.grad(lambda ws: model("list")(ws, x).sum())(ws)
-        return jax.tree.map(lambda w, g: w - g / (1 - 0.9 ** (count + 1)), ws, grads), count + 1
+def test_donated_weights_are_overwritten_on_the_cpu_but_not_under_a_view(cpu):
+    f = devplace.jit(momentum_step, max_bytes=8 * LAYER, donate_argnums=0)
+    state, x = f.place((weights("list"), weights("list")), jnp.asarray(batch(4)))
+    state = f(state, x)
+    waiting = 2 * DEPTH - layers_at_home(state, jax.devices()[0])
+    assert f.plan(state, x).peak_bytes[cpu] <= (waiting + 4) * LAYER
+    views = [np.asarray(w) for w in jax.tree.leaves(state)]
+    copies = [view.copy() for view in views]
+    jax.block_until_ready(f(state, x))
+    assert all(map(np.array_equal, views, copies))
 
-    f = devplace.jit(step, max_bytes=8 * LAYER, donate_argnums=0)
-    plan = f.plan(on_cpu(weights("list")), jnp.zeros(()), jnp.asarray(batch(4)))
-    assert len(plan.segments) >= 2 * DEPTH
+
+def test_an_update_that_moves_up_with_its_step_count_leaves_the_layers_apart():
+    def adam(state, x):
+        ws, count, means, squares = state
+        loss, grads = jax.value_and_grad(lambda ws: model("list")(ws, x).sum())(ws)
+        means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, grads)
+        squares = jax.tree.map(lambda v, g: 0.9 * v + 0.1 * g * g, squares, grads)
+        count += 1
+        ms = jax.tree.map(lambda m: m / (1 - 0.9**count), means)
+        vs = jax.tree.map(lambda v: v / (1 - 0.99**count), squares)
+        ws = jax.tree.map(lambda w, m, v: w - m / jnp.sqrt(v), ws, ms, vs)
+        return (ws, count, means, squares), loss
+
+    ws = jax.tree.map(lambda w: jax.ShapeDtypeStruct([1024] * w.ndim, w.dtype), weights("list"))
+    f = devplace.jit(adam, max_bytes="24MiB", donate_argnums=0)
+    args = f.place((ws, jnp.zeros(()), ws, ws), jnp.ones((16, 1024)))
+    assert f.plan(*args).peak_bytes["default"] <= 24 * 2**20
 
 
 def test_a_cache_stays_before_the_weights_do(home):

@@ -15,7 +15,7 @@ JAX_REFUSES = (
     "forward-mode autodiff .jvp. to a custom_vjp"
     "|Tracer has no attribute accum"  # A Ref in a transposed program.
     "|safe_zip"  # Lowering an effect in a loop with pinned memory, or in a custom_jvp.
-    "|Expected cotangent type .*<host>"  # Pinned memory in a branch, under vmap.
+    "|Expected cotangent type"  # Pinned memory in a branch under vmap, or a scan of no trips.
 )
 """What JAX cannot do even without annotations."""
 

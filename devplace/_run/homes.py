@@ -16,6 +16,7 @@ from devplace._core.primitives import transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.survey import Trait
+from devplace._keep.fetches import is_fetch
 
 
 def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Location:
@@ -70,8 +71,8 @@ def of_call(program: Program, arguments: Sequence[Location]) -> Location:
 def _fetched(jaxpr: Jaxpr) -> set[int]:
     """The arguments that reach a transfer to an accelerator by way of light work alone."""
 
-    def is_accelerator(site: Site | None) -> bool:
-        return site is not None and not (sites.default() if site is HOME else site).is_cpu
+    def fetches_to(site: Site | None) -> bool:
+        return is_fetch(None, sites.default() if site is HOME else site)
 
     @functools.cache
     def inputs_of(jaxpr: Jaxpr, outputs: frozenset[int]) -> set[int]:
@@ -83,10 +84,10 @@ def _fetched(jaxpr: Jaxpr) -> set[int]:
             wanted = frozenset(i for i, v in enumerate(eqn.outvars) if id(v) in found)
             sources: list[Atom] = []
             if eqn.primitive is transfer_p:
-                sources += eqn.invars[:1] if is_accelerator(eqn.params["to"]) else []
+                sources += eqn.invars[:1] if fetches_to(eqn.params["to"]) else []
             elif any(puts := puts_of(eqn)):
                 pairs = zip(eqn.invars, puts, strict=True)
-                sources += [v for v, put in pairs if put and is_accelerator(put.site)]
+                sources += [v for v, put in pairs if put and fetches_to(put.site)]
             elif bodies := survey.bodies(eqn):
                 # A call, a loop or a branch gives its last operands to its body.
                 for body in bodies:

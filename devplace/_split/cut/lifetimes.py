@@ -72,9 +72,12 @@ def _donations(step: Run, spare: Collection[int]) -> tuple[int, ...]:
     outputs = step.segment.outputs
     memories = {(v.nbytes, avals.is_offloaded(v.aval)) for v in outputs}
     wanted, donated = Counter(map(kind, outputs)), []
-    for i, (slot, value) in enumerate(zip(step.inputs, step.segment.inputs, strict=True)):
+    # The call's arguments have the first slots. They go first, since the caller would otherwise
+    # hold them until the call ends.
+    for i, slot in sorted(enumerate(step.inputs), key=lambda pair: pair[1]):
+        value = step.segment.inputs[i]
         is_safe = (value.nbytes, not avals.is_offloaded(value.aval)) not in memories
         if slot in spare and wanted[kind(value)] and value.nbytes and is_safe:
             wanted[kind(value)] -= 1
             donated.append(i)
-    return tuple(donated)
+    return tuple(sorted(donated))

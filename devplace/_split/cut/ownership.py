@@ -44,7 +44,9 @@ def with_owned_carries(
     updated: set[int] = set()
     for step in steps:
         # Between CPU clients a move shares memory, and Python may keep what it is given.
-        if isinstance(step, Move | Call) or (isinstance(step, Run) and step.site.makes_views):
+        if isinstance(step, Move):
+            borrowed.update(step.shared)
+        elif isinstance(step, Call) or (isinstance(step, Run) and step.site.makes_views):
             borrowed.update(step.inputs, step.outputs)
         elif isinstance(step, Run):
             made = {slots[slot].value.aval for slot in step.outputs}

@@ -11,6 +11,7 @@ from devplace._core import avals, cores, costs, survey
 from devplace._core.errors import Source
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
+from devplace._keep.fetches import is_fetch
 from devplace._kernels import limits
 from devplace._split import graph
 from devplace._split.graph import Node, Op, Python, Role, Value, record
@@ -185,6 +186,20 @@ class Run(Step):
 @record
 class Move(Step):
     transfers: tuple[Transfer, ...]
+
+    @property
+    def shared(self) -> set[int]:
+        """The slots that must not be overwritten, since the two ends may share memory.
+
+        What is fetched may be. A fetch reads a NumPy view, and XLA copies a donated buffer if a
+        view of it is still alive. So weights on the CPU are updated in place.
+        """
+        sources = {
+            slot
+            for slot, t in zip(self.inputs, self.transfers, strict=True)
+            if not (t.start.is_local and t.end.is_local and is_fetch(t.start, t.end))
+        }
+        return {*sources, *self.outputs}
 
 
 @record

@@ -35,7 +35,7 @@ def _follow(plan: Plan, body: Body, outer: set[int], protected: set[int]) -> set
             _require(spent.isdisjoint(protected), "a buffer that the plan does not own is donated")
             _require(spent.isdisjoint(needed), "a live buffer is donated")
         if isinstance(step, Move) and not step.transfers[0].copy:
-            protected = protected | {*step.inputs, *step.outputs}
+            protected = protected | step.shared
         alive |= set(step.outputs)
         seen |= {plan.slots[slot] for slot in step.outputs}
     _require(alive >= set(body.results), "a result is freed")

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from devplace._core.costs import HEAVY
 from devplace._core.sites import Site
+from devplace._keep.fetches import is_fetch
 from devplace._split.graph import Node, Role, Send, Value, recipe
 from devplace._split.policy import LARGE_BYTES
 
@@ -33,7 +34,11 @@ def start_updates_early(nodes: Sequence[Node], rebuilt: Mapping[Value, Node]) ->
             send = Send(inputs=(value,), outputs=(Value(value.aval),), source=makers[value].source)
             position[send.replace(site=wanted[value])] = at + 0.25
 
-    # An update goes behind its last gradient. What needs no gradient goes before its first reader.
+    # An update goes behind its last gradient, and behind the last fetch of the weight that it may
+    # overwrite. What needs no gradient goes before its first reader.
+    for i, node in enumerate(nodes[: last + 1]):
+        if isinstance(node, Send) and is_fetch(None, node.site):
+            ready[node.inputs[0]] = max(i, ready.get(node.inputs[0], 0))
     gradients = set(departures)
     for node in updates:
         position[node] = max([0, *(int(ready.get(v, 0)) for v in reads[node])]) + 0.5
