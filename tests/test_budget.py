@@ -41,6 +41,10 @@ def layers_at_home(tree, home):
     return round(sum(x.nbytes for x in jax.tree.leaves(tree) if x.device == home) / LAYER)
 
 
+def large_shapes():
+    return jax.tree.map(lambda w: jax.ShapeDtypeStruct([1024] * w.ndim, w.dtype), weights("list"))
+
+
 def check(seed, xla):
     name, f, args, budget = unedited.case(seed)
     want = jax.jit(f)(*args)
@@ -119,12 +123,16 @@ def test_donated_weights_are_overwritten_on_the_cpu_but_not_under_a_view(cpu):
     f = devplace.jit(momentum_step, max_bytes=8 * LAYER, donate_argnums=0)
     state, x = f.place((weights("list"), weights("list")), jnp.asarray(batch(4)))
     state = f(state, x)
-    waiting = 2 * DEPTH - layers_at_home(state, jax.devices()[0])
-    assert f.plan(state, x).peak_bytes[cpu] <= (waiting + 4) * LAYER
     views = [np.asarray(w) for w in jax.tree.leaves(state)]
     copies = [view.copy() for view in views]
     jax.block_until_ready(f(state, x))
     assert all(map(np.array_equal, views, copies))
+
+    layer, ws = 4 * 2**20, large_shapes()
+    f = devplace.jit(momentum_step, max_bytes=8 * layer, donate_argnums=0)
+    state, x = f.place((ws, ws), jnp.ones((16, 1024)))
+    waiting = sum(w.size * 4 for w in jax.tree.leaves(state) if w.sharding.device_set == {cpu})
+    assert f.plan(state, x).peak_bytes[cpu] <= waiting + 4 * layer
 
 
 def test_an_update_that_moves_up_with_its_step_count_leaves_the_layers_apart():
@@ -139,7 +147,7 @@ def test_an_update_that_moves_up_with_its_step_count_leaves_the_layers_apart():
         ws = jax.tree.map(lambda w, m, v: w - m / jnp.sqrt(v), ws, ms, vs)
         return (ws, count, means, squares), loss
 
-    ws = jax.tree.map(lambda w: jax.ShapeDtypeStruct([1024] * w.ndim, w.dtype), weights("list"))
+    ws = large_shapes()
     f = devplace.jit(adam, max_bytes="24MiB", donate_argnums=0)
     args = f.place((ws, jnp.zeros(()), ws, ws), jnp.ones((16, 1024)))
     assert f.plan(*args).peak_bytes["default"] <= 24 * 2**20

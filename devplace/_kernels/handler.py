@@ -203,15 +203,15 @@ def machine_code(text: str, triple: str | None = None) -> bytes:
     own = {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
     target = llvm.Target.from_triple(triple or llvm.get_process_triple())
     machine = target.create_target_machine(
-        **({} if triple else own), reloc="pic", codemodel="small"
+        **({} if triple else own), opt=1, reloc="pic", codemodel="small"
     )
     parsed = llvm.parse_assembly(text, llvm.create_context())
     parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
     parsed.verify()
-    # The code is already vectorized and unrolled. LLVM's usual pipeline would only take longer.
+    # The code is already vectorized and unrolled. LLVM's usual passes, and its higher levels of
+    # optimization, make the first call longer and the kernel no faster.
     passes = llvm.create_new_module_pass_manager()
     passes.add_sroa_pass()
-    passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
     passes.add_aggressive_dce_pass()
     passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))

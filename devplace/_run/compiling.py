@@ -1,5 +1,6 @@
 """Compiling a plan's segments side by side, with a count on the terminal if that takes long."""
 
+import collections
 import sys
 import time
 from collections.abc import Sequence
@@ -16,36 +17,42 @@ def compile_all(executables: Sequence[Executable], name: str) -> None:
     # Lowering a segment compiles its kernels, so by then the others should be under way.
     todo = sorted(executables, key=lambda e: (bool(e.segment.kernels), -len(e.segment.primitives)))
     todo = [e for e in todo if not e.is_ready]
-    progress, started = _Progress(name, len(todo)), 0
+    progress, lowered = _Progress(name, todo), collections.deque[Executable]()
 
-    def wait(all_but: int) -> None:
-        while not team.wait_until(lambda: len(team.unfinished) <= all_but, seconds=0.2):
-            progress.show(started - len(team.unfinished))
-        progress.show(started - len(team.unfinished))
+    def compile_lowered() -> None:
+        while not team.is_stopped:
+            try:
+                executable = lowered.popleft()
+            except IndexError:
+                return
+            executable.compile()
 
     try:
         with workers.Team() as team:
             for executable in todo:
                 executable.lower()
-                wait(all_but=cores.threads() - 1)
-                team.start(executable.compile)
-                started += 1
-            wait(all_but=0)
+                lowered.append(executable)
+                # This thread takes a core too, until it has lowered the last.
+                if len(team.unfinished) + (executable is not todo[-1]) < cores.threads():
+                    team.start(compile_lowered)
+                progress.show()
+            while not team.wait_until(lambda: not team.unfinished, seconds=0.2):
+                progress.show()
+            compile_lowered()  # One may have arrived just as the last thread gave up.
     finally:
         progress.erase()
 
 
 class _Progress:
-    def __init__(self, name: str, total: int) -> None:
-        self._name, self._total, self._start, self._is_shown = name, total, time.monotonic(), False
+    def __init__(self, name: str, todo: Sequence[Executable]) -> None:
+        self._name, self._todo, self._start, self._is_shown = name, todo, time.monotonic(), False
 
-    def show(self, done: int) -> None:
+    def show(self) -> None:
         seconds = time.monotonic() - self._start
         if seconds >= _PATIENCE_SECONDS and sys.stderr and sys.stderr.isatty():
             self._is_shown = True
-            line = (
-                f"compiling {self._name[:30]!r}: {done} of {self._total} segments, {seconds:.0f} s"
-            )
+            done, total = sum(e.is_ready for e in self._todo), len(self._todo)
+            line = f"compiling {self._name[:30]!r}: {done} of {total} segments, {seconds:.0f} s"
             print(f"\rdevplace: {line}", end="", file=sys.stderr, flush=True)
 
     def erase(self) -> None:
