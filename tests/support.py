@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import gc
+import itertools
 import os
 import pathlib
 import re
@@ -16,13 +17,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax._src import compiler
+from verify import verify
 
 import devplace
 from devplace._compat import sources
 from devplace._run import executables
 from devplace._split import split
 from devplace._split.cut import peak
-from devplace._split.cut.verify import verify
 
 TESTS = pathlib.Path(__file__).parent
 X = np.array([0.5, 1.0, 2.0, 3.0], np.float32)
@@ -38,6 +39,25 @@ everywhere = pytest.mark.parametrize("run", RUNNERS.values(), ids=RUNNERS)
 both_jits = pytest.mark.parametrize("jit", [devplace.jit, jax.jit], ids=["devplace.jit", "jax.jit"])
 
 away = devplace.on("cpu")(jnp.log1p)
+
+
+def spread(**choices):
+    """Parametrize by every combination, and mark as slow all but a few that show every choice.
+
+    Each keyword is an argument of the test, with a list of values or a dictionary of named ones.
+    """
+    named = [
+        [*c.items()] if isinstance(c, dict) else [(getattr(v, "__name__", str(v)), v) for v in c]
+        for c in choices.values()
+    ]
+    sizes = [*map(len, named)]
+    quick = {tuple((i + k * (i // n)) % n for k, n in enumerate(sizes)) for i in range(max(sizes))}
+    cases = []
+    for picks in itertools.product(*map(range, sizes)):
+        names, values = zip(*(c[i] for c, i in zip(named, picks, strict=True)), strict=True)
+        marks = () if picks in quick else pytest.mark.slow
+        cases.append(pytest.param(*values, id="-".join(names), marks=marks))
+    return pytest.mark.parametrize([*choices], cases)
 
 
 class unplaced(contextlib.nullcontext):

@@ -6,7 +6,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import support
-from support import X, assert_same, away, everywhere, normal, python, refused, total
+from support import (
+    RUNNERS,
+    X,
+    assert_same,
+    away,
+    everywhere,
+    normal,
+    python,
+    refused,
+    spread,
+    total,
+)
 
 import devplace
 from devplace._run import heap, launch
@@ -16,8 +27,7 @@ def temporaries(f, *args):
     return support.temporaries(jax.jit(f).lower(*args).compile())
 
 
-@everywhere
-@pytest.mark.parametrize("size", [1, 4, 5, 50])
+@spread(size=[1, 4, 5, 50], run=RUNNERS)
 def test_chunked_pytrees_axes_and_remainders(size, run, xla):
     def f(w, batch, *, scale):
         return {"rows": away(batch["a"] ** 2 @ w) * scale, "columns": batch["b"] * w[0, 0]}
@@ -120,8 +130,7 @@ def test_chunked_explains_misuse():
             devplace.chunked(jnp.sum, size=size)(X)
 
 
-@everywhere
-@pytest.mark.parametrize("argnums", [0, (0, 2), (-1,)])
+@spread(argnums=[0, (0, 2), (-1,)], run=RUNNERS)
 def test_jacfwd_matches_jax(argnums, run):
     def f(tree, n, y):
         return {"a": away(tree["p"] ** 2).sum(0) * y.sum(), "b": (tree["q"] * n, y[:0])}

@@ -1,9 +1,8 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 from jax import lax
-from support import X, assert_same, away, check, everywhere, live_bytes, total
+from support import X, assert_same, away, check, everywhere, live_bytes, spread, total
 
 import devplace
 from devplace._split.cut import steps
@@ -56,8 +55,10 @@ VALUE_ONLY = {
 }
 
 
-@pytest.mark.parametrize("name", [*DIFFERENTIABLE, *VALUE_ONLY])
-@pytest.mark.parametrize("owner", ["devplace.jit", "jax.jit", "jax.jit of devplace.jit"])
+@spread(
+    owner=["devplace.jit", "jax.jit", "jax.jit of devplace.jit"],
+    name=[*DIFFERENTIABLE, *VALUE_ONLY],
+)
 def test_mixed_control_flow(owner, name, xla):
     def program(on):
         f = (DIFFERENTIABLE | VALUE_ONLY)[name](on("cpu")(jnp.log1p))

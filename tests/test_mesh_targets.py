@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import LOG1P, assert_same, away, both_jits, normal, refused, total
+from support import LOG1P, assert_same, away, both_jits, normal, refused, spread, total
 
 import devplace
 from devplace._run import meshes
@@ -120,8 +120,7 @@ NEED_ONE_SPLIT = {
 
 
 @two_accelerators
-@pytest.mark.parametrize("name", NEED_ONE_SPLIT)
-@pytest.mark.parametrize("kinds", ["Explicit Explicit", "Auto Explicit", "Explicit Auto"])
+@spread(kinds=["Explicit Explicit", "Auto Explicit", "Explicit Auto"], name=[*NEED_ONE_SPLIT])
 def test_either_mesh_may_have_explicit_axes(kinds, name, xla):
     here, there = (
         jax.sharding.Mesh(np.array(devices), "i", axis_types=(jax.sharding.AxisType[kind],))

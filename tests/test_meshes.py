@@ -8,6 +8,7 @@ from jax import lax
 from jax.sharding import AxisType
 from support import (
     LOG1P,
+    RUNNERS,
     SVD,
     assert_same,
     away,
@@ -15,6 +16,7 @@ from support import (
     everywhere,
     normal,
     refused,
+    spread,
     total,
     unplaced,
 )
@@ -46,9 +48,7 @@ PROGRAMS = {
 }
 
 
-@everywhere
-@pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.parametrize("mode", ["auto", "auto in set_mesh", "explicit"])
+@spread(mode=["auto", "auto in set_mesh", "explicit"], name=[*PROGRAMS], run=RUNNERS)
 def test_results_are_sharded_as_without_the_annotation(mode, name, run, xla):
     mesh = mesh_of(AxisType.Explicit if mode == "explicit" else AxisType.Auto)
     x = jax.device_put(normal(4, 4, 4), jax.NamedSharding(mesh, P("i")))
@@ -76,8 +76,7 @@ def test_grad_outside_with_unsharded_weights_a_table_and_state(kind, xla, cpu):
         assert devplace.jit(lambda x: devplace.transfer(x + 1, "cpu"))(x).devices() == {cpu}
 
 
-@everywhere
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@spread(kind=[AxisType.Auto, AxisType.Explicit], run=RUNNERS)
 def test_a_region_in_shard_map_sees_its_own_shard(kind, run, xla):
     mesh = mesh_of(kind)
 

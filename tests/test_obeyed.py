@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental import hijax, jet
 from support import (
     LOG1P,
+    RUNNERS,
     SVD,
     X,
     assert_same,
@@ -24,6 +25,7 @@ from support import (
     in_child,
     normal,
     refused,
+    spread,
     total,
     unplaced,
 )
@@ -79,8 +81,7 @@ def test_a_region_in_a_reducer_is_refused_unless_it_moves_nothing():
     in_child(regions_in_reducers)
 
 
-@everywhere
-@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["bare", "jitted"])
+@spread(inner={"bare": lambda f: f, "jitted": jax.jit}, run=RUNNERS)
 def test_only_a_function_of_jax_takes_its_derivative_along(inner, run, xla):
     def f(a):
         return jnp.tanh(jnp.linalg.pinv(a))

@@ -10,6 +10,7 @@ from jax import lax
 from support import (
     EXPM1,
     LOG1P,
+    RUNNERS,
     SVD,
     X,
     assert_same,
@@ -20,6 +21,7 @@ from support import (
     normal,
     python,
     refused,
+    spread,
     total,
 )
 
@@ -232,11 +234,13 @@ def test_an_unsupported_operation_is_named(jit):
     assert f":{root.__code__.co_firstlineno + 1}:" in str(error.value)
 
 
-@everywhere
-@pytest.mark.parametrize(
-    "around",
-    [lambda f: f, jax.checkpoint, lambda f: lambda x: lax.map(f, x)],
-    ids=["plain", "checkpoint", "map"],
+@spread(
+    around={
+        "plain": lambda f: f,
+        "checkpoint": jax.checkpoint,
+        "map": lambda f: lambda x: lax.map(f, x),
+    },
+    run=RUNNERS,
 )
 def test_backward_runs_elsewhere_without_recomputing(around, run, xla):
     def f(x):

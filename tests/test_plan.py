@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from jax import lax
 from support import X, assert_same, away, normal, total, unplaced
+from verify import verify
 
 import devplace
 from devplace._split.cut import steps
-from devplace._split.cut.verify import verify
 from devplace.testing import assert_runs_on, assert_transfers
 
 
@@ -182,7 +182,7 @@ def without(kind):
 def test_the_verifier_finds_damage(damage, fault):
     plan = devplace.jit(sandwich).plan(jnp.asarray(X))
     main = dataclasses.replace(plan.main, steps=tuple(damage(plan.main.steps)))
-    with pytest.raises(devplace.PlacementError, match=fault):
+    with pytest.raises(AssertionError, match=fault):
         verify(dataclasses.replace(plan, main=main))
 
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_same, away, normal
+from support import assert_same, away, normal, spread
 
 import devplace
 from devplace._split.cut import steps
@@ -54,9 +54,9 @@ def unrolled(ws, x, fetch):
     return x.sum()
 
 
-@pytest.mark.parametrize("keep", [park, np.asarray], ids=["cpu", "numpy"])
-@pytest.mark.parametrize(
-    "network", [scanned, scaled, checkpointed, indexed, indexed_in_a_block, unrolled]
+@spread(
+    network=[scanned, scaled, checkpointed, indexed, indexed_in_a_block, unrolled],
+    keep={"cpu": park, "numpy": np.asarray},
 )
 def test_a_stack_and_its_gradient_stay_where_it_lives(network, keep, xla, home, cpu):
     ws, x = normal(11, 256, 256) / 16, normal(3, 256)
@@ -216,8 +216,7 @@ def adams_state(ws):
     return jnp.sin(ws), ws**2, jnp.float32(2)
 
 
-@pytest.mark.parametrize("network", [scanned, scaled, checkpointed])
-@pytest.mark.parametrize("donated", [(), (0, 1)])
+@spread(network=[scanned, scaled, checkpointed], donated=[(), (0, 1)])
 def test_the_optimizer_updates_each_layer_of_a_scan_in_its_trip(network, donated, xla, cpu):
     ws, x = normal(11, 256, 256) / 16, normal(3, 256)
     args = jax.tree.map(jnp.copy, park((ws, adams_state(ws))))

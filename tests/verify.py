@@ -1,6 +1,5 @@
 """An independent check of a plan, by following it with slots in place of arrays."""
 
-from devplace._core.errors import PlacementError
 from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step, Switch
 from devplace._split.plan import Plan
 
@@ -83,6 +82,5 @@ def _check_sites(plan: Plan, step: Step, seen: set[Slot]) -> None:
         )
 
 
-def _require(condition: object, fault: str) -> None:
-    if not condition:
-        raise PlacementError(f"devplace made an invalid plan: {fault}. Please report this.")
+def _require(condition, fault):
+    assert condition, f"The plan is invalid: {fault}."
