@@ -69,11 +69,10 @@ def assert_runs_on(plan: Plan, primitive: str, target: Target) -> None:
     if primitive == "nojit":
         found = {step.site for step in walk(plan.main.steps) if isinstance(step, Call)}
     if found != {site}:
-        actual = (
-            f"runs on {', '.join(sorted(at.name for at in found))}"
-            if found
-            else "is not in the plan"
-        )
+        actual = f"runs on {', '.join(sorted(at.name for at in found))}"
+        if not found:
+            names = sorted({name for segment in segments for name in segment.primitives})
+            actual = f"is not in the plan. Name one of its primitives: {', '.join(names)}"
         raise AssertionError(
             f"{primitive} should run on {site.name} alone, but it {actual}.\n{plan}"
         )

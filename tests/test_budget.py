@@ -250,6 +250,19 @@ def test_another_jit_and_an_outer_gradient_get_the_budget(xla, home):
     assert_same(grads, jax.grad(lambda ps: theirs(ps, x).sum())(weights()), 1e-3)
 
 
+@pytest.mark.parametrize("donated", [(), (0,)])
+def test_another_jit_runs_the_plan_that_its_arguments_were_placed_for(donated, xla, home):
+    theirs = jax.jit(lambda ps, x: (ps, model("list")(ps, x)), donate_argnums=donated)
+    f = devplace.orchestrate(lambda ps, x: theirs(ps, x=x), max_bytes=9 * LAYER)
+    ps, x = f.place(weights("list") if donated else on_cpu(weights("list")), jnp.asarray(batch(4)))
+    staying, plan = layers_at_home(ps, home), f.plan(ps, x)
+    xla.modules.clear()
+    ps, y = f(ps, x)
+    assert not xla.modules and f.plan(ps, x) is plan
+    assert layers_at_home(ps, home) == staying >= (4 if donated else 2)
+    assert_same(y, model("list")(weights("list"), x), 1e-3)
+
+
 def test_a_refusal_names_the_line_and_a_budget_that_does():
     f, args = model("scan"), (on_cpu(weights()), batch(WIDTH))
     with pytest.raises(devplace.PlacementError, match=r"unedited\.py:\d+.*dot_general") as caught:

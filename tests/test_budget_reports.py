@@ -88,7 +88,7 @@ def test_a_budgeted_plan_says_what_streams_and_what_that_costs(keep, monkeypatch
     assert "link" not in str(devplace.jit(away).plan(X)) + plan.explain() and not asked
     for text in (flat(plan), plan._repr_html_()):
         assert "stays at home: 1 argument (2.05 kB)" in text and "(3.15 MB in a call)" in text
-        assert "streams from the CPU: 1 argument (3.15 MB)" in text and "about 2 s a call" in text
+        assert "waits on the CPU: 1 argument (3.15 MB)" in text and "about 2 s a call" in text
         assert ("the stand-in" in text) == is_stand_in()
     assert {size for _, size in asked} == {2 * LAYER}
 
@@ -96,7 +96,7 @@ def test_a_budgeted_plan_says_what_streams_and_what_that_costs(keep, monkeypatch
 def test_closed_over_weights_are_counted_as_constants():
     ws = devplace.transfer(normal(48, 128, 128), "cpu")
     plan = devplace.jit(lambda x: deep(ws, x), max_bytes=8 * LAYER).plan(jnp.ones((4, 128)))
-    assert "streams from the CPU: 0 arguments (0 B), 1 constant (3.15 MB)" in flat(plan.explain())
+    assert "waits on the CPU: 0 arguments (0 B), 1 constant (3.15 MB)" in flat(plan.explain())
 
 
 def test_the_link_is_measured_both_ways_and_once(home, monkeypatch):

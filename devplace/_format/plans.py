@@ -66,7 +66,7 @@ def _summary(plan: Data) -> Iterator[str]:
 
     if plan["max_bytes"]:
         yield f"budget: {short_bytes(plan['max_bytes'])} on {plan['home']}"
-        for label, side in (("stays at home", "at_home"), ("streams from the CPU", "away")):
+        for label, side in (("stays at home", "at_home"), ("waits on the CPU", "away")):
             amounts = [amount(plan["arguments"][side], "argument")]
             if plan["constants"][side]["count"]:
                 amounts.append(amount(plan["constants"][side], "constant"))

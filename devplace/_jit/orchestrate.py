@@ -21,6 +21,7 @@ from devplace._core import avals, sizes, survey
 from devplace._core.cache import Cache
 from devplace._core.errors import explaining_recursion
 from devplace._core.primitives import placed_p
+from devplace._core.program import Program
 from devplace._core.sizes import Budget, Size
 from devplace._core.survey import Trait
 from devplace._jit import stages
@@ -117,6 +118,35 @@ class _Orchestrator(Layer):
         return [traces.within(fun, lambda: _Orchestrator(None)) for fun in funs]
 
 
+class _Rehearsal(Layer):
+    """Notes the outermost jitted calls of a function while it is traced, as they would be run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[Program, list[Any]]] = []
+        """Each program with its operands. Those that the function computes are abstract."""
+
+    def of(self, originals: dict[int, Any]) -> "_Rehearsal":
+        """`originals` has the array behind each traced argument, by that tracer's `id`."""
+        self._originals = originals
+        return self
+
+    def place(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Results:
+        if primitive is jits.jit_p and not self._originals.keys().isdisjoint(map(id, args)):
+            found = operations.operation(primitive, (*map(jax.typeof, args),), params, None, False)
+            operands = [*map(self._operand, [*found.closed_over, *args])]
+            self.calls.append((found.program, operands))
+        return self.pass_on(primitive, args, params)
+
+    def _operand(self, x: Any) -> Any:
+        if isinstance(x, traces.Tracer):
+            return self._originals.get(id(x), avals.typed(x.aval, None))
+        return x
+
+    def within(self, funs: Sequence[Function]) -> Sequence[Function]:
+        return funs
+
+
 _lowered = Cache(256)
 
 
@@ -152,14 +182,32 @@ class Orchestrated(Generic[P, R]):
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan of all that a call does, as one program. Nothing is run or changed."""
-        call = self.traced(args, kwargs)
-        return launch.plan_of(call.program, call.args)
+        with runner.deciding():
+            call = self._as_run(args, kwargs)
+            return launch.plan_of(call.program, call.args)
 
     def place(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, ...]:
         """The arguments, each moved to where that plan wants it, as by `devplace.jit`'s `place`."""
-        return self.traced(args, kwargs).placed(args, kwargs)
+        with runner.deciding():  # As in a call, since plans and executables are kept by runner.
+            return self._as_run(args, kwargs).placed(args, kwargs)
 
-    def traced(self, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
+    def _as_run(self, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
+        """Under a budget, the program that a call will run, if one jit takes all the large arrays.
+
+        It has that jit's donation, and the call then finds its plan made and compiled.
+        """
+        rehearsal = _Rehearsal()
+        whole = self.traced(args, kwargs, rehearsal if self._max_bytes else None)
+        large = {id(x) for x in whole.args if avals.nbytes(jax.typeof(x)) >= avals.TABLE_BYTES}
+        takers = [call for call in rehearsal.calls if large and large <= {*map(id, call[1])}]
+        if len(takers) != 1:
+            return whole
+        program, operands = takers[0]
+        return whole._replace(program=program, args=operands).within(self._max_bytes)
+
+    def traced(
+        self, args: Sequence[object], kwargs: dict[str, Any], rehearsal: _Rehearsal | None = None
+    ) -> Call:
         """The whole function as a program of the arrays in its arguments.
 
         It works on a copy of them. What it changes there, such as a module's weights, is a result.
@@ -170,7 +218,9 @@ class Orchestrated(Generic[P, R]):
         def whole(*arrays: Array) -> list[Array]:
             given = dict(zip(dynamic, arrays, strict=True))
             own = tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))
-            results = jax.tree.leaves(self.__wrapped__(*own[0], **own[1]))
+            originals = {id(x): leaves[i] for i, x in given.items()}
+            with rehearsal.of(originals) if rehearsal else contextlib.nullcontext():
+                results = jax.tree.leaves(self.__wrapped__(*own[0], **own[1]))
             old = set(map(id, arrays))
             changed = [x for x in jax.tree.leaves(own) if id(x) not in old]
             return [x for x in results + changed if isinstance(x, jax.Array)]

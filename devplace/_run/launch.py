@@ -75,7 +75,8 @@ def place(program: Program, args: Sequence[Array]) -> list[Array]:
             " it max_bytes=, or move the arrays yourself with devplace.transfer."
         )
     traces.refuse_tracers(args)
-    donated, movable = donated_by(program), placing.movable(args)
+    donated = donated_by(program)
+    movable = placing.movable(args, donated)
     with jax.enable_x64(program.x64):
         plan = budgets.best_plan(
             program, [*map(locate, args)], donated, movable, compilable(program)

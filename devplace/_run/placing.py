@@ -21,15 +21,18 @@ from devplace._split.cut.steps import Run, walk
 from devplace._split.plan import Plan
 
 
-def movable(args: Sequence[Any]) -> set[int]:
-    """A memory map stays a file, and a call uploads a small batch or a Python number by itself."""
+def movable(args: Sequence[Any], donated: Collection[int]) -> set[int]:
+    """A memory map stays a file, and a call uploads a small batch or a Python number by itself.
 
-    def can_move(x: Any) -> bool:
+    What is donated is state however small it is, and the next call will get it as a JAX array.
+    """
+
+    def can_move(i: int, x: Any) -> bool:
         if isinstance(x, np.ndarray):
-            return not isinstance(x, np.memmap) and x.nbytes >= avals.TABLE_BYTES
+            return not isinstance(x, np.memmap) and (i in donated or x.nbytes >= avals.TABLE_BYTES)
         return isinstance(x, jax.Array | jax.ShapeDtypeStruct) and not is_ref(x)
 
-    return {i for i, x in enumerate(args) if can_move(x)}
+    return {i for i, x in enumerate(args) if can_move(i, x)}
 
 
 def _moves(plan: Plan, args: Sequence[Any]) -> list[tuple[int, Site]]:
