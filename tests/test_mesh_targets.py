@@ -154,10 +154,12 @@ def test_a_move_onto_a_mesh_keeps_its_split(move, kind, xla):
     assert xla.at_home()
 
 
-@two_accelerators
 @both_jits
-def test_two_meshes_over_the_same_devices(jit, xla):
-    first, second = rows_of(jax.devices(), "a"), rows_of(jax.devices(), "b")
+@pytest.mark.parametrize("count", [1, pytest.param(2, marks=two_accelerators)])
+def test_two_meshes_over_the_same_devices(count, jit, xla, home):
+    if count == 1 and jit is jax.jit and home.device_kind == "cpu":
+        pytest.skip("a mesh does not tell one device of the stand-in from the CPU")
+    first, second = (rows_of(jax.devices()[:count], name) for name in "ab")
     mapped = jax.shard_map(jnp.tanh, mesh=second.mesh, in_specs=second.spec, out_specs=second.spec)
 
     def f(x, y, region):

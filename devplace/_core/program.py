@@ -106,11 +106,16 @@ class Program:
     @functools.cached_property
     def needs_devices(self) -> bool:
         """Whether a target could be just where a foreign jit runs, which only its devices tell."""
-        meshes = (aval.sharding.mesh for aval in self.jaxpr.in_avals if avals.is_meshed(aval))
-        if all(mesh.size == 1 for mesh in meshes):
-            return True
+        meshes = {aval.sharding.mesh for aval in self.jaxpr.in_avals if avals.is_meshed(aval)}
         targets = [*survey.survey(self.jaxpr).targets, *([self.tag.site] if self.tag else [])]
-        return any(site.is_mesh for site in targets)
+        if not meshes or any(site.is_mesh for site in targets):
+            return True
+        if any(mesh.size > 1 for mesh in meshes):
+            return False
+        # The jit runs on one device, of which a mesh gives the kind.
+        kinds = {device.device_kind for site in targets for device in site.devices}
+        homes = [mesh.abstract_device for mesh in meshes]
+        return any(home is None or home.device_kind in kinds for home in homes)
 
     def no_forward_mode(self, source: Source | None = None) -> Exception:
         return error(
