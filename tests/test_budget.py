@@ -88,9 +88,10 @@ def test_the_weights_that_fit_stay_and_each_other_one_crosses_once(home):
 
 
 @pytest.mark.parametrize("form", ["scan", "unrolled"])
-def test_a_sampling_loop_keeps_the_first_rows_of_a_stack(form):
+def test_a_sampling_loop_keeps_the_first_rows_of_a_stack(form, home):
     f, args = JOBS["sampling"](model(form)), (on_cpu(weights()), batch(1))
-    g = devplace.jit(f, max_bytes=11 * LAYER)
+    copy = LAYER // 2 * (home.device_kind != "cpu")  # Room for a temporary of a GPU's compiler.
+    g = devplace.jit(f, max_bytes=11 * LAYER + copy)
     assert layers_moved(g.plan(*args)) <= 3 * DEPTH - 2 * 4
     assert_same(g(*args), jax.jit(f)(weights(), batch(1)), 1e-3)
 

@@ -110,6 +110,7 @@ NO_RULE_NEEDED = {
     "pp_eqn_rules": "a program prints itself",
     "pp_subjaxprs_rules": "a program prints itself",
     "decompose_partition_rules": "a region is lowered whole, so it is not partitioned by parts",
+    "shard_map_collective_rules": "that is the same table's name in JAX 0.12.1",
 }
 """JAX's tables that have a rule for `jit` and need none for a region, with the reason."""
 

@@ -191,8 +191,10 @@ def test_every_device_is_a_candidate_and_branches_are_independent(monkeypatch):
 
 
 def slow_on_the_accelerator(x):
+    trips = 50_000 if jax.devices()[0].device_kind == "cpu" else 2000  # A GPU launches each.
+
     def slow(x):
-        return x + 0 * lax.fori_loop(0, 50_000, lambda _, c: jnp.cos(c[::-1]), jnp.tile(x, 64))[:4]
+        return x + 0 * lax.fori_loop(0, trips, lambda _, c: jnp.cos(c[::-1]), jnp.tile(x, 64))[:4]
 
     return lax.platform_dependent(x, cpu=lambda x: x + 0, default=slow)
 

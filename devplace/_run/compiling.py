@@ -39,6 +39,7 @@ def compile_all(executables: Sequence[Executable], name: str) -> None:
             while not team.wait_until(lambda: not team.unfinished, seconds=0.2):
                 progress.show()
             compile_lowered()  # One may have arrived just as the last thread gave up.
+            progress.show()
     finally:
         progress.erase()
 
