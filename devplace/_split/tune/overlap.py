@@ -61,4 +61,6 @@ def _gain(body: Body, trips: int) -> float:
             busy[lane_of(step)] += time
             longest = max(longest, end)
         ready.update(zip(body.params, [ready[slot] for slot in body.results], strict=False))
-    return sum(busy.values()) - max([longest, *busy.values()]) - _HAND_OFF * len(steps) * trips
+    # A quick step stays on the calling thread if it can, which costs much less.
+    handed_over = trips * sum(1 if is_slow(step) else 1 / 8 for step, _ in steps)
+    return sum(busy.values()) - max([longest, *busy.values()]) - _HAND_OFF * handed_over
