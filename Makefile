@@ -23,7 +23,9 @@ extras = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])
 demo: $(VENV)-demo/ready
 	$(VENV)-demo/bin/devplace demo
 
+# Many tests start a new Python, which should find bytecode even where it may not write any.
 test: $(VENV)-test/ready
+	$(VENV)-test/bin/python -m compileall -q devplace
 	$(VENV)-test/bin/python -m pytest -q -n 2 $(or $(TESTS),-m "not slow")
 
 test-slow: $(VENV)-dev/ready

@@ -6,6 +6,7 @@ device, as most machines with a GPU have.
 In most tests `log1p` marks work that must run on the CPU, and `tanh` work that must stay home.
 """
 
+import collections
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -51,6 +52,16 @@ def pytest_configure(config):
         raise pytest.UsageError(obstacle)
     if config.getoption("every") < 1:
         raise pytest.UsageError("--every must be 1 or more.")
+
+
+def pytest_itemcollected(item):
+    if marker := item.get_closest_marker("quick_every"):
+        if _cases[item.function] % marker.args[0]:
+            item.add_marker(pytest.mark.slow)
+        _cases[item.function] += 1
+
+
+_cases = collections.Counter()
 
 
 @pytest.hookimpl(trylast=True)

@@ -57,6 +57,7 @@ def check(seed, xla):
 
 
 @pytest.mark.parametrize("seed", [2, 7, 9, 16, 18, 37])
+@pytest.mark.quick_every(2)
 def test_a_seeded_network_is_right_and_within_its_budget(seed, xla):
     check(seed, xla)
 
@@ -189,6 +190,7 @@ def test_quantised_weights_cross_as_they_are_stored():
     assert_same(g(*args), jax.jit(f)(*args), 1e-3)
 
 
+@pytest.mark.slow
 def test_an_embedding_over_the_budget_is_trained_in_pieces(xla):
     def loss(table, tokens):
         return jax.nn.logsumexp(jnp.tanh(table[tokens]) @ table.T, -1).sum()
@@ -214,6 +216,7 @@ def test_closed_over_weights_and_memory_maps_stream(tmp_path):
         assert_same(f(*xs), want, 1e-3)
 
 
+@pytest.mark.slow
 def test_a_model_is_made_on_the_cpu_if_it_does_not_fit(cpu):
     def init(key):
         return [jax.random.normal(k, (WIDTH, WIDTH)) for k in jax.random.split(key, DEPTH)]

@@ -153,6 +153,7 @@ def test_jacfwd_has_aux(steps):
         devplace.jacfwd(jnp.sin, chunk_size=3, has_aux=True)(u[:2])
 
 
+@pytest.mark.slow
 def test_jacfwd_does_not_store_the_steps_of_a_long_scan():
     def f(u):
         return jax.lax.scan(lambda u, _: (u + 1e-3 * jnp.sin(u[::-1] * u), None), u, length=999)[0]

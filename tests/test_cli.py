@@ -149,6 +149,7 @@ def test_the_plot_keeps_the_order_of_shapes_and_joins_no_points():
         assert list(axes.get_yticks()) == [0.5, 1, 2]
 
 
+@pytest.mark.slow
 def test_bench_writes_every_output_and_a_failure_is_a_row(tmp_path, capsys):
     paths = {
         kind: tmp_path / f"out.{kind if kind != 'plot' else 'svg'}"

@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from support import X, assert_same, away, check, everywhere, live_bytes, spread, total
 
@@ -80,6 +81,7 @@ def test_an_accelerator_region_in_a_cpu_loop(run, xla):
     check(program, run, xla)
 
 
+@pytest.mark.slow
 def test_gmres_with_a_placed_operator(xla):
     def program(on):
         def f(x):

@@ -60,6 +60,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.quick_every(2)
 def test_slices_give_the_whole_answer_and_move_no_more(name, cpu):
     (program, slices), x = PROGRAMS[name], normal(*SHAPE)
     f = devplace.jit(lambda x: program(devplace.on, x))

@@ -49,6 +49,7 @@ def test_recipes(xla):
 
 
 @pytest.mark.parametrize("name", [n for n, v in PUBLIC.items() if "```" in v.__doc__])
+@pytest.mark.quick_every(3)
 def test_docstrings(name):
     def loss(w, x=1.0):
         return devplace.on("cpu")(jnp.linalg.pinv)(x * w).sum()

@@ -40,6 +40,7 @@ def chosen_cells():
 
 @pytest.mark.filterwarnings("ignore:only=.* matched no")
 @pytest.mark.parametrize("cell", chosen_cells(), ids="-".join)
+@pytest.mark.quick_every(2)
 def test_a_cell_is_obeyed_or_refused(cell):
     if not features.applies(*cell):
         pytest.skip("JAX itself cannot do this, or it leaves nothing to place")

@@ -242,6 +242,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.quick_every(2)
 def test_the_work_around_shares_the_kernel(name, xla):
     (f, kernels), x = PROGRAMS[name], normal(COUNT, 4, 4)
     got = devplace.jit(on_cpu(f))(x)
@@ -310,6 +311,7 @@ def test_kernels_compile_for_arm(monkeypatch):
     assert machines == [(183,)] * 5  # ELF's number for AArch64.
 
 
+@pytest.mark.slow
 def test_without_an_accelerator_and_from_the_persistent_cache(tmp_path):
     """On a machine with a CPU alone, a region under `jax.jit` is part of that jit's own program."""
     program = f"""

@@ -62,6 +62,7 @@ def test_results_are_sharded_as_without_the_annotation(mode, name, run, xla):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.quick_every(2)
 def test_grad_outside_with_unsharded_weights_a_table_and_state(kind, xla, cpu):
     mesh, table = mesh_of(kind), np.ones((4, 2**13), np.float32)
     x, w = jax.device_put(normal(4, 4), jax.NamedSharding(mesh, P("i"))), normal(4, 4, seed=1)

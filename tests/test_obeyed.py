@@ -77,6 +77,7 @@ def regions_in_reducers():
         assert_same(stays(x), np.log1p(X))
 
 
+@pytest.mark.slow
 def test_a_region_in_a_reducer_is_refused_unless_it_moves_nothing():
     in_child(regions_in_reducers)
 
@@ -145,6 +146,7 @@ def test_jet_passes_through_a_transfer(xla):
 
 
 @everywhere
+@pytest.mark.quick_every(2)
 def test_a_reused_key_is_noticed_and_a_gradient_reuses_none(run):
     def loss(x, key):
         return jnp.sin(x * jax.random.normal(key, x.shape)).sum()

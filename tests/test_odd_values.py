@@ -90,6 +90,7 @@ def all_that_could_hang_or_abort():
     offloaded_residuals_in_a_loop_that_crosses()
 
 
+@pytest.mark.slow
 def test_what_xla_could_hang_or_abort_on():
     in_child(all_that_could_hang_or_abort)
 

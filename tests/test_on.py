@@ -160,6 +160,7 @@ def library(x):
 @pytest.mark.parametrize(
     "only, pattern", [("svd", SVD), ("inner", LOG1P), (("svd", "log1p"), f"{SVD}|{LOG1P}")]
 )
+@pytest.mark.quick_every(2)
 def test_only(only, pattern, run, xla):
     check(
         lambda on: jax.grad(total(on("cpu", only=only)(jax.jit(library)))),

@@ -73,6 +73,7 @@ overwrite = jax.jit(lambda x: x - 1, donate_argnums=0)
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("runner", RUNNERS)
+@pytest.mark.quick_every(2)
 def test_spoiling_one_array_leaves_all_others_intact(runner, seed, cpu):
     rng = random.Random(f"{runner} {seed}")
     steps, program = random_program(rng)

@@ -55,6 +55,7 @@ def streamed(ws, x):
 
 
 @pytest.mark.parametrize("network", [deep, crossing, streamed])
+@pytest.mark.quick_every(2)
 def test_the_peak_is_within_a_quarter_of_what_a_run_holds(network, home):
     gc.collect()
     before = alive_at_home()

@@ -47,6 +47,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("layer", "stack", "way", "argnum"), CASES, ids=name)
+@pytest.mark.quick_every(2)
 def test_streaming_survives_a_gradient(layer, stack, way, argnum, home, cpu):
     (target, options), (ws, x) = WAYS[way], arguments(cpu)
     streamed = loss(layer, stack, target)
@@ -68,6 +69,7 @@ def test_frozen_weights_are_fetched_once_in_each_pass(layer, home, cpu):
 @pytest.mark.parametrize(
     "layer", [networks.normalized, networks.adapted, networks.skipped], ids=name
 )
+@pytest.mark.quick_every(2)
 def test_a_gradient_around_the_jit_keeps_no_weights_either(layer, home, cpu):
     _, backward = jax.vjp(devplace.jit(loss(layer, networks.scan, "home")), *arguments(cpu))
     kept = [x for x in jax.tree.leaves(backward) if x.devices() == {home}]
@@ -123,6 +125,7 @@ PARKS = {
 
 
 @pytest.mark.parametrize("form", PARKS)
+@pytest.mark.quick_every(2)
 def test_parked_activations_are_stacked_on_the_cpu(form, home):
     def network(ws, x):
         return lax.scan(lambda h, w: (PARKS[form](h, w), None), x, ws)[0].sum()

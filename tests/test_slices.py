@@ -34,6 +34,7 @@ def lapack_batches(xla):
 
 
 @everywhere
+@pytest.mark.quick_every(2)
 def test_a_batch_and_its_derivative_are_sliced(run, xla):
     def gradient(on):
         return jax.grad(total(lambda x: jnp.tanh(on("cpu")(jnp.linalg.pinv)(jnp.tanh(x)))))
@@ -89,6 +90,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.quick_every(2)
 def test_slices_give_the_whole_answer(name, xla, monkeypatch):
     monkeypatch.setattr(costs, "slices_of", lambda eqn, cost: 4 if is_batch(eqn) else 1)
     x = normal(37, 8, 8)

@@ -27,6 +27,7 @@ def test_what_it_says_it_is(like, platform, exported):
     assert seen(like)["names"] == [platform, platform, "cpu", exported]
 
 
+@pytest.mark.slow
 def test_the_plain_one_is_not_strict():
     found = seen("")
     assert found["products"] == dict.fromkeys(found["products"], False)
@@ -34,6 +35,7 @@ def test_the_plain_one_is_not_strict():
     assert found["in_callback"] == dict.fromkeys(["cpu", "launch", "read", "upload"], "ok")
 
 
+@pytest.mark.slow
 def test_it_answers_to_cuda_and_has_what_is_imported_later():
     assert seen("cuda")["late"] == {"by name": True, "spsolve": [0.5, 0.5], "callback": 4.0}
 

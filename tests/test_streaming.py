@@ -235,6 +235,7 @@ def test_the_optimizer_updates_each_layer_of_a_scan_in_its_trip(network, donated
     "update, is_in_loop",
     [(clipped, False), (with_a_report, True), (across_layers, False), (by_layer, True)],
 )
+@pytest.mark.quick_every(2)
 def test_only_what_treats_layers_independently_goes_into_the_scan(update, is_in_loop, xla):
     ws, x = normal(11, 256, 256) / 16, normal(3, 256)
     want = updating(update, scanned, same, same)(ws, adams_state(ws), x)
@@ -245,6 +246,7 @@ def test_only_what_treats_layers_independently_goes_into_the_scan(update, is_in_
 
 
 @pytest.mark.parametrize("activation", [jnp.tanh, jax.nn.gelu, jax.nn.relu])
+@pytest.mark.quick_every(3)
 def test_cuts_hold_little_more_than_one_program(activation, home):
     def gradient(placed):
         def loss(ws, x):

@@ -83,6 +83,7 @@ def test_a_table_goes_once_and_only_where_it_is_used(home):
 
 @both_jits
 @pytest.mark.parametrize("nesting", ["top", "jit"])
+@pytest.mark.quick_every(3)
 def test_a_table_is_freed_with_its_function(nesting, jit):
     def use():
         table = jnp.asarray(new_table())

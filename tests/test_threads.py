@@ -55,6 +55,7 @@ def interrupted_once_then_twice():
     left.set()
 
 
+@pytest.mark.slow
 def test_ctrl_c_waits_for_the_lanes_and_a_second_leaves_the_wait_to_the_exit():
     once, twice = ["worked", "interrupted"], ["worked", "interrupted", "worked"]
     assert in_child(interrupted_once_then_twice).split() == ["[6.]", *once, "[6.]", *twice]

@@ -24,6 +24,7 @@ TRANSFORMATIONS = {
 
 @everywhere
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.quick_every(2)
 def test_inside(name, run, xla, home):
     def program(on):
         return TRANSFORMATIONS[name](

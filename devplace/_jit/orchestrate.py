@@ -140,7 +140,7 @@ class _Rehearsal(Layer):
 
     def _operand(self, x: Any) -> Any:
         if isinstance(x, traces.Tracer):
-            return self._originals.get(id(x), avals.typed(x.aval, None))
+            return self._originals.get(id(x), avals.typed(jax.typeof(x), None))
         return x
 
     def within(self, funs: Sequence[Function]) -> Sequence[Function]:
