@@ -20,12 +20,7 @@ def compile_all(executables: Sequence[Executable], name: str) -> None:
     progress, lowered = _Progress(name, todo), collections.deque[Executable]()
 
     def compile_lowered() -> None:
-        while not team.is_stopped:
-            try:
-                executable = lowered.popleft()
-            except IndexError:
-                return
-            executable.compile()
+        team.drain(lowered, lambda executable: executable.compile())
 
     try:
         with workers.Team() as team:

@@ -11,6 +11,7 @@ late would escape `jax.effects_barrier()`.
 from __future__ import annotations
 
 import atexit
+import collections
 import functools
 import queue
 import threading
@@ -98,6 +99,15 @@ class Team:
         run = functools.partial(self._run, work, self._context, running)
         start(run, functools.partial(self._end, running))
 
+    def drain(self, todo: collections.deque[T], work: Callable[[T], None]) -> None:
+        """Work through a queue that other threads share, until it is empty or the team stops."""
+        while not self.is_stopped:
+            try:
+                item = todo.popleft()
+            except IndexError:
+                return
+            work(item)
+
     def _run(self, work: Work, context: Context, running: threading.Lock) -> None:
         with running:
             try:
@@ -141,17 +151,9 @@ def _join_the_rest() -> None:
 
 def for_each(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
     """Share items out among this thread and others. An error or Ctrl-C drops those not begun."""
-    todo = list(items)[::-1]
-
-    def take() -> None:
-        while not team.is_stopped:
-            try:
-                item = todo.pop()
-            except IndexError:
-                return
-            work(item)
-
+    todo = collections.deque(items)
     with Team() as team:
+        take = functools.partial(team.drain, todo, work)
         for _ in range(min(threads, len(todo)) - 1):
             team.start(take)
         take()
