@@ -97,7 +97,7 @@ class Node:
     apart: bool = False
     """Whether it shares a segment only with others that say so."""
     stage: int = 0
-    """Under a budget, a number that starts a new segment if it is higher than any before."""
+    """Under a budget, a number that starts a new segment where it changes. 0 is for no stage."""
 
     @property
     def is_left_home(self) -> bool:
