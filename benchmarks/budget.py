@@ -120,7 +120,9 @@ if __name__ == "__main__":
     common.start()
     jax.config.update("jax_default_matmul_precision", "highest")
     if display.is_stand_in():
-        standin.set_link_speed(None)  # Executables must know of the link when they are compiled.
+        standin.link.set_link_speed(
+            None
+        )  # Executables must know of the link when they are compiled.
     measures = [crossing, hand, link, first, planning]
     rows = [r for f in measures if not sys.argv[1:] or f.__name__ in sys.argv for r in f()]
     common.report(["", "devplace", "peer", "ratio", "at most"], rows, range(1, 5))

@@ -57,7 +57,7 @@ class Trainer:
 
     def __call__(self, speed=None):
         if display.is_stand_in():
-            standin.set_link_speed(speed)
+            standin.link.set_link_speed(speed)
         self.state, value = self.step(self.state, self.tokens)
         return jax.block_until_ready((self.state, value))[1]
 
@@ -81,7 +81,9 @@ def offloaded_by_jax(job, home):
 def running(job, timed):
     common.start()
     if display.is_stand_in():
-        standin.set_link_speed(None)  # Executables must know of the link when they are compiled.
+        standin.link.set_link_speed(
+            None
+        )  # Executables must know of the link when they are compiled.
     home, cpu, rows = jax.devices()[0], jax.devices("cpu")[0], []
     # An allocator's peak never falls, so the step that holds the least goes first.
     ours = Trainer(transformer.streamed_step(job.model), job.on(cpu), job.tokens)

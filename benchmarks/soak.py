@@ -62,7 +62,7 @@ def heavy_call():
     f = devplace.jit(heavy_model(on_cpu, lambda w: devplace.transfer(w, "home")))
     want = jax.jit(heavy_model(lambda f: f, lambda w: w))(ws, x)
     ws = devplace.transfer(ws, "cpu")
-    if not any(segment.has_heavy_batch for segment in f.plan(ws, x).segments):
+    if not any(segment.slices > 1 for segment in f.plan(ws, x).segments):
         raise RuntimeError("the heavy model's batch is too light to be sliced")
     return functools.partial(f, ws, x), jax.device_get(want)
 

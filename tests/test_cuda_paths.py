@@ -30,7 +30,8 @@ def test_keys_tables_and_scalars_are_downloaded_too(run, xla):
 
 
 counts_reads = pytest.mark.skipif(
-    not (is_stand_in() and standin.SEES_EVERY_READ), reason="only the stand-in counts its reads"
+    not (is_stand_in() and standin.link.SEES_EVERY_READ),
+    reason="only the stand-in counts its reads",
 )
 
 
@@ -38,7 +39,7 @@ counts_reads = pytest.mark.skipif(
 def test_a_large_array_leaves_through_pinned_memory():
     f, x = devplace.jit(lambda x: jnp.tanh(away(jnp.tanh(x)))), normal(2**18)
     f(x)
-    with standin.recorded_reads() as reads:
+    with standin.link.recorded_reads() as reads:
         f(x)
     assert reads == [(2**20, "pinned_host")]
 

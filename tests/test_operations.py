@@ -13,7 +13,7 @@ def test_every_public_primitive_has_a_row():
     found = [x for module in modules for x in vars(module).values()]
     names = {x.name for x in found if isinstance(x, jax.extend.core.Primitive)}
     assert len(names) > 150
-    assert operations.without_a_row(names) == []
+    assert [name for name in names if not operations.has_row(name)] == []
 
 
 def test_an_unknown_primitive_is_left_alone():

@@ -41,7 +41,7 @@ def as_if_large():
         noted(used, lanes.Lanes, "__enter__", "runs on lanes"),
         noted(used, slices.InSlices, "__init__", "has slices"),
         noted(used, views, "_slicer", "streams"),
-        noted(used, fold._Body, "finish", "updates in the backward loop"),
+        noted(used, fold.Loop, "carrying", "updates in the backward loop"),
     ]
     with contextlib.ExitStack() as stack:
         for change in changes:

@@ -175,7 +175,7 @@ def test_an_error_in_one_slice_reaches_the_caller_and_drops_the_rest():
 @pytest.mark.parametrize("shape", [(8, 8, 8), (1, 512, 512), (2, 1024, 1024)])
 def test_small_work_and_a_few_large_matrices_stay_whole(shape):
     plan = devplace.jit(on_cpu(jnp.linalg.svdvals)).plan(jax.ShapeDtypeStruct(shape, "float32"))
-    assert [segment.has_heavy_batch for segment in plan.segments] == [False]
+    assert [segment.slices for segment in plan.segments] == [1]
 
 
 def test_a_light_batch_is_left_to_jax_where_that_threads_it_well(xla):

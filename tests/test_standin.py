@@ -10,7 +10,7 @@ from support import python, refused
 import devplace
 from devplace._compat import standin
 
-with_every_read = pytest.mark.skipif(not standin.SEES_EVERY_READ, reason="needs Python 3.12")
+with_every_read = pytest.mark.skipif(not standin.link.SEES_EVERY_READ, reason="needs Python 3.12")
 
 
 @functools.cache
@@ -63,7 +63,9 @@ def test_a_callback_may_use_the_cpu_but_not_its_caller():
     assert found["cpu"] == "ok"
     assert "cannot run a program on the accelerator" in found["launch"]
     assert "cannot put an array on the accelerator" in found["upload"]
-    assert ("cannot read an array from the accelerator" in found["read"]) == standin.SEES_EVERY_READ
+    assert (
+        "cannot read an array from the accelerator" in found["read"]
+    ) == standin.link.SEES_EVERY_READ
 
 
 def test_a_slow_link_charges_each_crossing_once():

@@ -54,7 +54,7 @@ def products():
 
 def reads():
     def read(x):
-        with standin.recorded_reads() as recorded:
+        with standin.link.recorded_reads() as recorded:
             is_view = np.asarray(x).ctypes.data == x.unsafe_buffer_pointer()
         return {"is_view": is_view, "reads": recorded}
 
@@ -90,7 +90,7 @@ def in_callback():
 def crossings():
     """The seconds slept by each action's third run, on a link that carries one array a second."""
     x, on_cpu = jnp.asarray(HOST), jax.device_put(HOST, cpu())
-    standin.set_link_speed(HOST.nbytes)
+    standin.link.set_link_speed(HOST.nbytes)
     clock = [0.0]
     with (
         mock.patch("time.sleep", side_effect=clock.append) as sleep,
@@ -115,7 +115,7 @@ def crossings():
                 sleep.reset_mock()
                 jax.block_until_ready(action())
             found[name] = sum(call.args[0] for call in sleep.call_args_list)
-    standin.set_link_speed(None)
+    standin.link.set_link_speed(None)
     return found
 
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from devplace._compat import jaxprs
-from devplace._compat.types import Array, Atom, Jaxpr
+from devplace._compat.jaxprs import variables
+from devplace._compat.types import Array, Jaxpr
 from devplace._core import avals, liveness, survey
 
 
@@ -30,9 +31,6 @@ def gradient_peak(jaxpr: Jaxpr) -> int:
 
 def peak(jaxpr: Jaxpr) -> int:
     """The most bytes alive at once in program order. Fusion usually needs less."""
-
-    def variables(atoms: Sequence[Atom]) -> list[Atom]:
-        return [atom for atom in atoms if not isinstance(atom, jaxprs.Literal)]
 
     uses = [
         liveness.Use(variables(e.invars), e.outvars, max(map(peak, survey.bodies(e)), default=0))

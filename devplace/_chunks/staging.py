@@ -42,7 +42,7 @@ def orchestrated(fun: Callable[P, R], name: str) -> Callable[P, R]:
 
         traced, shapes = jax.make_jaxpr(flat, return_shape=True)(*arrays.values())
         jaxpr, variables = lift_variables(traced)
-        program = Program(jaxpr, name, (False,) * len(jaxpr.outvars))
+        program = Program(jaxpr, name)
         results = program(*variables, *arrays.values())  # type: ignore[arg-type]
         recent.append(program)
         return jax.tree.structure(shapes).unflatten(results)

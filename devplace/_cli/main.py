@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import devplace
 from devplace._cli import bench, demo, machine
-from devplace._core.text import printable
+from devplace._core.errors import printable
 from devplace._format.words import shortened
 
 _BAD_INPUT, _INTERRUPTED, _CLOSED_PIPE = 2, 130, 141

@@ -1,9 +1,10 @@
 """Making, reading and evaluating jaxprs. A `Jaxpr` here is always a closed one."""
 
 import functools
+import itertools
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import jax.extend.core
@@ -13,11 +14,13 @@ from jax.interpreters.mlir import lower_fun
 
 from devplace._compat import private
 from devplace._compat.private import core, discharge, effects, mlir, pe
-from devplace._compat.types import Array, Atom, Aval, Effect, Eqn, Jaxpr, Params
+from devplace._compat.types import Array, Atom, Aval, Effect, Eqn, Jaxpr, Params, Tree
 
+T = TypeVar("T")
 _Closed: Any = jax.extend.core.ClosedJaxpr
 
 Literal = jax.extend.core.Literal
+Var: Any = jax.extend.core.Var
 Primitive: Any = jax.extend.core.Primitive
 zeros = ad.zeros_like_aval
 
@@ -41,6 +44,18 @@ def trace(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
     return _Closed(jaxpr, consts)
 
 
+def trace_trees(fun: Callable[..., Any], tree: Tree, avals: Sequence[Aval]) -> tuple[Jaxpr, Tree]:
+    """The same for a function of pytrees, given their leaves' types, and its result's tree."""
+    out_trees = []
+
+    def flat(*leaves: Any) -> list[Any]:
+        results, out_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
+        out_trees.append(out_tree)
+        return results
+
+    return trace(flat, avals), out_trees[0]
+
+
 def trace_operation(primitive: Any, avals: Sequence[Aval], params: Params) -> Jaxpr:
     """The jaxpr of one `bind`."""
 
@@ -49,6 +64,15 @@ def trace_operation(primitive: Any, avals: Sequence[Aval], params: Params) -> Ja
         return result if primitive.multiple_results else [result]
 
     return trace(bind, avals)
+
+
+def variables(atoms: Iterable[Atom]) -> list[Atom]:
+    return [v for v in atoms if not isinstance(v, Literal)]
+
+
+def types_in(eqn: Eqn) -> list[Aval]:
+    """The types of an equation's operands, and then of its results."""
+    return [v.aval for v in (*eqn.invars, *eqn.outvars)]
 
 
 def evaluate(jaxpr: Jaxpr, *args: Any) -> list[Array]:
@@ -65,9 +89,8 @@ def located_at(eqn: Eqn) -> Any:
     """A context in which new equations take this one's line and named scopes."""
     info = eqn.source_info
     names = source_info_util.current_name_stack() + info.name_stack
-    return source_info_util.user_context(
-        info.traceback if _has_line(eqn) else None, name_stack=names
-    )
+    line = info.traceback if _has_line(eqn) else None
+    return source_info_util.user_context(line, name_stack=names)
 
 
 def _has_line(eqn: Eqn) -> bool:
@@ -88,11 +111,11 @@ def close(jaxpr: Any) -> Jaxpr:
     return jaxpr if hasattr(jaxpr, "consts") else _Closed(jaxpr, ())
 
 
-def duplicate(jaxpr: Any) -> Any:
-    """An equal jaxpr that does not keep the given object alive."""
+def replaced(jaxpr: Any, **changes: object) -> Any:
+    """A jaxpr with other `eqns`, `outvars` and so on. It does not keep the given object alive."""
     if hasattr(jaxpr, "consts"):
-        return _Closed(jaxpr.jaxpr.replace(), jaxpr.consts)
-    return jaxpr.replace()
+        return _Closed(jaxpr.jaxpr.replace(**changes), jaxpr.consts)
+    return jaxpr.replace(**changes)
 
 
 def in_params(params: Params) -> Iterator[Any]:
@@ -101,19 +124,22 @@ def in_params(params: Params) -> Iterator[Any]:
         yield from filter(is_jaxpr, value if isinstance(value, tuple) else (value,))
 
 
-def call_body(eqn: Eqn) -> tuple[Jaxpr, list[Atom]] | None:
-    """What a call-like equation runs and on which operands, or None if it is not a call."""
+def call_body(eqn: Eqn, args: Sequence[T] = ()) -> tuple[Jaxpr, Sequence[T]] | None:
+    """What a call-like equation runs, or None if it is not a call.
+
+    If `args` stand for the equation's operands, this gives those of them that the body takes.
+    """
     name, params = eqn.primitive.name, eqn.params
     body: Any = params.get(_CALL_BODIES.get(name, "call_jaxpr"))
     if is_jaxpr(body) and len(body.invars) == len(eqn.invars):
-        return close(body), eqn.invars
+        return close(body), args
     if name == "custom_linear_solve":
         lengths = params["const_lengths"]
         start = lengths.matvec + lengths.vecmat
-        operands = eqn.invars[start : start + lengths.solve] + eqn.invars[sum(lengths) :]
+        operands = [*args[start : start + lengths.solve], *args[sum(lengths) :]]
         return params["jaxprs"].solve, operands
     expansion = _library_expansion(eqn)
-    return None if expansion is None else (expansion, eqn.invars)
+    return None if expansion is None else (expansion, args)
 
 
 def high_expansion(eqn: Eqn) -> Jaxpr | None:
@@ -188,11 +214,14 @@ def scan_counts(eqn: Eqn) -> tuple[int, int]:
     return eqn.params["num_consts"], eqn.params["num_carry"]
 
 
-def without_dead_code(jaxpr: Jaxpr, used: Sequence[bool]) -> Jaxpr:
-    """Drop unused outputs and the equations behind them. All inputs stay."""
-    keep = [False] * len(jaxpr.consts) + [True] * len(jaxpr.invars)
-    live, used_consts, _ = partial_eval.dce_jaxpr_consts(jaxpr.jaxpr, list(used), keep)
-    return _Closed(live, [c for c, u in zip(jaxpr.consts, used_consts, strict=True) if u])
+def without_dead_code(
+    jaxpr: Jaxpr, used: Sequence[bool] | None = None, keep_inputs: bool = True
+) -> Jaxpr:
+    """Drop the equations that nothing needs, and with `used` the outputs that it does not mark."""
+    used = [True] * len(jaxpr.outvars) if used is None else [*used]
+    keep = [False] * len(jaxpr.consts) + [keep_inputs] * len(jaxpr.invars)
+    live, used_consts, _ = partial_eval.dce_jaxpr_consts(jaxpr.jaxpr, used, keep)
+    return _Closed(live, [*itertools.compress(jaxpr.consts, used_consts)])
 
 
 def used_inputs(jaxpr: Jaxpr) -> list[bool]:
@@ -202,21 +231,13 @@ def used_inputs(jaxpr: Jaxpr) -> list[bool]:
 
 def named_like(jaxpr: Jaxpr, other: Jaxpr) -> Jaxpr:
     """A jaxpr with another's names for itself, its arguments and its results."""
-    return _Closed(jaxpr.jaxpr.replace(debug_info=other.jaxpr.debug_info), jaxpr.consts)
+    return replaced(jaxpr, debug_info=other.jaxpr.debug_info)
 
 
 def constant_part(jaxpr: Jaxpr, output: int) -> Jaxpr | None:
     """A jaxpr without inputs that gives one output, or None if that needs inputs or effects."""
-    used = [i == output for i in range(len(jaxpr.outvars))]
-    live, used_consts, used_inputs = partial_eval.dce_jaxpr_consts(jaxpr.jaxpr, used)
-    if any(used_inputs) or live.effects:
-        return None
-    return _Closed(live, [c for c, u in zip(jaxpr.consts, used_consts, strict=True) if u])
-
-
-def with_outputs(jaxpr: Jaxpr, atoms: Sequence[Atom]) -> Jaxpr:
-    """The jaxpr that gives these of its own variables."""
-    return _Closed(jaxpr.jaxpr.replace(outvars=list(atoms)), jaxpr.consts)
+    part = without_dead_code(jaxpr, [i == output for i in range(len(jaxpr.outvars))], False)
+    return None if part.invars or part.effects else part
 
 
 def positional_effects(jaxpr: Jaxpr) -> Any:
@@ -256,22 +277,29 @@ def names_an_axis(eqn: Eqn) -> bool:
     return any(isinstance(effect, core.NamedAxisEffect) for effect in eqn.effects)
 
 
+def calling(
+    primitive: Any,
+    params: Params,
+    body: Jaxpr,
+    inputs: Sequence[Atom],
+    outputs: Sequence[Atom],
+    like: Eqn,
+) -> Any:
+    """An equation that runs `body`. It has another's line, but is in none of its named scopes."""
+    info: Any = like.source_info.replace(name_stack=source_info_util.NameStack())
+    new: Any = jax.extend.core.new_jaxpr_eqn
+    return new([*inputs], [*outputs], primitive, params, positional_effects(body), info, like.ctx)
+
+
 def behind_one_equation(body: Any, primitive: Any, params: Params) -> Any:
     """An open jaxpr like `body` whose one equation takes its constants and then its inputs.
 
     Nothing is traced.
     """
-    first, outputs = body.eqns[0], [jax.extend.core.Var(v.aval) for v in body.outvars]
-    info = first.source_info.replace(name_stack=source_info_util.NameStack())
-    inputs, effects = [*body.constvars, *body.invars], positional_effects(_without_consts(body))
-    eqn = jax.extend.core.new_jaxpr_eqn(
-        inputs, outputs, primitive, params, effects, info, first.ctx
-    )
+    inputs, outputs = [*body.constvars, *body.invars], [Var(v.aval) for v in body.outvars]
+    closed = close(pe.convert_constvars_jaxpr(body) if body.constvars else body)
+    eqn = calling(primitive, params, closed, inputs, outputs, body.eqns[0])
     return body.replace(eqns=[eqn], outvars=outputs)
-
-
-def _without_consts(jaxpr: Any) -> Jaxpr:
-    return close(pe.convert_constvars_jaxpr(jaxpr) if jaxpr.constvars else jaxpr)
 
 
 def evaluate_open(jaxpr: Any, args: Sequence[Any]) -> list[Array]:

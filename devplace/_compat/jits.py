@@ -76,3 +76,9 @@ def argument_parser(jitted: Any) -> Callable[[Any, Any], tuple[Hashable, list[Ar
     return lambda args, kwargs: split(
         args, tuple(kwargs.values()), tuple(kwargs), numbers, names, registry
     )
+
+
+def traced_arguments(traced: Any) -> list[tuple[Any, jax.sharding.Sharding | None]]:
+    """The type of each argument of a traced call, and its sharding if it is committed to one."""
+    own = traced._meta_tys_flat[len(traced._meta_tys_flat) - traced._in_tree.num_leaves :]
+    return [(x.aval, x.sharding if x.committed else None) for x in own]

@@ -16,7 +16,7 @@ from jax.interpreters.mlir import LoweringRuleContext, TokenSet, lower_fun, regi
 from devplace._compat import jaxprs, standin
 from devplace._compat.jaxprs import Primitive
 from devplace._compat.private import callback, dispatch, effects
-from devplace._compat.types import Array, Aval, Device, Effect, Jaxpr, LoweringContext, Params
+from devplace._compat.types import Array, Aval, Device, Effect, Jaxpr, LoweringContext
 
 _CALLBACK_PLATFORMS = {"cpu", "cuda", "rocm", "tpu", "oneapi"}
 
@@ -34,20 +34,6 @@ def lower_with_devices(primitive: Any, rule: Callable[..., Any]) -> None:
     """Register a lowering rule that may ask `devices_of` its context."""
     register_lowering(primitive, rule, cacheable=False)
     dispatch.prim_requires_devices_during_lowering.add(primitive)
-
-
-@functools.cache
-def ask_for_devices_only_if(primitive: Any, needs_devices: Callable[[Params], bool]) -> None:
-    """Patch JAX to decide that for each equation of a primitive, and not for all of them alike.
-
-    JAX refuses a program that has two meshes if anything in it asks for devices.
-    """
-    asks = dispatch.jaxpr_has_prim_requiring_devices  # It recurses through the patched name.
-    dispatch.jaxpr_has_prim_requiring_devices = lambda jaxpr: (
-        asks(jaxpr)
-        or any(eqn.primitive is primitive and needs_devices(eqn.params) for eqn in jaxpr.eqns)
-    )
-    dispatch.prim_requires_devices_during_lowering.discard(primitive)
 
 
 def lower_as(fun: Callable[..., Sequence[Any]], ctx: Any, args: Sequence[Any]) -> Any:

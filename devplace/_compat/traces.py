@@ -37,12 +37,8 @@ _state = core.trace_ctx
 _mesh_settings = mesh if private.has(mesh, "device_context") else config
 _concrete_mesh = _mesh_settings.device_context
 _debugging = config.disable_jit, jax.debug_nans, jax.debug_infs
-_checks = (
-    *_debugging,
-    jax.transfer_guard_host_to_device,
-    jax.transfer_guard_device_to_host,
-    jax.transfer_guard_device_to_device,
-)
+_guards = "host_to_device", "device_to_host", "device_to_device"
+_checks = *_debugging, *(getattr(jax, f"transfer_guard_{way}") for way in _guards)
 _key_reuse: Any = jax.debug_key_reuse
 _NO_MESH = jax.sharding.AbstractMesh((), ())
 _value_of = operator.attrgetter("value")
@@ -68,8 +64,9 @@ def is_eager() -> bool:
     return _state.trace is eval_trace
 
 
-def enclosing(trace: Any) -> Iterator[Any]:
-    """A trace and those around it, innermost first."""
+def enclosing(trace: Any = None) -> Iterator[Any]:
+    """A trace, by default the current one, and those around it, innermost first."""
+    trace = trace or _state.trace
     while trace is not None:
         yield trace
         trace = getattr(trace, "parent_trace", None)
@@ -81,7 +78,7 @@ def is_stager(trace: Trace) -> bool:
 
 def is_staging() -> bool:
     """Whether operations go into a jaxpr, as opposed to running under eager `grad` or `vmap`."""
-    return any(map(is_stager, enclosing(current())))
+    return any(map(is_stager, enclosing()))
 
 
 def settings() -> Hashable:
@@ -169,8 +166,7 @@ def top_level() -> Iterator[None]:
 
 def is_debugging() -> bool:
     """Whether `disable_jit`, `debug_nans` or `debug_infs` is on."""
-    uncompiled, nans, infs = _debugging
-    return uncompiled.value or nans.value or infs.value
+    return any(map(_value_of, _debugging))
 
 
 def is_checking() -> bool:
@@ -251,10 +247,8 @@ def rewriter(rewrite: Rewrite) -> Callable[[Any], None]:
                 self.tracing_eqns, self.constvar_to_val = staged, consts
 
     def watch(trace: Any) -> None:
-        while trace is not None and not isinstance(trace, pe.DynamicJaxprTrace):
-            trace = getattr(trace, "parent_trace", None)
-        if trace is not None:
-            trace.frame.__class__ = Frame
+        if stager := next(filter(is_stager, enclosing(trace)), None):
+            stager.frame.__class__ = Frame
 
     return watch
 

@@ -1,6 +1,5 @@
 """JAX's transformations of a jaxpr, in one shape for all versions, and their rule tables."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
@@ -12,15 +11,15 @@ from jax.experimental.checkify import Error
 from jax.extend import source_info_util
 from jax.interpreters import partial_eval as public_pe
 
-from devplace._compat import traces
-from devplace._compat.jaxprs import Literal, _Closed, trace
+from devplace._compat import jaxprs, traces
 from devplace._compat.private import ad, batching, checkify, core, discharge, effects, pe
-from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr, Params, Primitive
+from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr, Params, Primitive, Tree
 
+_Open: Any = jax.extend.core.Jaxpr
 Zero = jax.interpreters.ad.Zero
 define_linear = jax.interpreters.ad.deflinear2
 instantiate = jax.interpreters.ad.instantiate_zeros
-new_eqn: Callable[..., Any] = jax.extend.core.new_jaxpr_eqn
+
 
 batchers = jax.interpreters.batching.fancy_primitive_batchers
 checkers = checkify.error_checks
@@ -31,19 +30,6 @@ linearizations = ad.primitive_linearizations
 partial_evals = public_pe.custom_partial_eval_rules
 simple_transposes = jax.interpreters.ad.primitive_transposes
 transposes = ad.fancy_transposes
-
-
-@functools.cache
-def _has_structured_residuals() -> bool:
-    """Whether a linearization rule returns five things and not four. JAX's rule for `sin` tells."""
-    found = []
-
-    def ask(x: Array) -> list[Array]:
-        found.extend(linearizations[jax.lax.sin_p](True, (True,), x, accuracy=None))
-        return []
-
-    trace(ask, [jax.core.ShapedArray((), jax.numpy.dtype("float32"))])
-    return len(found) == 5
 
 
 def lower_high_types(jaxpr: Jaxpr) -> Jaxpr:
@@ -85,7 +71,7 @@ def linearization(
     outputs: list[Any], nonzero: Sequence[bool], residuals: list[Any], linear: Callable[..., Any]
 ) -> tuple[Any, ...]:
     """What a linearization rule returns. `linear` takes the residuals, then the tangents."""
-    if _has_structured_residuals():
+    if jax.__version_info__ >= (0, 11):  # There is a place for structured residuals.
         return outputs, nonzero, residuals, None, lambda res, _, *tangents: linear(res, *tangents)
     return outputs, nonzero, residuals, linear
 
@@ -109,23 +95,14 @@ def stage_unknown(
     residuals: list[Any],
     unknown: list[Any],
     jaxpr: Jaxpr,
-    **params: Any,
+    params: Params,
 ) -> list[Any]:
     """Record, in a partial evaluation, an equation that runs `jaxpr` later."""
     inputs = [*map(partial.new_instantiated_const, residuals), *unknown]
-    outputs = [
-        public_pe.JaxprTracer(partial, public_pe.PartialVal.unknown(a), None)
-        for a in jaxpr.out_avals
-    ]
-    eqn = pe.new_eqn_recipe(
-        partial,
-        inputs,
-        outputs,
-        primitive,
-        params,
-        core.positional_effects(jaxpr),
-        source_info_util.current(),
-    )
+    blanks = map(public_pe.PartialVal.unknown, jaxpr.out_avals)
+    outputs = [public_pe.JaxprTracer(partial, blank, None) for blank in blanks]
+    effs, source = core.positional_effects(jaxpr), source_info_util.current()
+    eqn = pe.new_eqn_recipe(partial, inputs, outputs, primitive, params, effs, source)
     for output in outputs:
         output.recipe = eqn
     if effects.partial_eval_kept_effects.filter_in(jaxpr.effects):
@@ -146,20 +123,15 @@ def cotangent_positions(key: Any) -> range:
     return range(tree.children()[0].num_leaves, len(types))
 
 
-def transpose(jaxpr: Jaxpr, key: Any) -> tuple[Jaxpr, Any]:
+def transpose(jaxpr: Jaxpr, key: Any) -> tuple[Jaxpr, Tree]:
     specs, in_tree, avals = key
-    out_trees = []
 
-    def backward(*operands: Any) -> list[Any]:
-        known, cotangents = jax.tree.unflatten(in_tree, operands)
+    def backward(known: Any, cotangents: Any) -> Any:
         args = ad.unproject_accums(specs, known)
         logs = ad.backward_pass3(jaxpr.jaxpr, True, jaxpr.consts, args, cotangents)
-        results = [x.freeze() if isinstance(x, ad.ValAccum) else None for x in args]
-        flat, tree = jax.tree.flatten((results, logs))
-        out_trees.append(tree)
-        return flat
+        return [x.freeze() if isinstance(x, ad.ValAccum) else None for x in args], logs
 
-    return trace(backward, avals), out_trees[0]
+    return jaxprs.trace_trees(backward, in_tree, avals)
 
 
 def backward_pass(jaxpr: Jaxpr, args: Sequence[Any], cotangents: Sequence[Any]) -> Any:
@@ -177,21 +149,16 @@ def accumulate(args: Sequence[Any], out_tree: Any, results: Sequence[Any]) -> An
     return logs
 
 
-def _as_call(eqn: Eqn, jaxpr: Jaxpr) -> Eqn:
-    return eqn.replace(params={"call_jaxpr": jaxpr})
-
-
 def dce_call(eqn: Eqn, jaxpr: Jaxpr, *usage: Any) -> tuple[list[bool], Eqn | None]:
     """JAX's rule for a call of `jaxpr`; the new equation has the new one as `call_jaxpr`."""
     rule: Any = public_pe.dce_jaxpr_closed_call_rule  # Its parameters differ by version.
-    return rule(*usage, _as_call(eqn, jaxpr))
+    return rule(*usage, eqn.replace(params={"call_jaxpr": jaxpr}))
 
 
 def checkpoint_call(eqn: Eqn, jaxpr: Jaxpr, *policy_and_flags: Any) -> tuple[Any, ...]:
     """JAX's rule for splitting a call under `jax.checkpoint`; `call_jaxpr` as in `dce_call`."""
-    return pe.closed_call_partial_eval_custom_rule(
-        "call_jaxpr", lambda *args: args[-2:], *policy_and_flags, _as_call(eqn, jaxpr)
-    )
+    call, rule = eqn.replace(params={"call_jaxpr": jaxpr}), pe.closed_call_partial_eval_custom_rule
+    return rule("call_jaxpr", lambda *args: args[-2:], *policy_and_flags, call)
 
 
 def check_arguments(args: Sequence[Any]) -> tuple[Sequence[Any], Any, Any, Sequence[Any]]:
@@ -207,22 +174,6 @@ def check(
     return checkify.checkify_jaxpr(*context, jaxpr, enabled, error, *args)
 
 
-def checked(
-    jaxpr: Jaxpr, context: Sequence[Any], enabled: Any, error_tree: Any, avals: Sequence[Aval]
-) -> tuple[Jaxpr, Any]:
-    """The checkified jaxpr, from an error's leaves and the operands, and its output tree."""
-    out_trees = []
-
-    def flat_check(*flat: Any) -> list[Any]:
-        error = jax.tree.unflatten(error_tree, flat[: error_tree.num_leaves])
-        args = flat[error_tree.num_leaves :]
-        results, tree = jax.tree.flatten(check(jaxpr, context, enabled, error, args))
-        out_trees.append(tree)
-        return results
-
-    return trace(flat_check, avals), out_trees[0]
-
-
 def on_discharge(primitive: Any, rule: Callable[..., Any]) -> None:
     """Register `rule(*operands, program=...)`, whatever JAX passes before the operands."""
 
@@ -230,10 +181,6 @@ def on_discharge(primitive: Any, rule: Callable[..., Any]) -> None:
         return rule(*args[len(args) - len(program.jaxpr.invars) :], program=program)
 
     discharge.register_discharge_rule(primitive)(adapted)
-
-
-def new_variable(aval: Aval) -> Atom:
-    return cast(Atom, jax.extend.core.Var(aval))
 
 
 def passing_residuals(
@@ -249,11 +196,12 @@ def passing_residuals(
     def saving(inner: Callable[..., Any], *flagged: Any) -> list[Any]:
         results, operands = iter(inner(*flagged)), flagged[::2]
         saved = [next(results) if i is None else operands[i] for i in out_trees()[2]]
-        return [*map(save, saved), *results]
+        return [*(save(x) if isinstance(x, jax.Array) else x for x in saved), *results]
 
     def restoring(inner: Callable[..., Any], *args: Any) -> Any:
         count = len(out_trees()[2])
-        return inner(*map(restore, args[:count]), *args[count:])
+        saved = (restore(x) if isinstance(x, jax.Array) else x for x in args[:count])
+        return inner(*saved, *args[count:])
 
     def none_left_out() -> tuple[Any, Any, list[None]]:
         results, saved, positions = out_trees()
@@ -271,20 +219,22 @@ def staged_call(x: object) -> Jaxpr | None:
     return None if eqn is None else eqn.params.get("call_jaxpr")
 
 
-def reordered(jaxpr: Jaxpr, eqns: Sequence[Eqn]) -> Jaxpr:
-    """The jaxpr with its own equations in another order."""
-    return _Closed(jaxpr.jaxpr.replace(eqns=list(eqns)), jaxpr.consts)
-
-
 def pruned(jaxpr: Jaxpr, eqn: Eqn, outputs: Sequence[Atom]) -> Eqn:
     """One of a jaxpr's equations, with only the work and operands that some outputs need."""
-    operands = dict.fromkeys(v for v in eqn.invars if not isinstance(v, Literal))
-    alone = jaxpr.jaxpr.replace(
-        constvars=[],
-        invars=list(operands),
-        outvars=list(outputs),
-        eqns=[eqn],
-        effects=frozenset(),
-        debug_info=jaxpr.jaxpr.debug_info.with_unknown_names(),
-    )
+    operands = dict.fromkeys(jaxprs.variables(eqn.invars))
+    info = jaxpr.jaxpr.debug_info.with_unknown_names()
+    alone = _Open([], [*operands], [*outputs], [eqn], debug_info=info)
     return cast(Eqn, public_pe.dce_jaxpr(alone, [True] * len(outputs))[0].eqns[0])
+
+
+def to_front(x: Array, dim: int | None, axis: Any) -> Array:
+    """An array with the batch axis first. One that has none is broadcast."""
+    return jax.interpreters.batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+
+
+def batched(aval: Aval, axis: Any) -> Aval:
+    return cast(Aval, jax.extend.core.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis))
+
+
+def one_example(aval: Aval) -> Aval:
+    return cast(Aval, jax.extend.core.mapped_aval(aval.shape[0], 0, aval))

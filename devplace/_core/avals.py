@@ -2,6 +2,8 @@
 
 import functools
 import math
+from collections.abc import Iterable
+from typing import Any
 
 import jax
 import numpy as np
@@ -81,3 +83,29 @@ def typed(aval: Aval, sharding: jax.sharding.Sharding | None) -> jax.ShapeDtypeS
 def describe(aval: Aval) -> str:
     """Such as `f32[8,3]`."""
     return unsharded(aval).str_short(short_dtypes=True).lstrip("~")
+
+
+def total(values: Iterable[Any]) -> int:
+    """The bytes of some variables, or of anything else that has an `aval`."""
+    return sum(nbytes(value.aval) for value in values)
+
+
+def with_rows(aval: Aval, axis: int | None, count: int) -> Aval:
+    """A type with another length along one axis, or along none."""
+    return aval.update(shape=tuple(count if i == axis else n for i, n in enumerate(aval.shape)))
+
+
+def is_float0(aval: Aval) -> bool:
+    """Whether this is the type of an integer's tangent, which has a shape and no data."""
+    return is_array(aval) and aval.dtype == jax.dtypes.float0
+
+
+def is_numpy(aval: Aval) -> bool:
+    """Whether NumPy can hold and slice such an array as it is."""
+    is_ordinary = is_array(aval) and isinstance(aval.dtype, np.dtype)
+    return is_ordinary and not (is_float0(aval) or is_offloaded(aval))
+
+
+def has_whole_bytes(aval: Aval) -> bool:
+    """The same, and no narrower than a byte. XLA aborts on some operations with any other array."""
+    return is_numpy(aval) and (aval.dtype == bool or jax.dtypes.itemsize_bits(aval.dtype) >= 8)

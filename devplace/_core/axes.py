@@ -104,9 +104,8 @@ def gather(params: Params, shapes: Shapes) -> Iterator[Alignment]:
 def scatter(params: Params, shapes: Shapes) -> Iterator[Alignment]:
     dims = params["dimension_numbers"]
     scattered = _others(len(shapes[2]), dims.update_window_dims)
-    for axis, at in zip(
-        dims.operand_batching_dims, dims.scatter_indices_batching_dims, strict=True
-    ):
+    batching = dims.operand_batching_dims, dims.scatter_indices_batching_dims
+    for axis, at in zip(*batching, strict=True):
         yield axis, at, scattered[at], axis
     windows = _others(len(shapes[0]), dims.inserted_window_dims, dims.operand_batching_dims)
     for axis, at in zip(windows, dims.update_window_dims, strict=True):

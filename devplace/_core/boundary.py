@@ -3,7 +3,9 @@
 import dataclasses
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from functools import partial
 
 import jax
 from jax import lax
@@ -11,7 +13,7 @@ from jax.sharding import Sharding
 
 from devplace._compat import jaxprs
 from devplace._compat.types import Array, Aval, Eqn, Jaxpr, Params
-from devplace._core import avals, sites
+from devplace._core import avals, sites, surgery
 from devplace._core.errors import error
 from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.sites import HOST, Site
@@ -32,23 +34,18 @@ class Boundary:
     @classmethod
     def of_jit(cls, params: Params) -> "Boundary":
         """From the parameters of JAX's `jit` primitive."""
-        return cls(
-            tuple(i for i, is_donated in enumerate(params["donated_invars"]) if is_donated),
-            _given(params["in_shardings"]),
-            _given(params["out_shardings"]),
-            params["keep_unused"],
-        )
+        donated = tuple(i for i, is_donated in enumerate(params["donated_invars"]) if is_donated)
+        shardings = _given(params["in_shardings"]), _given(params["out_shardings"])
+        return cls(donated, *shardings, params["keep_unused"])
 
     def __bool__(self) -> bool:
         return bool(self.donated or self.in_shardings or self.out_shardings)
 
     def after(self, count: int) -> "Boundary":
         """The same, for a program that takes `count` more arguments first."""
-        return dataclasses.replace(
-            self,
-            donated=tuple(i + count for i in self.donated),
-            in_shardings=tuple((i + count, s) for i, s in self.in_shardings),
-        )
+        shardings = tuple((i + count, sharding) for i, sharding in self.in_shardings)
+        donated = tuple(i + count for i in self.donated)
+        return dataclasses.replace(self, donated=donated, in_shardings=shardings)
 
     def home(self, targets: Collection[Site]) -> Site | None:
         """The site that the shardings name, not counting the program's targets."""
@@ -64,20 +61,10 @@ class Boundary:
 
     def written_into(self, jaxpr: Jaxpr, home: Site | None) -> Jaxpr:
         """The jaxpr with the shardings as equations, so that XLA plans for them."""
-        if not (self.in_shardings or self.out_shardings):
-            return jaxpr
-
-        def call(*given: Array) -> list[Array]:
-            args = list(given)
-            for i, sharding in self.in_shardings:
-                if sites.of_sharding(sharding) in (home, HOST):
-                    args[i] = _constrained(args[i], sharding)
-            results = list(jaxprs.evaluate(jaxpr, *args))
-            for i, sharding in self.out_shardings:
-                results[i] = _delivered(results[i], sharding, home)
-            return results
-
-        return jaxprs.trace(call, jaxpr.in_avals)
+        here = [(i, s) for i, s in self.in_shardings if sites.of_sharding(s) in (home, HOST)]
+        inputs = {i: partial(_constrained, sharding=s) for i, s in here}
+        outputs = {i: partial(_delivered, sharding=s, home=home) for i, s in self.out_shardings}
+        return surgery.wrapped(jaxpr, inputs, outputs)
 
     def donations(self, jaxpr: Jaxpr) -> tuple[tuple[int, ...], list[Aval]]:
         """The arguments that `jax.jit` would give up, and the types of those that it would warn of.
@@ -87,23 +74,19 @@ class Boundary:
         """
         if not self.donated:
             return (), []
-        types, read = jaxpr.in_avals, jaxprs.used_inputs(jaxpr)
-        left = [
-            i for i in self.donated if avals.is_array(types[i]) and (read[i] or self.keep_unused)
-        ]
-        results, taken = list(filter(avals.is_array, jaxpr.out_avals)), list[int]()
+        read = jaxprs.used_inputs(jaxpr)
+        given = {i: jaxpr.in_avals[i] for i in self.donated if read[i] or self.keep_unused}
+        left = {i: aval for i, aval in given.items() if avals.is_array(aval)}
+        results, taken = [*filter(avals.is_array, jaxpr.out_avals)], list[int]()
         kinds: list[Callable[[Aval], Hashable]] = [lambda a: (a.shape, a.dtype), avals.size]
         for kind in kinds:
-            free: dict[Hashable, list[Aval]] = {}
+            free = defaultdict(list)
             for aval in results:
-                free.setdefault(kind(aval), []).append(aval)
-            matched = {i for i in left if free.get(kind(types[i])) and free[kind(types[i])].pop()}
-            left, results = (
-                [i for i in left if i not in matched],
-                [*itertools.chain(*free.values())],
-            )
-            taken += matched
-        return tuple(sorted(taken)), [types[i] for i in left]
+                free[kind(aval)].append(aval)
+            taken += [i for i, aval in left.items() if free[kind(aval)] and free[kind(aval)].pop()]
+            left = {i: left[i] for i in sorted(left.keys() - taken)}
+            results = [*itertools.chain(*free.values())]
+        return tuple(sorted(taken)), [*left.values()]
 
 
 def _given(shardings: Sequence[object]) -> Shardings:
@@ -113,7 +96,7 @@ def _given(shardings: Sequence[object]) -> Shardings:
 def _constrained(x: Array, sharding: Sharding) -> Array:
     """With explicit axes the type already says how a value is split."""
     is_auto = isinstance(sharding, jax.NamedSharding) and sharding.mesh.are_all_axes_auto
-    can_be = is_auto and avals.is_array(jax.typeof(x)) and x.dtype != jax.dtypes.float0
+    can_be = is_auto and avals.is_array(jax.typeof(x)) and not avals.is_float0(jax.typeof(x))
     return lax.with_sharding_constraint(x, sharding) if can_be else x
 
 

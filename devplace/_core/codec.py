@@ -26,13 +26,6 @@ class Codec:
     def __init__(self, aval: Aval) -> None:
         self.aval = aval
 
-    @property
-    def can_bundle(self) -> bool:
-        """Whether XLA can join several such arrays. It aborts on some dtypes under a byte."""
-        return self.data_type is self.aval and (
-            self.aval.dtype == bool or jax.dtypes.itemsize_bits(self.aval.dtype) >= 8
-        )
-
     def zeros(self) -> Array:
         return jaxprs.zeros(self.aval)
 
@@ -180,6 +173,6 @@ def codec_for(aval: Aval) -> Codec:
         return _Token(aval)
     if avals.is_key(aval):
         return _Key(aval)
-    if aval.dtype == jax.dtypes.float0:
+    if avals.is_float0(aval):
         return _Float0(aval)
     return _Wide(aval) if avals.is_wide(aval) else Codec(aval)

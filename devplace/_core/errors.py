@@ -12,7 +12,6 @@ from types import TracebackType
 
 from devplace._compat import sources
 from devplace._compat.types import SourceInfo
-from devplace._core.text import printable
 
 Line = tuple[str, int]
 
@@ -74,10 +73,8 @@ class Source:
     @functools.cached_property
     def line(self) -> Line:
         """The innermost line of the user's own code, or failing that of a library's."""
-        found = (
-            sources.frames(s.info) if s.info else filter(None, [s.frame]) for s in self._chain()
-        )
-        return _best(itertools.chain.from_iterable(found)) or ("<unknown>", 0)
+        found = (sources.frames(s.info) if s.info else [s.frame] for s in self._chain())
+        return _best(filter(None, itertools.chain.from_iterable(found))) or ("<unknown>", 0)
 
     @property
     def functions(self) -> set[object]:
@@ -138,3 +135,8 @@ class _ExplainingRecursion:
 
 
 explaining_recursion = _ExplainingRecursion()
+
+
+def printable(text: str) -> str:
+    """Users' text with whatever a terminal would obey spelled out, as `\\x1b` is in Python."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

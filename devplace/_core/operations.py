@@ -14,8 +14,9 @@ own account, computed again for being cheap, or cut into slices.
 import dataclasses
 import enum
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
+from devplace._compat import jaxprs
 from devplace._compat.types import Eqn, Params
 from devplace._core import avals, axes
 from devplace._core.axes import Alignment
@@ -82,7 +83,7 @@ def _shape(eqn: Eqn) -> list[int]:
 
 
 def _read_or_written(eqn: Eqn) -> float:
-    return max(avals.size(v.aval) for v in (*eqn.invars, *eqn.outvars))
+    return max(map(avals.size, jaxprs.types_in(eqn)))
 
 
 def _product_flops(eqn: Eqn) -> float:
@@ -132,12 +133,8 @@ _rows("concatenate", Kind.ASSEMBLY, axes.all_but("dimension"))
 _rows("pad", Kind.ASSEMBLY, axes.pad)
 _rows("stack tile", Kind.ASSEMBLY)
 _rows("dynamic_update_slice", Kind.ASSEMBLY, indexes=True)
-_rows(
-    "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub",
-    Kind.ASSEMBLY,
-    axes.scatter,
-    indexes=True,
-)
+_SCATTERS = "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub"
+_rows(_SCATTERS, Kind.ASSEMBLY, axes.scatter, indexes=True)
 
 _rows(
     "abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e"
@@ -191,13 +188,8 @@ _rows(
     flops=_direct_flops,
 )
 _rows("tridiagonal_solve", Kind.DECOMPOSITION, axes.batch_of(1), flops=_direct_flops)
-_rows(
-    "eig eigh schur svd",
-    Kind.DECOMPOSITION,
-    axes.batch_of(2),
-    flops=_iterative_flops,
-    iterative=True,
-)
+_ITERATIVE = "eig eigh schur svd"
+_rows(_ITERATIVE, Kind.DECOMPOSITION, axes.batch_of(2), flops=_iterative_flops, iterative=True)
 
 _rows("call closed_call eval_jaxpr jit placed remat2", Kind.CALL)
 _rows("custom_jvp_call custom_vjp_call", Kind.CALL, custom_rules=True)
@@ -251,10 +243,6 @@ def _weight(row: Operation) -> int:
     return 1 if row.kind is Kind.PRODUCT else 0
 
 
-def without_a_row(names: Iterable[str]) -> list[str]:
-    return sorted(set(names) - _TABLE.keys())
-
-
 DECOMPOSITIONS = named(Kind.DECOMPOSITION)
 LOOPS = named(Kind.LOOP)
 CALLS = named(Kind.CALL)
@@ -269,7 +257,7 @@ def alignments(eqn: Eqn) -> list[Alignment]:
     rule = of(eqn.primitive.name).aligned
     if rule is None:
         return []
-    return [*rule(eqn.params, [v.aval.shape for v in (*eqn.invars, *eqn.outvars)])]
+    return [*rule(eqn.params, [aval.shape for aval in jaxprs.types_in(eqn)])]
 
 
 def resized(eqn: Eqn, alignment: Alignment, rows: int) -> Params:

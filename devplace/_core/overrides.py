@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import jax
 
-from devplace._compat import rules
+from devplace._compat import hooks
 from devplace._core import targets
 from devplace._core.errors import error
 from devplace._core.targets import Target
@@ -51,7 +51,7 @@ def override(mapping: Mapping[Written, Target]) -> "contextlib._GeneratorContext
 
 @contextlib.contextmanager
 def _renaming(names: dict[Target, Target]) -> Iterator[None]:
-    rules.wrap_at_each_call(_for_later)
+    hooks.wrap_custom_rules(_for_later)
     with _renamings(tuple((dict(current()) | names).items())):
         yield
 
@@ -66,7 +66,7 @@ def exactly(renamings: Renamings) -> contextlib.AbstractContextManager[None]:
     return _renamings(renamings)
 
 
-def _for_later() -> rules.Wrap | None:
+def _for_later() -> hooks.Wrap | None:
     """A decorator that opens the current overrides again, if there are any."""
     return _renaming(dict(current())) if current() else None
 

@@ -1,6 +1,6 @@
 """The program that the `placed` primitive carries.
 
-program = Program(jaxpr, "sin", left_in_place=(False,), tag=Tag(cpu))
+program = Program(jaxpr, "sin",  tag=Tag(cpu))
 program(x)    # Binds `placed`: this runs a plan, or adds one equation to the current trace.
 """
 
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from devplace._compat import jaxprs, lowering, traces
+from devplace._compat import hooks, jaxprs, traces
 from devplace._compat.types import Array, Jaxpr, Params
 from devplace._core import avals, sites, survey
 from devplace._core.boundary import Boundary
@@ -36,11 +36,11 @@ class Program:
 
     jaxpr: Jaxpr
     name: str
-    left_in_place: tuple[bool, ...]
-    """For each output, whether it is left where it was computed instead of being sent home."""
     tag: Tag | None = None
     home: Location | None = None
     """The home when this is the outermost program; None to choose it from the arguments."""
+    left_in_place: tuple[bool, ...] = ()
+    """For each output, whether it is left where it was computed. By default all are sent home."""
     reverse_only: str | None = None
     """The feature, if any, that leaves this program without a forward derivative."""
     linear: bool = False
@@ -52,6 +52,9 @@ class Program:
     compiler_options: tuple[tuple[str, Hashable], ...] = ()
     max_bytes: Budget | None = None
     """The most that a call may hold at home."""
+
+    def __post_init__(self) -> None:
+        vars(self)["left_in_place"] = self.left_in_place or (False,) * len(self.jaxpr.outvars)
 
     @functools.cached_property
     def _memo(self) -> Cache:
@@ -66,23 +69,18 @@ class Program:
 
         return self._memo.get((key, traces.configuration()), build_as_traced)
 
-    def derive(self, jaxpr: Jaxpr, left_in_place: Sequence[bool], **changes: Any) -> "Program":
+    def derive(self, jaxpr: Jaxpr, left_in_place: Sequence[bool] = (), **changes: Any) -> "Program":
         """The program for a transformed jaxpr, whose arguments and results are other ones."""
         changes.update(jaxpr=jaxpr, left_in_place=tuple(left_in_place), boundary=_NO_BOUNDARY)
-        changes.setdefault("saved", 0)
-        return dataclasses.replace(self, **changes)
-
-    def at(self, home: Location) -> "Program":
-        """The same program, with its home settled."""
-        return self.memo(("at", home), lambda: dataclasses.replace(self, home=home))
+        return dataclasses.replace(self, **{"saved": 0, **changes})
 
     def within(self, max_bytes: Budget | None) -> "Program":
         """The same program, with a budget if one is given."""
-        if max_bytes is None:
-            return self
-        return self.memo(
-            ("within", max_bytes), lambda: dataclasses.replace(self, max_bytes=max_bytes)
-        )
+        return self if max_bytes is None else self.changed(max_bytes=max_bytes)
+
+    def changed(self, **changes: Any) -> "Program":
+        """As `dataclasses.replace`, but the same object each time, so that its memo serves."""
+        return self.memo((*changes.items(),), lambda: dataclasses.replace(self, **changes))
 
     def __call__(self, *args: Array) -> list[Array]:
         return placed_p.bind(*args, **self.params)
@@ -96,7 +94,7 @@ class Program:
         jaxpr. So `tables` is a jaxpr that holds them.
         """
         if not self.needs_devices:
-            lowering.ask_for_devices_only_if(placed_p, _needs_devices)
+            hooks.ask_for_devices_only_if(placed_p, _needs_devices)
         on_cpu = self.tag and self.tag.is_total and self.tag.site.is_cpu
         if on_cpu or sites.default().is_cpu:
             return {"program": self}

@@ -46,6 +46,10 @@ class Site:
         return self.platform == "cpu"
 
     @property
+    def is_local_cpu(self) -> bool:
+        return self.is_local and self.is_cpu
+
+    @property
     def processor(self) -> "Site":
         """The site that computes on what is kept here."""
         return self
@@ -144,10 +148,8 @@ class Sharded(Site):
     def __post_init__(self) -> None:
         devices = tuple(self.mesh.devices.flat)
         axes = ", ".join(f"{axis}={size}" for axis, size in self.mesh.shape.items())
-        platform = arrays.lowering_platform(devices[0])
-        vars(self).update(
-            name=f"mesh({axes})", handle=self.mesh, devices=devices, platform=platform
-        )
+        name, platform = f"mesh({axes})", arrays.lowering_platform(devices[0])
+        vars(self).update(name=name, handle=self.mesh, devices=devices, platform=platform)
 
 
 @dataclasses.dataclass(frozen=True)

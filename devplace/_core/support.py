@@ -44,15 +44,12 @@ def runs_everywhere(jaxpr: Jaxpr) -> bool:
     return not any(unsupported(eqns, site) for site in backends)
 
 
-def can_run(eqn: Eqn, site: Site) -> bool:
-    return not unsupported([eqn], site)
-
-
 def unsupported(eqns: Sequence[Eqn], site: Site) -> set[int]:
     """The positions of the equations that a site cannot run."""
     refused, kinds = set(), {}
     for i, eqn in enumerate(eqns):
-        if not (all(can_hold(site, aval) for aval in _types(eqn)) and _lowers(eqn, site.platform)):
+        has_dtypes = all(can_hold(site, aval) for aval in jaxprs.types_in(eqn))
+        if not (has_dtypes and _lowers(eqn, site.platform)):
             refused.add(i)
         elif _is_for_the_compiler(eqn, site):
             kinds[i] = _kind(eqn)
@@ -64,7 +61,7 @@ def unsupported(eqns: Sequence[Eqn], site: Site) -> set[int]:
 
 def can_hold(site: Site, aval: Aval) -> bool:
     """Whether a site has the dtype of a value."""
-    if site.is_cpu or not _is_ordinary(aval):
+    if site.is_cpu or not avals.has_whole_bytes(aval):
         return True
 
     def attempt() -> bool:
@@ -79,29 +76,14 @@ def can_hold(site: Site, aval: Aval) -> bool:
 
 def keeps_away(tag: Tag, site: Site, aval: Aval) -> bool:
     """Whether a site lacks the dtype of a value, and a tag's `only` covers that dtype."""
-    is_covered = tag.only is not None and bool(
-        tag.only & {UNSUPPORTED, str(getattr(aval, "dtype", ""))}
-    )
-    return is_covered and not can_hold(site, aval)
-
-
-def _types(eqn: Eqn) -> list[Aval]:
-    return [v.aval for v in (*eqn.invars, *eqn.outvars)]
-
-
-def _is_ordinary(aval: Aval) -> bool:
-    """XLA can abort on a lone operation with types narrower than a byte, or in host memory."""
-    if not avals.is_array(aval) or not isinstance(aval.dtype, np.dtype):
-        return False
-    if aval.dtype == jax.dtypes.float0 or avals.is_offloaded(aval):
-        return False
-    return aval.dtype == bool or jax.dtypes.itemsize_bits(aval.dtype) >= 8
+    names = {UNSUPPORTED, str(getattr(aval, "dtype", ""))}
+    return not names.isdisjoint(tag.only or ()) and not can_hold(site, aval)
 
 
 def _is_for_the_compiler(eqn: Eqn, site: Site) -> bool:
     """The CPU compiles whatever JAX lowers for it, but may lack the handler of an FFI call."""
     is_worth_asking = not site.is_cpu or eqn.primitive.name == "ffi_call"
-    is_safe = not eqn.effects and all(map(_is_ordinary, _types(eqn)))
+    is_safe = not eqn.effects and all(map(avals.has_whole_bytes, jaxprs.types_in(eqn)))
     return is_worth_asking and is_safe and _device_of(site.platform) is not None
 
 
@@ -113,7 +95,7 @@ def _kind(eqn: Eqn) -> Hashable:
             return tuple(map(form, param))
         return str(param if isinstance(param, str | bool | enum.Enum | np.dtype) else type(param))
 
-    types = tuple((aval.dtype, avals.size(aval) == 0) for aval in _types(eqn))
+    types = tuple((aval.dtype, avals.size(aval) == 0) for aval in jaxprs.types_in(eqn))
     return eqn.primitive, types, form(tuple(eqn.params.items()))
 
 
@@ -139,7 +121,7 @@ def _lowered(eqns: Sequence[Eqn], platform: str) -> Lowered:
         pairs = zip(eqns, operands, strict=True)
         return [jaxprs.apply(eqn.primitive, args, eqn.params) for eqn, args in pairs]
 
-    with _trial(platform, any(avals.is_wide(aval) for eqn in eqns for aval in _types(eqn))):
+    with _trial(platform, any(avals.is_wide(a) for eqn in eqns for a in jaxprs.types_in(eqn))):
         traced = jax.jit(trial).trace(*([avals.unsharded(v.aval) for v in e.invars] for e in eqns))
         return traced.lower(lowering_platforms=None if _device_of(platform) else (platform,))
 
@@ -168,7 +150,7 @@ def _lowers(eqn: Eqn, platform: str) -> bool:
         return failure("cpu") is not None
 
     # The parameters of a callback hold the user's function, which must not be kept alive.
-    exact = name if is_callback else (tuple(_types(eqn)), tuple(eqn.params.items()))
+    exact = name if is_callback else (tuple(jaxprs.types_in(eqn)), tuple(eqn.params.items()))
     return _answers.get((platform, eqn.primitive, exact), attempt)
 
 

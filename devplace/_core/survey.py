@@ -71,9 +71,8 @@ def labels(info: SourceInfo, called: Iterable[Jaxpr] = ()) -> frozenset[str]:
     A name such as "svd" is both a function's and a primitive's. It means the primitive.
     """
     found = sources.library_functions(info).union(*map(sources.library_function_of, called))
-    return sources.scope_names(info.name_stack).union(
-        itertools.filterfalse(operations.has_row, found)
-    )
+    functions = itertools.filterfalse(operations.has_row, found)
+    return sources.scope_names(info.name_stack).union(functions)
 
 
 def combine(parts: Iterable[Contents]) -> Contents:
@@ -114,7 +113,7 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
         return nested
     if expansion := jaxprs.high_expansion(eqn):
         return [expansion]
-    call = jaxprs.call_body(eqn)
+    call = jaxprs.call_body(eqn, eqn.invars)
     return [] if call is None else [call[0]]
 
 

@@ -42,6 +42,10 @@ class Tag:
         named = self.only is not None and not self.only.isdisjoint(found)
         return named and self.line in (None, source.line)
 
+    def at(self, found: Iterable[str], source: Source) -> "Tag":
+        """The tag as it stands inside a scope or a call that has these names."""
+        return dataclasses.replace(self, matched=True) if self.names(found, source) else self
+
     def __str__(self) -> str:
         only = "" if self.only is None else f", only={sorted(self.only)}".replace("'", '"')
         if self.written:

@@ -6,7 +6,7 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
-from devplace._core.text import printable
+from devplace._core.errors import printable
 from devplace._format import repeats
 from devplace._format.traffic import Data as Data
 from devplace._format.traffic import Speed

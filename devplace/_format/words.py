@@ -5,7 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 
-from devplace._core.text import printable
+from devplace._core.errors import printable
 
 WIDTH = 80
 

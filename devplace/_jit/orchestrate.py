@@ -15,7 +15,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import jax
 import numpy as np
 
-from devplace._compat import jaxprs, jits, lowers, traces
+from devplace._compat import hooks, jaxprs, jits, traces
 from devplace._compat.types import Array, Params, Primitive
 from devplace._core import avals, sizes, survey
 from devplace._core.cache import Cache
@@ -64,7 +64,7 @@ class _Orchestrator(Layer):
     def __enter__(self) -> "_Orchestrator":
         if self.max_bytes and traces.is_staging():
             raise inner_budget("this orchestrate")
-        lowers.offer_to(_lower)
+        hooks.instead_of_lowering(_lower)
         super().__enter__()
         if self.is_eager and not any(layer.tag for layer in self.outer):
             self.shortcuts = _shortcuts(self.max_bytes)
@@ -152,12 +152,12 @@ _lowered = Cache(256)
 
 def _lower(traced: jax.stages.Traced) -> "stages.Lowered[object] | None":
     """What a `jax.jit` that holds a placement lowers to inside `orchestrate`."""
-    around = traces.enclosing(traces.current())
+    around = traces.enclosing()
     layers = [x for x in around if isinstance(x, _Orchestrator) and x.applies and not x.is_staged]
     max_bytes = next((layer.max_bytes for layer in layers if layer.max_bytes), None)
     if not (max_bytes or (layers and Trait.PLACED in survey.survey(traced.jaxpr).traits)):
         return None
-    args = [avals.typed(aval, sharding) for aval, sharding in lowers.arguments(traced)]
+    args = [avals.typed(aval, sharding) for aval, sharding in jits.traced_arguments(traced)]
     call = call_of(traced, args, None, _lowered).within(max_bytes).in_open_blocks()
     with traces.using(traces.eval_trace, False):
         return stages.Traced.of(call, Options(compiler=call.program.compiler_options)).lower()

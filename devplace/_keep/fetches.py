@@ -25,6 +25,8 @@ _GROWTH = 4
 _MOST_FETCHES = 4
 """A value stands for this many times its largest fetch at most, as all are held at once."""
 _MOST_STEPS = 40
+LONGEST_CHAIN = 12
+"""The most operations in a row by which one activation is computed again from others."""
 
 
 def is_fetch(start: Site | None, end: Site | None) -> bool:
@@ -43,7 +45,7 @@ def is_light(eqn: Eqn, contents: Contents) -> bool:
     """
     if eqn.primitive.name != "dot_general":
         return not eqn.effects and contents.primitives <= operations.LIGHT
-    read, written = (sum(avals.nbytes(v.aval) for v in vs) for vs in (eqn.invars, eqn.outvars))
+    read, written = avals.total(eqn.invars), avals.total(eqn.outvars)
     return _GROWTH * read <= written and contents.cost <= costs.FLOPS_PER_BYTE * written
 
 

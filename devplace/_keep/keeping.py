@@ -15,7 +15,7 @@ import numpy as np
 
 from devplace._compat import jaxprs, transforms
 from devplace._compat.types import Atom, Eqn, Jaxpr
-from devplace._core import avals, costs, operations, survey
+from devplace._core import avals, costs, liveness, operations, survey
 from devplace._core.operations import Kind
 from devplace._core.primitives import transfer_p
 from devplace._core.sites import Site
@@ -23,14 +23,12 @@ from devplace._core.survey import Trait
 from devplace._keep import fetches
 from devplace._keep.chooser import LAST_RESORT, Cost, Options, Step, Way, choose
 from devplace._keep.fetches import FREE, Makeup
-from devplace._keep.replay import variables
 
 _FAR_LARGER = 4
 """A residual of this many times the region's inputs and outputs together does not go home."""
 _FAR_LARGER_IN_ALL = 16
 _NEGLIGIBLE_BYTES = 1024
-_LONGEST_CHAIN = 12
-"""The most operations in a row that are computed again from parked values, all alive at once."""
+
 
 _EVERYDAY_DTYPES = {np.dtype(name) for name in ("bool", "int32", "uint32", "float32")}
 _LIGHT_OR_PRODUCTS = operations.LIGHT | operations.named(Kind.PRODUCT)
@@ -45,11 +43,11 @@ class Forward:
     def __init__(self, jaxpr: Jaxpr, visible: Sequence[Atom]) -> None:
         self.jaxpr = jaxpr
         self.makers = {v: eqn for eqn in jaxpr.eqns for v in eqn.outvars}
-        self.boundary = {*jaxpr.invars, *variables(visible)}
+        self.boundary = {*jaxpr.invars, *jaxprs.variables(visible)}
         self._constants = set(jaxpr.constvars)
 
     def varying(self, atoms: Sequence[Atom]) -> list[Atom]:
-        return [v for v in variables(atoms) if v not in self._constants]
+        return [v for v in jaxprs.variables(atoms) if v not in self._constants]
 
     def crossing(self, value: Atom) -> Cost:
         """An input or an output has made one of its two crossings already."""
@@ -94,7 +92,7 @@ def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice
 
     def again(value: Atom, at_any_cost: bool = False) -> tuple[Eqn, Cost] | None:
         eqn = forward.makers[value]
-        contents, written = survey.survey_eqn(eqn), sum(avals.nbytes(v.aval) for v in eqn.outvars)
+        contents, written = survey.survey_eqn(eqn), avals.total(eqn.outvars)
         if not (fetches.is_repeatable(eqn, contents) and contents.targets <= {site}):
             return None
         is_small = contents.cost <= costs.FLOPS_PER_BYTE * written
@@ -105,7 +103,7 @@ def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice
         return eqn, Cost(moved=2 * sum(forward.crossing(v).moved for v in eqn.outvars))
 
     choice = forward.choose(wanted, keep, again)
-    kept = sum(avals.nbytes(v.aval) for v, eqn in choice.items() if eqn is None)
+    kept = avals.total(value for value, eqn in choice.items() if eqn is None)
     if kept <= _FAR_LARGER_IN_ALL * usual:
         return choice
     return forward.choose(wanted, keep, functools.partial(again, at_any_cost=True))
@@ -113,14 +111,11 @@ def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice
 
 def to_park(forward: Forward, wanted: Sequence[Atom]) -> Choice:
     """Park the fewest bytes from which light work gives the rest."""
-    depth: dict[Atom, int] = {}
-    for eqn in forward.jaxpr.eqns:
-        chain = 1 + max((depth.get(v, 0) for v in variables(eqn.invars)), default=0)
-        if chain <= _LONGEST_CHAIN and fetches.is_light(eqn, survey.survey_eqn(eqn)):
-            depth.update(dict.fromkeys(eqn.outvars, chain if forward.varying(eqn.invars) else 0))
-    return forward.choose(
-        wanted, forward.crossing, lambda v: (forward.makers[v], Cost()) if v in depth else None
-    )
+    light = (e for e in forward.jaxpr.eqns if fetches.is_light(e, survey.survey_eqn(e)))
+    steps = ((forward.varying(eqn.invars), eqn.outvars) for eqn in light)
+    cheap = liveness.chains(steps, fetches.LONGEST_CHAIN)
+    again = {value: (forward.makers[value], Cost()) for value in cheap}
+    return forward.choose(wanted, forward.crossing, again.get)
 
 
 def without_fetched(forward: Forward, wanted: Sequence[Atom]) -> Choice:

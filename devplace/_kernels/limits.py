@@ -99,5 +99,5 @@ def bodies(eqn: Eqn) -> list[Jaxpr]:
     """The programs in an equation that may call a kernel. A reducer's may not, for one."""
     if operations.of(eqn.primitive.name).kind in (Kind.LOOP, Kind.BRANCH):
         return [*jaxprs.in_params(eqn.params)]
-    call = jaxprs.call_body(eqn)
+    call = jaxprs.call_body(eqn, eqn.invars)
     return [call[0]] if call else []

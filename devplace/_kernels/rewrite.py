@@ -45,7 +45,7 @@ def _flatten(
         return [Value(v.aval, v.val) if isinstance(v, jaxprs.Literal) else values[v] for v in atoms]
 
     for eqn in jaxpr.eqns:
-        is_inside, call = in_region or _is_marked(eqn), jaxprs.call_body(eqn)
+        is_inside, call = in_region or _is_marked(eqn), jaxprs.call_body(eqn, eqn.invars)
         # A checkpoint's barrier would be lost, so that is treated like a loop.
         if call and is_inside and not eqn.params.get("prevent_cse"):
             outputs = _flatten(call[0], read(call[1]), is_inside, steps)

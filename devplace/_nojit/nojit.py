@@ -100,7 +100,7 @@ def nojit(
                 return fun(*args, **kwargs)
             call, operands = Call.of(fun, options, args, kwargs)
             jaxpr = jaxprs.trace(derivatives.differentiable(call), [*map(jax.typeof, operands)])
-            program = Program(jaxpr, call.name, (False,) * len(jaxpr.outvars))
+            program = Program(jaxpr, call.name)
             return call.out_tree.unflatten(program(*operands))
 
         return uncompiled

@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 from jax.interpreters.ad import is_undefined_primal
 
-from devplace._compat import axes, transforms
+from devplace._compat import transforms
 from devplace._compat.types import AnyArray, Array, Aval, Axis
 from devplace._core import avals, sites, targets
 from devplace._core.context import Context
@@ -134,16 +134,16 @@ def _batch(
     linear = function.linear
     fixed = linear.fixed if linear else len(args)
     operands = [
-        x if dim is None and i < fixed else axes.to_front(x, dim, axis)
+        x if dim is None and i < fixed else transforms.to_front(x, dim, axis)
         for i, (x, dim) in enumerate(zip(args, dims, strict=True))
     ]
     whole = {i for i, dim in enumerate(dims[:fixed]) if dim is None}
     batched = _batched(function, axis.size, whole, avals)
     if linear:
-        inputs = [axes.one_example(jax.typeof(x)) for x in operands[fixed:]]
+        inputs = [transforms.one_example(jax.typeof(x)) for x in operands[fixed:]]
         transpose = _batched(linear.transpose, axis.size, whole, inputs)
         batched = dataclasses.replace(batched, linear=Linear(fixed, transpose))
-    types = tuple(axes.batched(aval, axis) for aval in avals)
+    types = tuple(transforms.batched(aval, axis) for aval in avals)
     return python_p.bind(*operands, function=batched, avals=types), [0] * len(avals)
 
 

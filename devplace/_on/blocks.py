@@ -1,6 +1,7 @@
 """`with` blocks, which a generator or a coroutine can leave and come back to."""
 
 import inspect
+import itertools
 import sys
 import threading
 import types
@@ -22,23 +23,20 @@ class OpenBlocks(Generic[L]):
     """The layers that `with` statements have opened, by the context manager and who entered it."""
 
     def __init__(self) -> None:
-        self._layers: dict[Hashable, list[L]] = {}
+        self._layers: dict[tuple[int, Hashable], list[L]] = {}
 
     def open(self, manager: object, layer: L) -> None:
         layer.frame = _suspendable_caller()
         layer.__enter__()
-        self._layers.setdefault((id(manager), layer.frame or threading.get_ident()), []).append(
-            layer
-        )
+        key = id(manager), layer.frame or threading.get_ident()
+        self._layers.setdefault(key, []).append(layer)
 
     def close(self, manager: object, has_failed: bool) -> L:
-        keys = [(id(manager), _suspendable_caller()), (id(manager), threading.get_ident())]
-        # An `ExitStack` can be closed by other code than opened it.
-        key = next(filter(self._layers.__contains__, keys), None) or next(
-            key
-            for key in reversed(list(self._layers))
-            if key[0] == id(manager)  # type: ignore[index]
-        )
+        callers = _suspendable_caller(), threading.get_ident()
+        # An `ExitStack` can be closed by other code than opened it. That closes the last one.
+        others = (key for key in reversed([*self._layers]) if key[0] == id(manager))
+        own = ((id(manager), caller) for caller in callers)
+        key = next(filter(self._layers.__contains__, itertools.chain(own, others)))
         layer = self._layers[key].pop()
         if not self._layers[key]:
             del self._layers[key]

@@ -28,16 +28,8 @@ def _transformed(program: Program, name: str, fun: Callable[..., Any], *args: An
     types = tuple(map(jax.typeof, leaves))
 
     def build() -> tuple[Program, Any]:
-        out_trees = []
-
-        def flat(*leaves: Array) -> list[Array]:
-            results, out_tree = jax.tree.flatten(fun(*tree.unflatten(leaves)))
-            out_trees.append(out_tree)
-            return results
-
-        jaxpr = jaxprs.trace(flat, types)
-        in_place = [all(program.left_in_place)] * len(jaxpr.outvars)
-        return program.derive(jaxpr, in_place), out_trees[0]
+        jaxpr, out_tree = jaxprs.trace_trees(fun, tree, types)
+        return program.derive(jaxpr, [all(program.left_in_place)] * len(jaxpr.outvars)), out_tree
 
     derived, out_tree = program.memo((name, tree, types), build)
     return out_tree.unflatten(derived(*leaves))

@@ -8,7 +8,7 @@ import jax
 
 from devplace._compat import jaxprs, transforms
 from devplace._compat.types import Array, Jaxpr
-from devplace._core import avals, survey
+from devplace._core import avals, surgery, survey
 from devplace._core.primitives import transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import Location
@@ -21,38 +21,34 @@ from devplace._on.residuals import Use
 class Halves:
     """The programs `now` and `later`. Residuals go from the first to the second.
 
-    `in_place_now` and `in_place_later` are their `left_in_place`, without the residuals.
+    `in_place` has the `left_in_place` of each, without the residuals.
     """
 
     def __init__(
         self,
         program: Program,
         halves: transforms.Halves,
-        in_place_now: Sequence[bool],
-        in_place_later: Sequence[bool],
-        *,
+        in_place: Sequence[Sequence[bool]],
         home: Location | None,
         linear: bool,
         is_eager: bool,
     ) -> None:
-        self.later_outputs, self._count = halves.later_outputs, len(in_place_now)
+        self.later_outputs, self._count = halves.later_outputs, len(in_place[0])
         now, later, self._kept = _without_constants(halves, self._count)
         if self._kept and residuals.applies_to(program, is_eager):
-            uses = [
-                Use.RESULT if i < self._count else Use.RESIDUAL for i in range(len(now.outvars))
-            ]
+            uses = [Use.RESULT] * self._count + [Use.RESIDUAL] * (len(now.outvars) - self._count)
             links = dict(enumerate(self._kept))
             recut = residuals.recut(program, now, uses, later, links, is_eager)
             now, later, self._kept = recut or (now, later, self._kept)
         is_placed = program.tag and program.tag.is_total
         if not is_placed and Trait.TRANSFERS in survey.survey(program.jaxpr).traits:
             # Work follows each residual that followed a transfer, as it did in the forward pass.
-            made = [at >= len(now.invars) for at in self._kept]
-            later = residuals.mapping_inputs(later, made, _drawing_work)
+            made = [i for i, at in enumerate(self._kept) if at >= len(now.invars)]
+            later = surgery.wrapped(later, dict.fromkeys(made, _drawing_work))
         saved = len(now.outvars) - self._count
-        known = known_part(program, now, [*in_place_now, *[True] * saved])
+        known = known_part(program, now, [*in_place[0], *[True] * saved])
         self.now = dataclasses.replace(known, saved=saved)
-        self.later = program.derive(later, in_place_later, home=home, linear=linear)
+        self.later = program.derive(later, in_place[1], home=home, linear=linear)
 
     def run_now(self, args: Sequence[Array]) -> tuple[list[Array], list[Array]]:
         """The outputs that are known now, and the residuals."""
@@ -71,22 +67,16 @@ def _without_constants(halves: transforms.Halves, count: int) -> tuple[Jaxpr, Ja
     Gives the two halves, and where each residual is among the first's inputs and then its outputs.
     """
     now, later, _, forwarded, consts = halves
-    fixed = {
-        i: jaxprs.trace(functools.partial(list, [consts[f]]), [])
-        for i, f in enumerate(forwarded)
-        if f is not None and f < len(consts)
-    }
+    given = {i: consts[f] for i, f in enumerate(forwarded) if f is not None and f < len(consts)}
+    fixed = {i: jaxprs.trace(functools.partial(list, [x]), []) for i, x in given.items()}
     made = [i for i, f in enumerate(forwarded) if f is None]
     fixed |= _of_tables(now, {i: k for k, i in enumerate(made, count)})
     stays = [i not in fixed for i in made]
     if not all(stays):
         now = jaxprs.without_dead_code(now, [True] * count + stays)
     outputs = iter(range(len(now.invars) + count, len(now.invars) + len(now.outvars)))
-    positions = [
-        next(outputs) if f is None else f - len(consts)
-        for i, f in enumerate(forwarded)
-        if i not in fixed
-    ]
+    rest = (f for i, f in enumerate(forwarded) if i not in fixed)
+    positions = [next(outputs) if f is None else f - len(consts) for f in rest]
     return now, fix_inputs(later, fixed), positions
 
 
@@ -94,11 +84,10 @@ def _of_tables(jaxpr: Jaxpr, outputs: dict[int, int]) -> dict[int, Jaxpr]:
     """A jaxpr for each large output that depends on constants alone, to be hoisted like a table."""
     if Trait.TABLES not in survey.survey(jaxpr).traits:
         return {}
-    parts = {
-        i: jaxprs.constant_part(jaxpr, k)
-        for i, k in outputs.items()
-        if avals.nbytes(jaxpr.out_avals[k]) >= avals.TABLE_BYTES
+    large = {
+        i: k for i, k in outputs.items() if avals.nbytes(jaxpr.out_avals[k]) >= avals.TABLE_BYTES
     }
+    parts = {i: jaxprs.constant_part(jaxpr, k) for i, k in large.items()}
     return {i: part for i, part in parts.items() if part is not None}
 
 

@@ -42,9 +42,7 @@ class Layer(traces.Trace):
         around = [] if parent is traces.eval_trace else list(traces.enclosing(parent))
         self.outer = [trace for trace in around if isinstance(trace, Layer)]
         self.is_staged = any(map(traces.is_stager, around))
-        self.is_eager = not around or (
-            around[-1] is traces.eval_trace and len(self.outer) == len(around) - 1
-        )
+        self.is_eager = all(isinstance(t, Layer) or t is traces.eval_trace for t in around)
         self.prepare()
         self.is_open = True
         traces.switch(self, True)
@@ -132,32 +130,12 @@ class Layer(traces.Trace):
             return self.pass_on(primitive, args, dict(params, subfuns=funs))
 
     def process_custom_jvp_call(
-        self,
-        primitive: Primitive,
-        fun: Function,
-        jvp: Function,
-        args: Sequence[Array],
-        /,
-        **params: object,
+        self, primitive: Primitive, /, *given: Any, **params: object
     ) -> Results:
-        return self._hand_over(primitive, (fun, jvp), args, params)
+        """JAX passes the function, its rules if it has any, and then the operands."""
+        return self._hand_over(primitive, given[:-1], given[-1], params)
 
-    def process_custom_vjp_call(
-        self,
-        primitive: Primitive,
-        fun: Function,
-        fwd: Function,
-        bwd: Function,
-        args: Sequence[Array],
-        /,
-        **params: object,
-    ) -> Results:
-        return self._hand_over(primitive, (fun, fwd, bwd), args, params)
-
-    def process_shard_map(
-        self, primitive: Primitive, fun: Function, args: Sequence[Array], /, **params: object
-    ) -> Results:
-        return self._hand_over(primitive, (fun,), args, params)
+    process_custom_vjp_call = process_shard_map = process_custom_jvp_call
 
     def process_call(
         self, primitive: Primitive, fun: Any, args: Sequence[Array], params: Params, /

@@ -50,11 +50,8 @@ def _programs(eqn: Eqn) -> list[Program] | None:
         return [eqn.params["program"]]
     if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
         return None
-    inner = [
-        _programs(e)
-        for e in eqn.params["call_jaxpr"].eqns
-        if not operations.of(e.primitive.name).glue
-    ]
+    body = eqn.params["call_jaxpr"].eqns
+    inner = [_programs(e) for e in body if not operations.of(e.primitive.name).glue]
     return None if None in inner else [program for found in inner for program in found or ()]
 
 
@@ -140,34 +137,21 @@ def _join(run: list[Eqn], kind: _Kind, results: list[Atom], consts: Constants | 
     def build() -> Program:
         # An operation on what the region's mesh has just made takes that mesh for its home.
         mesh = kind.tag.site if kind.tag.site.is_mesh else None
-        homes = sorted(
-            (p.home for p in programs if p.home),
-            key=lambda home: (home.site == mesh, not home.committed),
-        )
-        return programs[0].derive(
-            jaxprs.trace(inline, [v.aval for v in inputs]),
-            [leaves_results(kind.tag, is_staged=True)] * len(results),
-            name=str(kind.tag),
-            home=next(iter(homes), None),
-            x64=any(p.x64 for p in programs),
-        )
+        homes = (program.home for program in programs if program.home)
+        home = min(homes, key=lambda home: (home.site == mesh, not home.committed), default=None)
+        jaxpr, x64 = jaxprs.trace(inline, [v.aval for v in inputs]), any(p.x64 for p in programs)
+        in_place = [leaves_results(kind.tag, is_staged=True)] * len(results)
+        return programs[0].derive(jaxpr, in_place, name=str(kind.tag), home=home, x64=x64)
 
     if consts is None:
         # Eager `grad` stages the same linear operations at every call.
-        steps = tuple(
-            (
-                eqn.primitive is placed_p or fingerprint.of_operation(eqn),
-                Source(eqn.source_info).line,
-            )
-            for eqn in run
-        )
+        steps = [eqn.primitive is placed_p or fingerprint.of_operation(eqn) for eqn in run]
+        lines = [Source(eqn.source_info).line for eqn in run]
         wiring = fingerprint.of_wiring(inputs, run, results)
-        program = _merged.get((steps, wiring), build, owners=programs)
+        program = _merged.get((*steps, *lines, wiring), build, owners=programs)
     else:
         program = build()
-    effects = jaxprs.positional_effects(program.jaxpr)
-    info = run[0].source_info.replace(name_stack=sources.no_names())
-    return transforms.new_eqn(inputs, results, placed_p, program.params, effects, info, run[0].ctx)
+    return jaxprs.calling(placed_p, program.params, program.jaxpr, inputs, results, run[0])
 
 
 watch = traces.rewriter(_merge)

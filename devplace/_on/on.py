@@ -86,7 +86,8 @@ class on:
         refuse_lazy(fun, "on")
         origin = Source.here().detached()
 
-        @functools.wraps(fun, updated=() if _is_object(fun) else functools.WRAPPER_UPDATES)
+        # The attributes of a callable object are its own state, which a wrapper should not copy.
+        @functools.wraps(fun, updated=functools.WRAPPER_UPDATES if inspect.isfunction(fun) else ())
         def placed(*args: P.args, **kwargs: P.kwargs) -> R:
             given = (*args, *kwargs.values())
             try:
@@ -132,11 +133,6 @@ def _point_to_nojit(failure: BaseException) -> None:
     """The error stays JAX's own, since libraries catch it to tell whether they are traced."""
     if _NOJIT not in str(failure):
         failure.args = (str(failure) + _NOJIT,)
-
-
-def _is_object(fun: object) -> bool:
-    """Whether a callable's attributes are its own state, which a wrapper should not copy."""
-    return not inspect.isfunction(fun)
 
 
 def _names(only: str | Iterable[str] | None) -> frozenset[str] | None:

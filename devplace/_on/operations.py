@@ -57,7 +57,7 @@ def operation(
         else:
             own = {name: _duplicate(param) for name, param in params.items()}
             jaxpr, variables = lift_variables(jaxprs.trace_operation(primitive, types, own))
-            program = Program(jaxpr, primitive.name, (False,) * len(jaxpr.outvars), tag)
+            program = Program(jaxpr, primitive.name, tag)
             if primitive is placed_p:
                 program = _standing_for(params["program"], program, len(variables))
         if tag is None:
@@ -91,21 +91,14 @@ def is_hashable(key: object) -> bool:
 
 def of_jit(params: Params, tag: Tag | None, home: Location | None) -> Operation:
     """The program of a `jit` call, given the parameters of JAX's primitive for it."""
-    jaxpr, variables = lift_variables(jaxprs.duplicate(params["jaxpr"]))
+    jaxpr, variables = lift_variables(jaxprs.replaced(params["jaxpr"]))
     boundary = Boundary.of_jit(params).after(len(variables))
     if boundary.in_shardings or boundary.out_shardings:
         site = home.site if home else boundary.home(survey.survey(jaxpr).targets)
         jaxpr = boundary.written_into(jaxpr, site)
         home = Location(site, True) if site else None
-    program = Program(
-        jaxpr,
-        params["name"],
-        (False,) * len(jaxpr.outvars),
-        tag,
-        home,
-        boundary=boundary,
-        compiler_options=params["compiler_options_kvs"],
-    )
+    name, options = params["name"], params["compiler_options_kvs"]
+    program = Program(jaxpr, name, tag, home, boundary=boundary, compiler_options=options)
     return Operation(program, variables)
 
 
@@ -121,26 +114,22 @@ def under(tags: Sequence[Tag], program: Program) -> Program:
     """A program as it is inside some annotations, the innermost first."""
     for tag in tags:
         jaxpr = jaxprs.trace(program, program.jaxpr.in_avals)
-        outer = Program(jaxpr, program.name, program.left_in_place, tag)
+        outer = Program(jaxpr, program.name, tag, left_in_place=program.left_in_place)
         program = _standing_for(program, outer, 0)
     return program
 
 
 def _standing_for(inner: Program, outer: Program, added: int) -> Program:
     """A program that only calls another takes over what that one's `jit` asked for."""
-    return dataclasses.replace(
-        outer,
-        home=inner.home,
-        saved=inner.saved,
-        boundary=inner.boundary.after(added),
-        compiler_options=inner.compiler_options,
-        max_bytes=inner.max_bytes,
-    )
+    asked = {
+        name: getattr(inner, name) for name in ("home", "saved", "compiler_options", "max_bytes")
+    }
+    return dataclasses.replace(outer, boundary=inner.boundary.after(added), **asked)
 
 
 def _duplicate(param: object) -> object:
     if jaxprs.is_jaxpr(param):
-        return jaxprs.duplicate(param)
+        return jaxprs.replaced(param)
     if isinstance(param, Program):
         return dataclasses.replace(param)
     if isinstance(param, tuple) and any(map(jaxprs.is_jaxpr, param)):

@@ -4,12 +4,13 @@ Under `jit(grad(f))` a block is differentiated one operation at a time, so no ru
 Its two passes first meet in the finished jaxpr, each merged into one equation.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Collection, Sequence
 
 import jax
 
-from devplace._compat import jaxprs, transforms
+from devplace._compat import jaxprs
 from devplace._compat.types import Atom, Eqn
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
@@ -61,9 +62,9 @@ def _recut(first: Eqn, uses: list[Use], second: Eqn) -> tuple[Eqn, Eqn]:
     if recut is None:
         return first, second
     shown = [use is not Use.RESIDUAL for use in uses]
-    outputs = [v for v, flag in zip(first.outvars, shown, strict=True) if flag]
-    in_place = [is_left for is_left, flag in zip(forward.left_in_place, shown, strict=True) if flag]
-    saved = [*map(transforms.new_variable, recut.forward.out_avals[len(outputs) :])]
+    outputs = [*itertools.compress(first.outvars, shown)]
+    in_place = [*itertools.compress(forward.left_in_place, shown)]
+    saved = [*map(jaxprs.Var, recut.forward.out_avals[len(outputs) :])]
     atoms = [*first.invars, *outputs, *saved]
     rest = [v for i, v in enumerate(second.invars) if i not in links]
     forward = forward.derive(recut.forward, [*in_place, *[True] * len(saved)], x64=x64)
@@ -75,7 +76,5 @@ def _recut(first: Eqn, uses: list[Use], second: Eqn) -> tuple[Eqn, Eqn]:
 
 
 def _calling(eqn: Eqn, program: Program, inputs: list[Atom], outputs: list[Atom]) -> Eqn:
-    effects = jaxprs.positional_effects(program.jaxpr)
-    return transforms.new_eqn(
-        inputs, outputs, placed_p, program.params, effects, eqn.source_info, eqn.ctx
-    )
+    new = jaxprs.calling(placed_p, program.params, program.jaxpr, inputs, outputs, eqn)
+    return new.replace(source_info=eqn.source_info)

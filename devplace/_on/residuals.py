@@ -7,21 +7,21 @@ differentiate a whole program, and by `merge` once a jaxpr holds a region and it
 
 import dataclasses
 import enum
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
 
-from devplace._compat import jaxprs, transforms
-from devplace._compat.types import Array, Atom, Eqn, Jaxpr, Params
-from devplace._core import avals, sites, survey
+from devplace._compat import jaxprs
+from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr
+from devplace._core import avals, sites, surgery, survey
 from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import HOME
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
-from devplace._keep import keeping, replay
+from devplace._keep import keeping
 from devplace._on import runner
 
 
@@ -65,9 +65,8 @@ def _travels(program: Program) -> bool:
     tag = program.tag
     if tag is None or tag.backward or runner.is_orchestrated():
         return False
-    if not tag.is_total and not (tag.only or set()) & {
-        *map(str, survey.survey(program.jaxpr).dtypes)
-    }:
+    dtypes = map(str, survey.survey(program.jaxpr).dtypes)
+    if not tag.is_total and (tag.only or frozenset()).isdisjoint(dtypes):
         return False
     return tag.site is not HOME and not tag.site.is_mesh and tag.site != sites.default()
 
@@ -87,7 +86,7 @@ def recut(
     """
     tag = program.tag
     target = tag and tag.residuals
-    flat = replay.opened(forward, functools.partial(_open, tag))
+    flat = surgery.opened(forward, partial(_open, tag))
     atoms = [*flat.invars, *flat.outvars]
     outputs = [*zip(flat.outvars, uses, strict=True)]
     shown = [v for v, use in outputs if use is not Use.RESIDUAL]
@@ -105,27 +104,27 @@ def recut(
     if not (target or repeated) and len(kept) == len(links):
         return None
 
-    parked = {v for v in kept if target and can_park(v.aval)}
-    position = {id(v): i for i, v in enumerate([*flat.invars, *shown]) if not _is_in(v, parked)}
+    # A value that is parked is a new output, even if the pass takes or gives it already.
+    parked = {id(v) for v in kept if target and _is_worth_parking(v.aval)}
+    position = {id(v): i for i, v in enumerate([*flat.invars, *shown]) if id(v) not in parked}
     added = [v for v in kept if id(v) not in position]
     position |= {id(v): i for i, v in enumerate(added, len(flat.invars) + len(shown))}
     others = [aval for i, aval in enumerate(backward.in_avals) if i not in links]
 
     def first(*args: Array) -> list[Array]:
-        values, sent = replay.Values(flat), dict[Atom, Array]()
-        values.update(zip(flat.invars, args, strict=True))
+        values, sent = surgery.Values(flat, args), dict[Atom, Array]()
         for eqn in (None, *flat.eqns):
             if eqn:
                 values.run(eqn)
             for v in flat.invars if eqn is None else eqn.outvars:
-                if tag and v in parked:
+                if tag and id(v) in parked:
                     sent[v] = park(values[v], tag, is_eager)
         return [*values.read(shown), *(sent.get(v, values[v]) for v in added)]
 
     def second(*args: Array) -> list[Array]:
-        values, rest = replay.Values(flat), iter(args[len(kept) :])
+        values, rest = surgery.Values(flat), iter(args[len(kept) :])
         for v, x in zip(kept, args, strict=False):
-            values[v] = unpark(x, tag) if tag and v in parked else x
+            values[v] = unpark(x, tag) if tag and target else x
         for eqn in repeated:
             values.run(eqn, _apart(eqn) if eqn.primitive is placed_p else None)
         count = len(backward.invars)
@@ -134,21 +133,14 @@ def recut(
 
     new = jaxprs.trace(first, flat.in_avals)
     later = jaxprs.trace(second, [*(v.aval for v in kept), *others])
-    return Recut(
-        jaxprs.without_dead_code(new, [True] * len(new.outvars)),
-        replay.just_in_time(later, range(len(kept), len(later.invars))),
-        [position[id(v)] for v in kept],
-    )
+    later = surgery.just_in_time(later, range(len(kept), len(later.invars)))
+    return Recut(jaxprs.without_dead_code(new), later, [position[id(v)] for v in kept])
 
 
 def _apart(region: Eqn) -> Program:
     """A region that `merge` will not join to a linear one, which could then not be transposed."""
     jaxpr = jaxprs.trace_operation(placed_p, [v.aval for v in region.invars], region.params)
-    return Program(jaxpr, "again", (True,) * len(jaxpr.outvars))
-
-
-def _is_in(atom: Atom, found: set[Atom]) -> bool:
-    return not isinstance(atom, jaxprs.Literal) and atom in found
+    return Program(jaxpr, "again", left_in_place=(True,) * len(jaxpr.outvars))
 
 
 def _open(tag: Tag | None, eqn: Eqn) -> Jaxpr | Eqn:
@@ -166,23 +158,9 @@ def _open(tag: Tag | None, eqn: Eqn) -> Jaxpr | Eqn:
 
 def inheriting(program: Program, outer: Tag) -> Program:
     """A region inside another. It says where work runs, and the outer one where residuals wait."""
-    tag = program.tag
-    if tag is None or tag.residuals or not outer.residuals:
+    if program.tag is None or program.tag.residuals or not outer.residuals:
         return program
-    tag = dataclasses.replace(tag, residuals=outer.residuals)
-    return program.memo(("inheriting", tag), lambda: dataclasses.replace(program, tag=tag))
-
-
-def parking_custom_rule(
-    funs: Sequence[Callable[..., object]], params: Params, tag: Tag, is_eager: bool
-) -> tuple[list[Callable[..., object]], Params]:
-    """A `custom_vjp` call that parks what its forward rule saves. No region's rule sees that."""
-
-    def if_parked(move: Callable[[Array], Array]) -> Callable[[object], object]:
-        return lambda x: move(x) if isinstance(x, jax.Array) and can_park(jax.typeof(x)) else x
-
-    save, restore = if_parked(lambda x: park(x, tag, is_eager)), if_parked(lambda x: unpark(x, tag))
-    return transforms.passing_residuals(funs, params, save, restore)
+    return program.changed(tag=dataclasses.replace(program.tag, residuals=outer.residuals))
 
 
 def parking_each_trip(program: Program) -> Jaxpr:
@@ -205,49 +183,50 @@ def parking_each_trip(program: Program) -> Jaxpr:
         region = program.derive(body, [True] * len(body.outvars), home=None)
         return eqn.replace(params=eqn.params | {"jaxpr": jaxprs.trace(region, body.in_avals)})
 
-    return replay.opened(program.jaxpr, open_)
+    return surgery.opened(program.jaxpr, open_)
 
 
-def can_park(aval: jax.core.ShapedArray) -> bool:
-    return avals.is_array(aval) and avals.size(aval) > 1 and aval.dtype != jax.dtypes.float0
+def _is_worth_parking(aval: Aval) -> bool:
+    return avals.is_array(aval) and avals.size(aval) > 1 and not avals.is_float0(aval)
 
 
 def park(x: Array, tag: Tag, is_eager: bool = False) -> Array:
-    """The planner drops a marked transfer if it frees nothing, as for an argument of the program.
+    """Send a residual to where it waits, unless it is a scalar or has no data.
 
+    The planner drops a marked transfer if it frees nothing, as for an argument of the program.
     Eagerly a program is one operation, whose arguments the caller is about to let go.
     """
-    return transfer_p.bind(x, to=tag.residuals, parking=None if is_eager else "out")
+    parking = None if is_eager else "out"
+    return (
+        transfer_p.bind(x, to=tag.residuals, parking=parking)
+        if _is_worth_parking(jax.typeof(x))
+        else x
+    )
 
 
 def unpark(x: Array, tag: Tag) -> Array:
     """Fetch a parked value. The second transfer goes nowhere, so that no work follows the first."""
-    x = transfer_p.bind(x, to=tag.transposed().site, parking="back")
-    return transfer_p.bind(x, to=None, parking="back")
+    for site in (tag.transposed().site, None) if _is_worth_parking(jax.typeof(x)) else ():
+        x = transfer_p.bind(x, to=site, parking="back")
+    return x
+
+
+def saving(program: Program, forward: Jaxpr, count: int) -> Jaxpr:
+    """A checkpoint's forward pass, which parks its last `count` results if `residuals=` asks."""
+    if not (program.tag and program.tag.residuals):
+        return forward
+    last = range(len(forward.outvars) - count, len(forward.outvars))
+    return surgery.wrapped(forward, {}, dict.fromkeys(last, partial(park, tag=program.tag)))
+
+
+def restoring(program: Program, again: Jaxpr, count: int) -> Jaxpr:
+    """The pass that takes those values first, and fetches them."""
+    if not (program.tag and program.tag.residuals):
+        return again
+    return surgery.wrapped(again, dict.fromkeys(range(count), partial(unpark, tag=program.tag)))
 
 
 def _unparked(atom: Atom, flow: keeping.Forward) -> Atom:
     eqn = None if isinstance(atom, jaxprs.Literal) else flow.makers.get(atom)
     is_park = eqn and eqn.primitive is transfer_p and eqn.params.get("parking") == "out"
     return _unparked(eqn.invars[0], flow) if eqn and is_park else atom
-
-
-def parking_outputs(jaxpr: Jaxpr, count: int, tag: Tag) -> Jaxpr:
-    """The jaxpr that parks its last `count` outputs."""
-
-    def call(*args: Array) -> list[Array]:
-        outputs = jaxprs.evaluate(jaxpr, *args)
-        parked = [park(y, tag) if can_park(jax.typeof(y)) else y for y in outputs[-count:]]
-        return [*outputs[:-count], *parked]
-
-    return jaxprs.trace(call, jaxpr.in_avals)
-
-
-def mapping_inputs(jaxpr: Jaxpr, mask: Sequence[bool], change: Callable[[Array], Array]) -> Jaxpr:
-    """Change each of the leading inputs that `mask` marks."""
-
-    def call(*args: Array) -> list[Array]:
-        changed = [change(x) if flag else x for x, flag in zip(args, mask, strict=False)]
-        return jaxprs.evaluate(jaxpr, *changed, *args[len(changed) :])
-
-    return jaxprs.trace(call, jaxpr.in_avals)

@@ -148,11 +148,8 @@ def operands_to_fetch(program: Program, args: Sequence[Array]) -> tuple[Program,
     ]
     if not far or not survey.survey(jaxpr).traits.isdisjoint({Trait.PLACED, Trait.MESHED}):
         return program, []
-    home, read = (
-        homes.of_call(program, locations),
-        program.memo("read", lambda: jaxprs.used_inputs(jaxpr)),
-    )
-    return program.at(home), [i for i in far if read[i]]
+    read = program.memo("read", lambda: jaxprs.used_inputs(jaxpr))
+    return program.changed(home=homes.of_call(program, locations)), [i for i in far if read[i]]
 
 
 _homes = Cache(1024)

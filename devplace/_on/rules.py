@@ -5,6 +5,7 @@ result. So a region's derivative is made by JAX's own rules and is a region too,
 only ever sees the finished program.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -13,12 +14,11 @@ import jax
 
 from devplace._compat import extras, jaxprs, lowering, traces, transforms
 from devplace._compat.types import Array, Atom, Axis, Eqn, Jaxpr, LoweringContext, Tree
-from devplace._core import avals, operations, sites, survey
+from devplace._core import avals, operations, sites, surgery, survey
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.sites import Location
 from devplace._core.survey import Trait
-from devplace._keep import replay
 from devplace._on import merge, residuals, runner
 from devplace._on.halves import Halves, known_part
 from devplace._on.operations import leaves_results
@@ -30,12 +30,8 @@ Tangent = Array | transforms.Zero
 
 
 def _impl(*args: Array, program: Program, **_: object) -> list[Array]:
-    eqns = program.jaxpr.eqns
-    if (
-        len(eqns) == 1
-        and operations.of(program.name).kind is operations.Kind.CALLBACK
-        and eqns[0].primitive.name == program.name
-    ):
+    is_callback = operations.of(program.name).kind is operations.Kind.CALLBACK
+    if is_callback and [eqn.primitive.name for eqn in program.jaxpr.eqns] == [program.name]:
         return jaxprs.evaluate(program.jaxpr, *args)  # Eagerly these are plain Python.
     return launch.load(program, args)(args)
 
@@ -59,10 +55,8 @@ def _with_zeros(
     program: Program, nonzero: Sequence[bool], tangents: Sequence[Array]
 ) -> Sequence[Tangent]:
     """A tangent for every output, given those that are not known to be zero."""
-    zeros: list[Tangent] = [
-        transforms.Zero(a.to_tangent_aval())
-        for a in _select(program.jaxpr.out_avals, nonzero, False)
-    ]
+    types = _select(program.jaxpr.out_avals, nonzero, False)
+    zeros: list[Tangent] = [transforms.Zero(aval.to_tangent_aval()) for aval in types]
     return _merge(nonzero, zeros, tangents)
 
 
@@ -107,7 +101,7 @@ def _linearize(
         tangents = [left and stays for left in _select(program.left_in_place, found.later_outputs)]
         in_place = program.left_in_place, tangents
         linear = _turns_linear(program, found.later_outputs)
-        return Halves(program, found, *in_place, home=home, linear=linear, is_eager=is_eager)
+        return Halves(program, found, in_place, home, linear, is_eager)
 
     halves = _derived(program, ("linearize", tuple(nonzero), is_vjp, home, is_eager), build)
     outputs, saved = halves.run_now(primals)
@@ -128,21 +122,13 @@ def _partial_eval(partial: object, *tracers: Array, program: Program, **_: objec
     def build() -> Halves:
         found = transforms.partial_eval(residuals.parking_each_trip(program), unknown)
         in_place = [_select(program.left_in_place, found.later_outputs, f) for f in (False, True)]
-        return Halves(
-            program, found, *in_place, home=home, linear=program.linear, is_eager=is_eager
-        )
+        return Halves(program, found, in_place, home, program.linear, is_eager)
 
     halves = _derived(program, ("partial_eval", unknown, home, is_eager), build)
     outputs, saved = halves.run_now(known)
-    later = transforms.stage_unknown(
-        partial,
-        placed_p,
-        saved,
-        _select(tracers, unknown),
-        halves.later.jaxpr,
-        **halves.later.params,
-    )
-    return _merge(halves.later_outputs, outputs, later)
+    later, operands = halves.later, _select(tracers, unknown)
+    staged = transforms.stage_unknown(partial, placed_p, saved, operands, later.jaxpr, later.params)
+    return _merge(halves.later_outputs, outputs, staged)
 
 
 def _transpose(cotangents: Sequence[Array], *args: Array, program: Program, **_: object) -> object:
@@ -151,10 +137,9 @@ def _transpose(cotangents: Sequence[Array], *args: Array, program: Program, **_:
     def build() -> tuple[Program, Tree]:
         jaxpr, tree = transforms.transpose(program.jaxpr, key)
         if Trait.TRANSFERS in survey.survey(jaxpr).traits:
-            jaxpr = replay.just_in_time(jaxpr, transforms.cotangent_positions(key))
+            jaxpr = surgery.just_in_time(jaxpr, transforms.cotangent_positions(key))
         tag = program.tag and program.tag.transposed()
-        going_home = [False] * len(jaxpr.outvars)
-        return program.derive(jaxpr, going_home, tag=tag, linear=False, reverse_only=None), tree
+        return program.derive(jaxpr, tag=tag, linear=False, reverse_only=None), tree
 
     transposed, tree = _derived(program, ("transpose", key), build)
     return transforms.accumulate(args, tree, transposed(*operands))
@@ -186,9 +171,8 @@ def _dce(used: Sequence[bool], *rest: Any) -> tuple[list[bool], Eqn | None]:
     used_inputs, call = transforms.dce_call(eqn, program.jaxpr, used, *liveness)
     if call is None:
         return used_inputs, None
-    return used_inputs, _rebound(
-        call, program, lambda j: program.derive(j, _select(program.left_in_place, used))
-    )
+    in_place = _select(program.left_in_place, used)
+    return used_inputs, _rebound(call, program, lambda jaxpr: program.derive(jaxpr, in_place))
 
 
 def _split_checkpoint(*args: Any) -> tuple[Eqn, Eqn, Sequence[bool], Sequence[bool], list[Atom]]:
@@ -203,10 +187,11 @@ def _split_checkpoint(*args: Any) -> tuple[Eqn, Eqn, Sequence[bool], Sequence[bo
     count = len(known.outvars) - len(in_place)
 
     def first(jaxpr: Jaxpr) -> Program:
-        return known_part(program, _saving(program, jaxpr, count), [*in_place, *[True] * count])
+        jaxpr = residuals.saving(program, jaxpr, count)
+        return known_part(program, jaxpr, [*in_place, *[True] * count])
 
     def second(jaxpr: Jaxpr) -> Program:
-        jaxpr = _restoring(program, jaxpr, count)
+        jaxpr = residuals.restoring(program, jaxpr, count)
         return program.derive(jaxpr, _select(program.left_in_place, made))
 
     return _rebound(known, program, first), _rebound(staged, program, second), unknown, made, saved
@@ -220,25 +205,10 @@ def _remat(
         forward, again = split(program.jaxpr)
         count, in_place = len(program.left_in_place), program.left_in_place
         saved = len(forward.outvars) - count
-        forward, again = _saving(program, forward, saved), _restoring(program, again, saved)
+        forward = residuals.saving(program, forward, saved)
+        again = residuals.restoring(program, again, saved)
     outputs = program.derive(forward, [*in_place, *[True] * saved])(*args)
     return outputs[:count], outputs[count:], program.derive(again, in_place)
-
-
-def _saving(program: Program, jaxpr: Jaxpr, count: int) -> Jaxpr:
-    """A checkpoint's forward pass, which parks its last `count` results if `residuals=` asks."""
-    if not (program.tag and program.tag.residuals and count):
-        return jaxpr
-    return residuals.parking_outputs(jaxpr, count, program.tag)
-
-
-def _restoring(program: Program, jaxpr: Jaxpr, count: int) -> Jaxpr:
-    """The pass that takes those values first, and fetches them."""
-    tag = program.tag
-    if not (tag and tag.residuals and count):
-        return jaxpr
-    parked = [residuals.can_park(aval) for aval in jaxpr.in_avals[:count]]
-    return residuals.mapping_inputs(jaxpr, parked, lambda x: residuals.unpark(x, tag))
 
 
 def _checkify(*args: object, program: Program, **_: object) -> object:
@@ -247,14 +217,12 @@ def _checkify(*args: object, program: Program, **_: object) -> object:
         # JAX can differentiate a checked `custom_vjp` only if it is never put in a jaxpr.
         with jax.enable_x64(program.x64), Scope(program.tag):
             return transforms.check(program.jaxpr, context, enabled, error, operands)
-    flags, error_tree = jax.tree.flatten(error)
-    types = tuple(map(jax.typeof, (*flags, *operands)))
+    leaves, tree = jax.tree.flatten((error, operands))
+    check = functools.partial(transforms.check, program.jaxpr, context, enabled)
     with jax.enable_x64(program.x64):
-        jaxpr, tree = transforms.checked(program.jaxpr, context, enabled, error_tree, types)
-    in_place = [False] * (len(jaxpr.outvars) - len(program.left_in_place)) + list(
-        program.left_in_place
-    )
-    return jax.tree.unflatten(tree, program.derive(jaxpr, in_place)(*flags, *operands))
+        jaxpr, out_tree = jaxprs.trace_trees(check, tree, [*map(jax.typeof, leaves)])
+    flags = [False] * (len(jaxpr.outvars) - len(program.left_in_place))
+    return out_tree.unflatten(program.derive(jaxpr, [*flags, *program.left_in_place])(*leaves))
 
 
 def _discharge(
@@ -265,9 +233,8 @@ def _discharge(
     count = len(program.left_in_place)
 
     def build() -> Program:
-        return program.derive(
-            jaxprs.without_refs(program.jaxpr), [*program.left_in_place, *[False] * sum(refs)]
-        )
+        in_place = [*program.left_in_place, *[False] * sum(refs)]
+        return program.derive(jaxprs.without_refs(program.jaxpr), in_place)
 
     outputs = _derived(program, "discharge", build)(*args)
     return _merge(refs, [None] * len(refs), outputs[count:]), outputs[:count]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import jax
 
-from devplace._compat import hooks, jaxprs, jits, sources, traces
+from devplace._compat import hooks, jaxprs, jits, sources, traces, transforms
 from devplace._compat.types import Array, Aval, Jaxpr, Params, Primitive
 from devplace._core import avals, overrides, sites, support, survey, targets
 from devplace._core.cache import Cache
@@ -47,16 +47,10 @@ class Scope(Layer):
 
     tag: Tag
 
-    def __init__(
-        self,
-        tag: Tag,
-        seen: set[str] | None = None,
-        home: Home | None = None,
-        copies: Copies | None = None,
-    ) -> None:
+    def __init__(self, tag: Tag, seen: set[str] | None = None, home: Home | None = None) -> None:
         super().__init__()
         self.tag, self.seen, self.home = tag, seen, home
-        self.copies = Copies() if copies is None else copies
+        self.copies = Copies()
         self.origin = object()
         """The same for a scope and for those that run the rules of the calls that it saw."""
 
@@ -111,11 +105,7 @@ class Scope(Layer):
     def shortcut(
         self, primitive: Primitive, args: Sequence[Array], params: Params
     ) -> Shortcut | None:
-        types, site, is_list = (
-            tuple(map(jax.typeof, args)),
-            self.tag.site,
-            primitive.multiple_results,
-        )
+        types, site = tuple(map(jax.typeof, args)), self.tag.site
         if _is_uncompiled(primitive, types, params):
             return None
         with explaining_recursion:
@@ -130,7 +120,7 @@ class Scope(Layer):
 
         def run(scope: Scope, args: Sequence[Array]) -> Results:
             results = launcher(scope.copies.of(args, far, site) if far else args)
-            return results if is_list else results[0]
+            return results if primitive.multiple_results else results[0]
 
         return run
 
@@ -223,22 +213,21 @@ class Scope(Layer):
     def within(self, funs: Sequence[Function]) -> Sequence[Function]:
         tag = self._tag_here()
         # The third function of a `custom_vjp` is the backward pass.
-        tags = (tag, tag, tag.transposed())
-        if tag.backward is not None and len(funs) == 3:
-            tags = (tag, dataclasses.replace(tag, backward=None), tag.transposed())
+        forward = dataclasses.replace(tag, backward=None) if len(funs) == 3 else tag
+        pairs = zip(funs, (tag, forward, tag.transposed()), strict=False)
         merge.watch(self.parent_trace)
-        return [
-            traces.within(fun, functools.partial(self._again, tag))
-            for fun, tag in zip(funs, tags, strict=False)
-        ]
+        return [traces.within(fun, functools.partial(self._again, tag)) for fun, tag in pairs]
 
     def _hand_over(
         self, primitive: Primitive, funs: Sequence[Function], args: Sequence[Array], params: Params
     ) -> Results:
-        # A call that goes into a jaxpr becomes a region there, which parks all that it saves.
+        # No region's rule sees what a `custom_vjp` saves, so that is parked here. But a call that
+        # goes into a jaxpr becomes a region there, which parks all that it saves.
         is_parking = self.applies and self.tag.residuals and len(funs) == 3
         if is_parking and not traces.is_stager(_below_layers(self)):
-            funs, params = residuals.parking_custom_rule(funs, params, self.tag, not self.is_staged)
+            park = functools.partial(residuals.park, tag=self.tag, is_eager=not self.is_staged)
+            unpark = functools.partial(residuals.unpark, tag=self.tag)
+            funs, params = transforms.passing_residuals(funs, params, park, unpark)
         results = super()._hand_over(primitive, funs, args, params)
         if len(funs) > 1 and self.applies and self._tag_here().is_total:
             results = list(results)
@@ -246,8 +235,8 @@ class Scope(Layer):
         return results
 
     def _again(self, tag: Tag) -> "Scope":
-        again = Scope(tag, self.seen, copies=self.copies if self.is_open else None)
-        again.origin = self.origin
+        again = Scope(tag, self.seen)
+        again.origin, again.copies = self.origin, self.copies if self.is_open else Copies()
         return again
 
 
@@ -260,8 +249,7 @@ def site_of(target: Target, source: Source | None = None) -> Site:
     site = targets.resolve(overrides.renamed(target), source)
     if site is not HOME or traces.is_staging():
         return site
-    around = traces.enclosing(traces.current())
-    scopes = [trace for trace in around if isinstance(trace, Scope) and trace.applies]
+    scopes = _applying(traces.enclosing())
     if all(outer.tag.site is HOME for outer in scopes):
         return HOME
     found = (outer.home() for outer in reversed(scopes) if outer.home)
@@ -270,10 +258,7 @@ def site_of(target: Target, source: Source | None = None) -> Site:
 
 def tags_for(jaxpr: Jaxpr) -> list[Tag]:
     """The open annotations that would place some of a jaxpr if it ran now, the innermost first."""
-    trace, scopes = traces.current(), []
-    while isinstance(trace, Layer):
-        scopes += [trace] if isinstance(trace, Scope) and trace.applies else []
-        trace = trace.parent_trace
+    scopes = _applying(itertools.takewhile(lambda t: isinstance(t, Layer), traces.enclosing()))
     for scope in scopes:
         scope._note(jaxpr)
     tags = [scope._tag_here() for scope in scopes]
@@ -285,8 +270,12 @@ def _inside_open_scopes(jaxpr: Jaxpr) -> Jaxpr:
     tags = tags_for(jaxpr)
     if not tags:
         return jaxpr
-    program = operations.under(tags, Program(jaxpr, "jit", (False,) * len(jaxpr.outvars)))
+    program = operations.under(tags, Program(jaxpr, "jit"))
     return jaxprs.named_like(jaxprs.trace(program, jaxpr.in_avals), jaxpr)
+
+
+def _applying(found: Iterable[traces.Trace]) -> list[Scope]:
+    return [trace for trace in found if isinstance(trace, Scope) and trace.applies]
 
 
 def _below_layers(trace: traces.Trace) -> traces.Trace:
@@ -310,17 +299,13 @@ def _reopening_scopes(linear: Jaxpr) -> Jaxpr:
 
     Blocks outside a jit do not count: they place its whole call, and its trace outlives them.
     """
-    around = itertools.takewhile(
-        lambda t: not traces.is_stager(t), traces.enclosing(traces.current())
-    )
-    scopes = [(s.origin, s._tag_here()) for s in around if isinstance(s, Scope) and s.applies]
+    around = itertools.takewhile(lambda t: not traces.is_stager(t), traces.enclosing())
+    scopes = [(scope.origin, scope._tag_here()) for scope in _applying(around)]
 
     @contextlib.contextmanager
     def reopen(is_backward: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            still_open = [
-                s.origin for s in traces.enclosing(traces.current()) if isinstance(s, Scope)
-            ]
+            still_open = [s.origin for s in traces.enclosing() if isinstance(s, Scope)]
             for origin, tag in reversed(scopes):
                 if origin not in still_open:
                     stack.enter_context(Scope(tag.transposed() if is_backward else tag))

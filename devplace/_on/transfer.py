@@ -51,9 +51,8 @@ def transfer(tree: Tree, target: Target | jax.sharding.Sharding) -> Tree:
         if not _is_data(path, x):
             return x
         if spec is not None and site.mesh:
-            _check_fit(
-                np.shape(x), jax.NamedSharding(site.mesh, spec), f"tree{jax.tree_util.keystr(path)}"
-            )
+            name = f"tree{jax.tree_util.keystr(path)}"
+            _check_fit(np.shape(x), jax.NamedSharding(site.mesh, spec), name)
         return transfer_p.bind(x, to=site, spec=spec)
 
     bridge.refuse_caller(site)
@@ -109,10 +108,7 @@ def _transfer(
     to = homes.choose([]).site if to is HOME else to
     if isinstance(x, np.ndarray) and x.flags.writeable and x.nbytes and to and to.is_cpu:
         # A CPU device would use the memory as it is, and a data loader may fill it again.
-        aval = jax.typeof(x)
-        copy = tables.empty(aval.shape, aval.dtype)
-        copy[...] = x
-        x = arrays.constant(copy, aval)
+        x = arrays.constant(tables.copied(x, jax.typeof(x).dtype), jax.typeof(x))
     if to is None and not beside:
         return routes.commit(x, False)  # It stays, and work no longer follows it.
     site, committed = sites.locate(beside[0]) if beside or to is None else (to, True)
@@ -166,10 +162,8 @@ transforms.batchers[transfer_p] = _transfer_batch
 lowering.lower_with_devices(transfer_p, _lower)
 
 anchor_p.def_impl(lambda x: _transfer(np.zeros(0, bool), x, to=None))
-transforms.jvps[anchor_p] = lambda primals, _: (
-    anchor_p.bind(*primals),
-    transforms.Zero(jax.core.ShapedArray((0,), jax.dtypes.float0)),
-)
+_NO_TANGENT = transforms.Zero(jax.core.ShapedArray((0,), jax.dtypes.float0))
+transforms.jvps[anchor_p] = lambda primals, _: (anchor_p.bind(*primals), _NO_TANGENT)
 transforms.batchers[anchor_p] = lambda axis, args, dims: (anchor_p.bind(*args), None)
 lowering.lower_with_devices(
     anchor_p, lambda ctx, x: lowering.lower_as(lambda _: [np.zeros(0, bool)], ctx, [x])

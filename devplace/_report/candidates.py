@@ -47,12 +47,12 @@ class Occurrence:
 def as_program(jaxpr: Jaxpr, device: Site, lenient: bool = False) -> Program:
     """A jaxpr at home on a device. If `lenient`, what that cannot compile runs on the CPU."""
     tag = Tag(targets.resolve("cpu"), frozenset({UNSUPPORTED})) if lenient else None
-    return Program(jaxpr, "autoplace", (False,) * len(jaxpr.outvars), tag, Location(device, True))
+    return Program(jaxpr, "autoplace", tag, Location(device, True))
 
 
 def find(program: Program, args: Sequence[Array], home: Site) -> list[Occurrence]:
     """The costly equations outside regions, each before those that it holds."""
-    jaxpr = jaxprs.without_dead_code(program.jaxpr, [True] * len(program.left_in_place))
+    jaxpr = jaxprs.without_dead_code(program.jaxpr)
     return list(_Search(home, None, 1, None).within(jaxpr, args))
 
 
@@ -71,9 +71,8 @@ class _Search:
         eqns = [eqn for eqn in jaxpr.eqns if _holds_costly(eqn)]
         if not eqns or not self.calls:
             return
-        values = iter(
-            self._run(jaxprs.with_outputs(jaxpr, [v for e in eqns for v in e.invars]), args)
-        )
+        operands = [v for eqn in eqns for v in eqn.invars]
+        values = iter(self._run(jaxprs.replaced(jaxpr, outvars=operands), args))
         costly, needs = set(map(id, eqns)), dict[int, frozenset[Occurrence]]()
         for eqn in jaxpr.eqns:
             after = self.after.union(*(needs.get(id(v), ()) for v in eqn.invars))
@@ -122,9 +121,8 @@ class _Search:
             yield params["jaxpr"], args[:whole] + slices, params["length"]
         elif eqn.primitive.name == "while":
             yield params["body_jaxpr"], args[params["cond_nconsts"] :], self._trips(params, args)
-        elif call := jaxprs.call_body(eqn):
-            by_atom = {id(v): x for v, x in zip(eqn.invars, args, strict=True)}
-            yield call[0], [by_atom[id(v)] for v in call[1]], 1
+        elif call := jaxprs.call_body(eqn, args):
+            yield call[0], [*call[1]], 1
 
     def _trips(self, params: Params, args: list[Array]) -> int:
         first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING
 import jax
 
 from devplace._compat import standin
-from devplace._core.errors import error
-from devplace._core.text import printable
+from devplace._core.errors import error, printable
 from devplace._format.words import WIDTH, shortened
 
 if TYPE_CHECKING:

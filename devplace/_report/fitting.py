@@ -16,9 +16,8 @@ import jax
 from jax.tree_util import keystr
 
 from devplace._compat.types import Array
-from devplace._core.errors import PlacementError
+from devplace._core.errors import PlacementError, printable
 from devplace._core.sites import Location, Site
-from devplace._core.text import printable
 from devplace._jit.subjects import Function
 from devplace._jit.tracing import Call
 from devplace._run import budgets, launch

@@ -235,6 +235,6 @@ def _dead_lines(program: Program) -> list[str]:
                 if inside or Trait.PLACED in survey.survey(body).traits:
                     yield from lines(body, source, inside)
 
-    alive = jaxprs.without_dead_code(program.jaxpr, [True] * len(program.left_in_place))
+    alive = jaxprs.without_dead_code(program.jaxpr)
     gone = set(lines(program.jaxpr, None, False)) - set(lines(alive, None, False))
     return [f"{file}:{line}" for file, line in sorted(gone)]

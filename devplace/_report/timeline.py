@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from devplace._core import targets
-from devplace._core.text import printable
+from devplace._core.errors import printable
 from devplace._format import words
 from devplace._format.plans import COLOURS, Data
 from devplace._report import display

@@ -45,7 +45,7 @@ def plan(program: Program, args: Sequence[Array]) -> Plan:
     home = homes.of_call(program, [loose if at.site == HOST else at for at in locations])
     start = Location(home.site if home.site.is_local and not program.max_bytes else HOST)
     locations = [start if at.site == HOST else at for at in locations]
-    return launch.plan_for(program.at(home), locations, launch.donated_by(program))
+    return launch.plan_for(program.changed(home=home), locations, launch.donated_by(program))
 
 
 def places(plan: Plan, args: Sequence[Array]) -> dict[int, Sharding | Site]:
@@ -102,7 +102,7 @@ def lower(
     }
 
     def sharding_of(slot: int) -> Sharding | None:
-        aval, site = plan.slots[slot].value.aval, plan.slots[slot].site
+        aval, site = plan.slots[slot].aval, plan.slots[slot].site
         is_unknown = known.get(slot) is None and avals.is_array(aval)
         return (
             _sharding(site, specs.get(slot, aval.sharding.spec)) if is_unknown else known.get(slot)

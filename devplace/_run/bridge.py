@@ -69,7 +69,7 @@ def refuse_caller(site: Site, source: Source | None = None) -> None:
 
 
 def _private(site: Site) -> Site:
-    return sites.private_cpu() if site.is_local and site.is_cpu else site
+    return sites.private_cpu() if site.is_local_cpu else site
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,7 +158,7 @@ class _Bridge:
         return made - read - {slot for body in bodies for slot in body.results}
 
     def _codec(self, slot: int) -> Codec:
-        aval = self.plan.slots[slot].value.aval
+        aval = self.plan.slots[slot].aval
         return Sealed(aval) if slot in self._relayed and Sealed.suits(aval) else codec_for(aval)
 
     def _check(self, step: Run | Call, obstacle: str | None, fix: str) -> None:
@@ -254,7 +254,7 @@ class _Bridge:
 
     def _receiver(self, slot: int, for_python: bool) -> routes.Hop:
         """From what a callback is given to what its segment or uncompiled code takes."""
-        aval, site = self.plan.slots[slot].value.aval, self.plan.slots[slot].site
+        aval, site = self.plan.slots[slot].aval, self.plan.slots[slot].site
         read = self._codec(slot).read_wire
         if for_python:
             upload = routes.route(aval, HOST, site)

@@ -149,7 +149,7 @@ def explaining_failure(segments: Sequence[Segment]) -> Iterator[None]:
         for segment in segments:
             for node in walk(segment.nodes):
                 for eqn in node.contents.unportable if isinstance(node, Op) else ():
-                    if not support.can_run(eqn, segment.site):
+                    if support.unsupported([eqn], segment.site):
                         raise error(
                             f"this line needs the operation {eqn.primitive.name}, which JAX cannot"
                             f" compile for {segment.site.name}. Wrap the code in"

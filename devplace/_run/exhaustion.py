@@ -16,8 +16,7 @@ import jax
 from devplace._compat import arrays
 from devplace._compat.types import Device
 from devplace._core import sites
-from devplace._core.errors import PlacementError, Source
-from devplace._core.text import printable
+from devplace._core.errors import PlacementError, Source, printable
 from devplace._format import words
 from devplace._split import describe
 from devplace._split.cut.steps import Move, Run, Step, walk
@@ -101,7 +100,7 @@ def explain(
 
 
 def _site_of(step: Run | Move) -> sites.Site:
-    site = step.site if isinstance(step, Run) else step.transfers[0].end
+    site = step.site if isinstance(step, Run) else step.end
     return site if site.devices and not site.memory else sites.beside_host()
 
 
@@ -117,7 +116,7 @@ def _culprit(
     asked = _bytes_asked(message)
 
     def asks_for_that(step: Run | Move) -> bool:
-        sizes = [plan.slots[slot].value.nbytes for slot in step.outputs]
+        sizes = [plan.slots[slot].nbytes for slot in step.outputs]
         if isinstance(step, Run) and step in compiled:
             sizes.append(compiled[step].scratch_bytes())
         return any(math.isclose(size, asked, rel_tol=0.01, abs_tol=256) for size in sizes)

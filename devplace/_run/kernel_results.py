@@ -8,7 +8,6 @@ several times as long as the link. So a result that is bound for a GPU starts th
     upload(y)           # The GPU reads it where it is.
 """
 
-import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -69,7 +68,7 @@ class WithKernels(OnDevice):
                 donated.append(i)
             else:
                 self._declined_bytes += size
-        self.step = dataclasses.replace(step, donated=tuple(donated))
+        self.step = step.replace(donated=tuple(donated))
 
     def scratch_bytes(self) -> int:
         return super().scratch_bytes() + self._declined_bytes

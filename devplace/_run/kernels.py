@@ -4,7 +4,6 @@ Only work that an annotation placed gets a kernel. Other work that happens to be
 run under a plain `jax.jit`, as when a checkpoint repeats it, and must get the same signs there.
 """
 
-import dataclasses
 from collections.abc import Callable, Sequence
 
 import jax
@@ -27,7 +26,7 @@ def emit_with_kernels(segment: Segment, args: Sequence[Array]) -> list[Array]:
 def marked(segment: Segment) -> Callable[..., list[Array]]:
     """The segment as a function, in whose jaxpr the operations of regions can be told."""
     nodes = each_node(Graph(nodes=segment.nodes, results=()), _marked).nodes
-    return lambda *args: emit(dataclasses.replace(segment, nodes=nodes), args, keep_mesh=False)
+    return lambda *args: emit(segment.replace(nodes=nodes), args, keep_mesh=False)
 
 
 def _marked(node: Node) -> Node:

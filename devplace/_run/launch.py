@@ -126,7 +126,8 @@ class Launcher:
         # memory. A primitive that the table does not know may do that, as `compute_on` does.
         names = {name for segment in plan.segments for name in segment.contents.primitives}
         is_unsure = any(slot.site.memory for slot in plan.slots) or bool(
-            operations.without_a_row(names) or names & operations.named(operations.Kind.PLACEMENT)
+            not all(map(operations.has_row, names))
+            or names & operations.named(operations.Kind.PLACEMENT)
         )
         self._commits = [
             (i, d.committed or is_shared or d.site.memory is not None)

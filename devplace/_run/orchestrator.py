@@ -55,7 +55,7 @@ class Loader:
 
     def executable(self, step: Run) -> Executable:
         if step not in self.executables:
-            is_divided = step.segment.has_heavy_batch and not self.options.is_inner
+            is_divided = step.segment.slices > 1 and not self.options.is_inner
             kind = _Divided if is_divided else slices.kind_for(step.segment)
             options = self.options
             if kind is None and kernel_results.suits(step.segment):
@@ -184,7 +184,7 @@ class Loader:
         return [script.do(self.observe(step, self._function(lines)))]
 
     def _skip(self, step: Call) -> list[Line]:
-        types = [self.plan.slots[slot].value.aval for slot in step.outputs]
+        types = [self.plan.slots[slot].aval for slot in step.outputs]
 
         def skip(env: Env) -> None:
             env[span(step.outputs)] = [remote.handle(aval, step.site) for aval in types]
@@ -218,8 +218,7 @@ class Loader:
     def _call(self, step: Call) -> list[Line]:
         node, outputs = step.node, span(step.outputs)
         # The annotations inside the one that placed the call have `only=`, and apply within it.
-        tags = node.tags[node.tags.index(node.obeyed) + 1 :] if node.obeyed else node.tags
-        tags, home = tuple(tag for tag in tags if not tag.is_total), self.plan.home.site
+        tags, home = tuple(tag for tag in node.inner_tags if not tag.is_total), self.plan.home.site
 
         def call(env: Env) -> None:
             results = node.function(node.site, tags, home, [env[slot] for slot in step.inputs])
@@ -232,7 +231,7 @@ class Loader:
 
     def _switch(self, step: Switch, build: Builder) -> list[Line]:
         arms, (index,) = [], step.inputs
-        for arm in step.arms:
+        for arm in step.bodies:
             ending = script.assign(step.outputs, arm.results), *script.free(_locals(arm))
             arms.append(self._function([*build(arm.steps), *ending]))
 
@@ -357,7 +356,7 @@ def _read_once(plan: Plan) -> Iterator[int]:
         for step in body.steps:
             if isinstance(step, Run) and step.site.is_local:
                 for slot in local.intersection(step.inputs):
-                    is_small = plan.slots[slot].value.nbytes < LARGE_BYTES
+                    is_small = plan.slots[slot].nbytes < LARGE_BYTES
                     if readers[slot] == 1 and (is_small or step.site.is_cpu):
                         yield slot
 

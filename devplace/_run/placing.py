@@ -81,8 +81,7 @@ def _on_the_way(x: Any, site: Site, reader: Site | None) -> Any:
         return x  # A download lands in pinned memory by itself.
     aval = avals.unsharded(jax.typeof(x))
     if isinstance(x, np.ndarray):  # A CPU device would use its memory as it is.
-        x, given = tables.empty(aval.shape, aval.dtype), x
-        x[...] = given
+        x = tables.copied(x, aval.dtype)
     memory = pinned.copy(np.asarray(x), aval, reader.devices[0]) if reader else None
     return x if memory is None else memory
 

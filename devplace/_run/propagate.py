@@ -63,11 +63,11 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.NamedSharding
     slots = [
         s
         for s in (*plan.main.results, *returning)
-        if plan.slots[s].site == home and avals.size(plan.slots[s].value.aval) > 1
+        if plan.slots[s].site == home and avals.size(plan.slots[s].aval) > 1
     ]
 
     def zeros(slot: int) -> Array:
-        return codec_for(plan.slots[slot].value.aval).zeros()
+        return codec_for(plan.slots[slot].aval).zeros()
 
     def compute(step: Run | Call, args: Sequence[Array | None]) -> Sequence[Array]:
         if isinstance(step, Call):
@@ -83,13 +83,13 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.NamedSharding
 
     stager = Stager(compute, zeros)
     types = [
-        x if is_home(plan.slots[slot].site) else avals.unsharded(plan.slots[slot].value.aval)
+        x if is_home(plan.slots[slot].site) else avals.unsharded(plan.slots[slot].aval)
         for x, slot in zip(args, plan.main.params, strict=True)
     ]
     with traces.top_level(), traces.ambient_mesh(mesh):
         specs = _propagate(whole, types, len(slots))
     return {
-        slot: _named(spec, plan.slots[slot].value.aval.shape, mesh)
+        slot: _named(spec, plan.slots[slot].aval.shape, mesh)
         for slot, spec in zip(slots, specs, strict=True)
     }
 

@@ -86,7 +86,7 @@ def agree(plan: Plan) -> None:
                 " only one process could read its condition. Place it whole, or use scan.",
                 step.source,
             )
-    layout = [(d.id, avals.describe(s.value.aval)) for s in plan.slots for d in s.site.devices]
+    layout = [(d.id, avals.describe(s.aval)) for s in plan.slots for d in s.site.devices]
     topic = f"devplace/{hashlib.sha256(repr(layout).encode()).hexdigest()}"
     missing = sharding.meet(topic, owners, PATIENCE_SECONDS)
     if missing:

@@ -36,7 +36,7 @@ def divide(step: Run) -> Plan:
     types = [avals.unsharded(v.aval) for v in segment.inputs]
     with traces.top_level(), jax.enable_x64(segment.needs_x64):
         jaxpr = jaxprs.trace(lambda *args: emit_with_kernels(segment, args), types)
-        program = Program(jaxpr, "slices", (False,) * len(segment.outputs))
+        program = Program(jaxpr, "slices")
     home = Location(segment.site)
     arguments = [Location(segment.site.keeping(aval)) for aval in types]
     with traces.top_level():
@@ -153,7 +153,7 @@ def kind_for(segment: Segment) -> type[Executable] | None:
     """How a segment on a CPU must be run, if not in the ordinary way."""
     if segment.batch_size:
         return InSlices
-    if not (lowering.BATCHES_CAN_DEADLOCK and segment.site.is_local and segment.site.is_cpu):
+    if not (lowering.BATCHES_CAN_DEADLOCK and segment.site.is_local_cpu):
         return None
     waiting = hazards.pooled_calls(segment)
     has_python = any("callback" in name or "debug" in name for name in segment.primitives)

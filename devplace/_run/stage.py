@@ -49,6 +49,6 @@ class Stager:
             )
         if isinstance(step, Switch):
             return lax.switch(
-                args[0], [lambda arm=arm: self.body(arm, (), env) for arm in step.arms]
+                args[0], [lambda arm=arm: self.body(arm, (), env) for arm in step.bodies]
             )
         return args if isinstance(step, Move) else ()

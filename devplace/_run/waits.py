@@ -60,7 +60,7 @@ class Waits:
 
     def _after_download(self, step: Move) -> list[Line]:
         """A result that has reached another client is no longer needed as a receipt."""
-        start, end = step.transfers[0].start, step.transfers[0].end
+        start, end = step.start, step.end
         receipt = self._receipts.get(start)
         if receipt is None or (end.devices and end.devices[0].client is start.devices[0].client):
             return []
@@ -90,7 +90,7 @@ class Waits:
 
     def _is_large(self, step: Step) -> bool:
         slots = (*step.inputs, *step.outputs) if isinstance(step, Run) else step.inputs
-        return sum(self._slots[slot].value.nbytes for slot in slots) >= LARGE_BYTES
+        return sum(self._slots[slot].nbytes for slot in slots) >= LARGE_BYTES
 
 
 def _sites(found: Sequence[Site | None]) -> list[Site]:

@@ -42,17 +42,19 @@ def as_data(
         found: list[Data] = []
         for step in body.steps:
             if isinstance(step, Move):
-                shown = [
+                shown = (
                     t for t in step.transfers if t.crosses or (body is setup and t.nbytes > 16)
-                ]
+                )
                 found += [_transfer(t) | extra(t) for t in shown]
             elif isinstance(step, Run):
                 found.append(_segment(step.segment, next(numbers)) | extra(step))
             elif isinstance(step, Call):
-                called = {"device": step.site.name, "name": step.node.function.name}
-                found.append(
-                    {"kind": "nojit", **called, "lines": [str(step.node.source)]} | extra(step)
-                )
+                called = {
+                    "kind": "nojit",
+                    "device": step.site.name,
+                    "name": step.node.function.name,
+                }
+                found.append(called | {"lines": [str(step.node.source)]} | extra(step))
             elif isinstance(step, Repeat | Switch):
                 bodies = [*map(rows, step.bodies)]
                 head: Data = {"kind": "branch"}
@@ -130,9 +132,8 @@ def name_of_op(node: Op) -> str:
     if notable or len(inside) == 1:
         return "+".join(notable or inside)
     name = str(node.eqn.params.get("name", node.eqn.primitive.name)).strip("_")
-    if (
-        name in operations.DECOMPOSITIONS and inside
-    ):  # JAX's function of that name, but for its core.
+    # This is JAX's function of that name, but for its core.
+    if name in operations.DECOMPOSITIONS and inside:
         return "dot_general" if "dot_general" in inside else min(inside)
     return name
 
@@ -170,11 +171,8 @@ def listing(graph: Graph) -> str:
             name = node.name if isinstance(node, Op) else type(node).__name__.lower()
             text = f"{indent}{names(node.outputs)} = {name} {names(node.inputs)}"
             site = "" if node.site is UNPLACED or node.role is Role.REBUILT else node.site.name
-            waits = (
-                [f"(carries on {', '.join(s.name for s in node.sites)})"]
-                if isinstance(node, Control) and node.sites
-                else []
-            )
+            sites = node.sites if isinstance(node, Control) else ()
+            waits = [f"(carries on {', '.join(s.name for s in sites)})"] if sites else []
             role = "" if node.role is Role.WORK else node.role.name.lower()
             yield f"{text:42}{' '.join(filter(None, [site, role, *waits]))}".rstrip()
             for body in node.bodies:

@@ -57,10 +57,7 @@ class Fetched:
 
     def note_all(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if isinstance(node, Loop):
-                with self.in_loop(node.carries):
-                    self.note_all(node.body)
-            else:
+            with self.in_loop(node.carries) if isinstance(node, Loop) else contextlib.nullcontext():
                 for body in node.bodies:
                     self.note_all(body)
             self.note(node)

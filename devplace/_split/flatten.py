@@ -1,9 +1,8 @@
 """Jaxpr to graph: open the calls and control flow that hold placements or tables, and no others."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from devplace._compat import arrays, jaxprs, sources
-from devplace._compat.types import AnyArray, Array, Atom, Aval, Eqn, Jaxpr
+from devplace._compat.types import AnyArray, Array, Aval, Eqn, Jaxpr
 from devplace._core import avals, operations, sites, survey, tables
 from devplace._core.codec import codec_for
 from devplace._core.device_puts import Put, puts_of
@@ -22,13 +21,23 @@ from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 from devplace._split import extended, rows
 from devplace._split.fetched import Fetched
-from devplace._split.graph import Branch, Graph, Loop, Node, Op, Python, Role, Send, Value
+from devplace._split.graph import (
+    Branch,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Python,
+    Role,
+    Send,
+    Value,
+    variables,
+)
 from devplace._split.policy import Policy
 from devplace._split.prune import prune
 
 
-@dataclasses.dataclass(frozen=True)
-class _Context:
+class _Context(NamedTuple):
     """What the calls around an equation pass down to it."""
 
     source: Source
@@ -41,10 +50,7 @@ class _Context:
         if all(tag.is_total for tag in self.tags):
             return _Context(source, self.tags, self.after)
         names = {eqn.primitive.name, *survey.labels(eqn.source_info, jaxprs.in_params(eqn.params))}
-        tags = tuple(
-            dataclasses.replace(tag, matched=True) if tag.names(names, source) else tag
-            for tag in self.tags
-        )
+        tags = tuple(tag.at(names, source) for tag in self.tags)
         return _Context(source, self.tags if tags == self.tags else tags, self.after)
 
     def inside(self, program: Program) -> "_Context":
@@ -63,7 +69,7 @@ def flatten(program: Program, jaxpr: Jaxpr, policy: Policy, source: Source) -> G
     context, tag = _Context(source).inside(program), program.tag
     is_home = tag and tag.is_home and policy.reach(tag.site) == policy.home.site
     if is_home and (has_transfers or policy.streams) and policy.holds_values:
-        context = dataclasses.replace(context, tags=())  # In a region, no work follows a transfer.
+        context = context._replace(tags=())  # In a region, no work follows a transfer.
     return prune(flattener.graph(params, lambda: flattener.inline(jaxpr, params, context)))
 
 
@@ -84,19 +90,10 @@ class _Flattener:
         return Graph(params=tuple(params), nodes=nodes, results=results)
 
     def inline(self, jaxpr: Jaxpr, args: Sequence[Value], context: _Context) -> list[Value]:
-        env = dict(zip(jaxpr.invars, args, strict=True))
-        for var, const in zip(jaxpr.constvars, jaxpr.consts, strict=True):
-            env[var] = self._constant(const, var.aval, context)
+        def add(eqn: Eqn, inputs: list[Value]) -> Sequence[Value]:
+            return self._equation(eqn, inputs, context.at(eqn))
 
-        def read(atom: Atom) -> Value:
-            if isinstance(atom, jaxprs.Literal):
-                return self._constant(atom.val, atom.aval, context)
-            return env[atom]
-
-        for eqn in jaxpr.eqns:
-            outputs = self._equation(eqn, [read(v) for v in eqn.invars], context.at(eqn))
-            env.update(zip(eqn.outvars, outputs, strict=True))
-        return [read(v) for v in jaxpr.outvars]
+        return rows.inline(jaxpr, args, add, functools.partial(self._constant, context=context))
 
     def _constant(self, data: AnyArray, aval: Aval, context: _Context) -> Value:
         if isinstance(data, jax.Ref | jax.core.Tracer):
@@ -106,7 +103,7 @@ class _Flattener:
                 context.source,
             )
         if not (avals.is_key(aval) or avals.is_table(data, aval)):
-            return Value(aval, literal=arrays.constant(data, aval))
+            return rows.literal(data, aval)
         value = self._tables.setdefault((tables.identity(data), aval), Value(aval, table=data))
         if avals.nbytes(aval) >= avals.TABLE_BYTES:
             self._from_tables.add(value)
@@ -115,21 +112,14 @@ class _Flattener:
     def _add(
         self, kind: type[Node], context: _Context, types: Sequence[Aval], **fields: Any
     ) -> tuple[Value, ...]:
-        node = kind(
-            outputs=tuple(map(Value, types)),
-            source=context.source,
-            tags=context.tags,
-            after=context.after,
-            backward=context.source.is_backward,
-            **fields,
-        )
+        fields.update(context._asdict(), backward=context.source.is_backward)
+        node = kind(outputs=tuple(map(Value, types)), **fields)
         self._nodes.append(node)
         if self._has_transfers:
             self._fetched.note(node)
         if isinstance(node, Op) and node.name == "stop_gradient":
             self._stopped[node.outputs[0]] = node.inputs[0]
-        variable = [v for v in node.inputs if v.literal is None]
-        if variable and self._from_tables.issuperset(variable):
+        if (read := variables(node.inputs)) and self._from_tables.issuperset(read):
             self._from_tables.update(node.outputs)
         return node.outputs
 
@@ -138,7 +128,7 @@ class _Flattener:
         if primitive is placed_p:
             program = eqn.params["program"]
             if self._waits_for_operands(program):
-                context = dataclasses.replace(context, after=(*context.after, *inputs))
+                context = context._replace(after=(*context.after, *inputs))
             return self.inline(program.jaxpr, inputs, context.inside(program))
         if primitive is python_p:
             function = eqn.params["function"]
@@ -217,14 +207,12 @@ class _Flattener:
         control = {"scan": self._scan, "while": self._while, "cond": self._cond}
         if eqn.primitive.name in control:
             return control[eqn.primitive.name](eqn, inputs, context)
-        call = jaxprs.call_body(eqn)
+        call = jaxprs.call_body(eqn, inputs)
         if call is None:
             return None
-        body, operands = call
-        by_atom = {id(atom): value for atom, value in zip(eqn.invars, inputs, strict=True)}
+        body, args = call
         if eqn.params.get("differentiated") and eqn.params.get("prevent_cse"):
-            context = dataclasses.replace(context, after=(*context.after, *inputs))
-        args = [by_atom[id(atom)] for atom in operands]
+            context = context._replace(after=(*context.after, *inputs))
         shardings = eqn.params.get("in_shardings", [None] * len(args))
         args = [self._constrained(*pair, context) for pair in zip(args, shardings, strict=True)]
         outputs = self.inline(body, args, context)
@@ -251,42 +239,40 @@ class _Flattener:
         with jax.sharding.use_abstract_mesh(next(iter(meshes), jax.sharding.get_abstract_mesh())):
             jaxpr = jaxprs.trace(lambda *args: [fun(*args)], [v.aval for v in inputs])
         start = len(self._nodes)
-        (output,) = self.inline(jaxpr, inputs, dataclasses.replace(context, tags=()))
+        (output,) = self.inline(jaxpr, inputs, context._replace(tags=()))
         fields["tags"] = context.tags
         self._nodes[start:] = [n.replace(**fields) for n in self._nodes[start:]]
         return output
+
+    def _beside(self, leader: Value, *args: Any, **fields: Any) -> Value:
+        """The same for bookkeeping, which runs where one of its inputs is made."""
+        return self._glue(*args, role=Role.BOOKKEEPING, leaders=(leader,), **fields)
 
     def _scan(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
         """Stacked inputs are sliced by the loop's index, and stacked outputs become carries."""
         num_consts, num_carry = jaxprs.scan_counts(eqn)
         consts, xs = inputs[:num_consts], inputs[num_consts + num_carry :]
-        wanted, inner = _types(eqn), dataclasses.replace(context, after=())
+        wanted, inner = _types(eqn), context._replace(after=())
         types = wanted[:num_carry] + [*map(_plain, wanted[num_carry:])]
         stacks = [self._in_memory(x, _plain(x.aval), self._by_stack(x.aval, context)) for x in xs]
-        buffers = [
-            self._glue(codec_for(aval).zeros, [], context, role=Role.REBUILT)
-            for aval in types[num_carry:]
-        ]
+        zeros = (codec_for(aval).zeros for aval in types[num_carry:])
+        buffers = [self._glue(fill, [], context, role=Role.REBUILT) for fill in zeros]
         outputs = init = (*inputs[num_consts : num_consts + num_carry], *buffers)
         carries, index = [Value(a) for a in types], Value(jax.core.ShapedArray((), np.int32))
 
         def take(stack: Value, like: Aval) -> Value:
-            there, role = (
-                self._by_stack(like, inner),
-                Role.WORK if stack not in xs else Role.REBUILT,
-            )
+            there = self._by_stack(like, inner)
+            role = Role.REBUILT if stack in xs else Role.WORK
             row = self._glue(rows.take_slice, [stack, index], there, role=role, stacks=True)
             return self._in_memory(row, like, there)
 
         def put(stack: Value, row: Value) -> Value:
             row = self._in_memory(row, stack.aval, self._by_stack(row.aval, inner))
-            fields = dict(role=Role.BOOKKEEPING, leaders=(row,), stacks=True)
-            return self._glue(rows.put_slice, [stack, row, index], inner, **fields)
+            return self._beside(row, rows.put_slice, [stack, row, index], inner, stacks=True)
 
         def body() -> list[Value]:
-            state = [
-                self._counted(eqn, i, init[i], index, inner) or carries[i] for i in range(num_carry)
-            ]
+            counted = (self._counted(eqn, i, init[i], index, inner) for i in range(num_carry))
+            state = [count or carry for count, carry in zip(counted, carries, strict=False)]
             slices = [take(stack, x.aval) for stack, x in zip(stacks, xs, strict=True)]
             made = self.inline(eqn.params["jaxpr"], [*consts, *state, *slices], inner)
             return made[:num_carry] + [*map(put, carries[num_carry:], made[num_carry:])]
@@ -308,7 +294,7 @@ class _Flattener:
         """A stack that JAX offloads to host memory is kept on the CPU, which can slice it there."""
         if not (avals.is_offloaded(aval) and self._policy.holds_values):
             return context
-        return dataclasses.replace(context, tags=(*context.tags, Tag(sites.beside_host())))
+        return context._replace(tags=(*context.tags, Tag(sites.beside_host())))
 
     def _counted(
         self, scan: Eqn, i: int, first: Value, index: Value, context: _Context
@@ -322,15 +308,10 @@ class _Flattener:
             return None
         counter, result = body.invars[jaxprs.scan_counts(scan)[0] + i], body.outvars[i]
         maker = next((eqn for eqn in body.eqns if any(v is result for v in eqn.outvars)), None)
-        if (
-            not maker
-            or maker.primitive.name != "add"
-            or not (self._policy.streams or Trait.TRANSFERS in survey.survey(body).traits)
-        ):
+        if not (maker and (self._policy.streams or Trait.TRANSFERS in survey.survey(body).traits)):
             return None
-        if maker.invars[0] is not counter or not isinstance(
-            step := maker.invars[1], jaxprs.Literal
-        ):
+        is_added_to = maker.primitive.name == "add" and maker.invars[0] is counter
+        if not (is_added_to and isinstance(step := maker.invars[1], jaxprs.Literal)):
             return None
 
         def count(first: Array, index: Array) -> Array:
@@ -343,15 +324,14 @@ class _Flattener:
         """The test is evaluated before the loop and at the end of the body, and carried."""
         first, second = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
         test_consts, consts = inputs[:first], inputs[first : first + second]
-        init, inner = inputs[first + second :], dataclasses.replace(context, after=())
+        init, inner = inputs[first + second :], context._replace(after=())
 
         def test(state: Sequence[Value], context: _Context) -> list[Value]:
             (active,) = self.inline(eqn.params["cond_jaxpr"], [*test_consts, *state], context)
             if not active.aval.shape:
                 return [active]
             # Under vmap the test is one per example, and the loop runs until all are false.
-            going = self._glue(jnp.any, [active], context, role=Role.BOOKKEEPING, leaders=(active,))
-            return [going, active]
+            return [self._beside(active, jnp.any, [active], context), active]
 
         flags = test(init, context)
         types = [*(v.aval for v in flags), *_types(eqn)]
@@ -361,12 +341,8 @@ class _Flattener:
             old = carries[len(flags) :]
             new = self.inline(eqn.params["body_jaxpr"], [*consts, *old], inner)
             if len(flags) > 1:
-                new = [
-                    self._glue(
-                        _where, [carries[1], x, y], inner, role=Role.BOOKKEEPING, leaders=(x,)
-                    )
-                    for x, y in zip(new, old, strict=True)
-                ]
+                pairs = zip(new, old, strict=True)
+                new = [self._beside(x, _where, [carries[1], x, y], inner) for x, y in pairs]
             return [*test(new, inner), *new]
 
         with self._fetched.in_loop(carries):
@@ -374,13 +350,10 @@ class _Flattener:
         return self._add(Loop, context, types, inputs=(*flags, *init), graphs=graphs)[len(flags) :]
 
     def _cond(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
-        index, *operands = inputs
-        branches = eqn.params["branches"]
-        platforms = eqn.params.get("branches_platforms") or ()
-        inner = dataclasses.replace(context, after=())
+        (index, *operands), inner = inputs, context._replace(after=())
+        platforms, branches = eqn.params.get("branches_platforms") or (), eqn.params["branches"]
         arms = tuple(
-            self.graph((), lambda b=b: self.inline(b, operands, inner))  # type: ignore[misc]
-            for b in branches
+            self.graph((), functools.partial(self.inline, b, operands, inner)) for b in branches
         )
         types, read = _types(eqn), inputs if platforms else [index]
         return self._add(Branch, context, types, inputs=(*read,), graphs=arms, platforms=platforms)

@@ -3,25 +3,34 @@
 import dataclasses
 import enum
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar, dataclass_transform
+from typing import Any, Literal, NamedTuple, Protocol, Self, dataclass_transform
 
 import jax
 
 from devplace._compat import jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Effect, Eqn
-from devplace._core import avals, costs, operations, survey
+from devplace._core import avals, costs, liveness, operations, survey
 from devplace._core.errors import Source
+from devplace._core.operations import Kind
 from devplace._core.sites import HOME, HOST, UNPLACED, Site
 from devplace._core.tags import Tag
 
-T = TypeVar("T")
-
 
 @dataclass_transform(eq_default=False, kw_only_default=True)
-def record(cls: type[T]) -> type[T]:
-    """A frozen dataclass that is equal to itself alone."""
-    return dataclasses.dataclass(frozen=True, eq=False, kw_only=True)(cls)
+class Record:
+    """A frozen dataclass that is equal to itself alone. So is each subclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, kw_only=True)(cls)
+
+    def replace(self, **changes: Any) -> Self:
+        """As `dataclasses.replace`, which is too slow for passes over 100,000 nodes."""
+        changed = object.__new__(type(self))
+        fields = {name: vars(self)[name] for name in vars(type(self))["__dataclass_fields__"]}
+        vars(changed).update(fields, **changes)
+        return changed
 
 
 @dataclasses.dataclass(frozen=True, eq=False, slots=True)
@@ -39,6 +48,10 @@ class Value:
     @property
     def nbytes(self) -> int:
         return avals.nbytes(self.aval)
+
+    def with_rows(self, axis: int | None, count: int) -> "Value":
+        """A new value for a part of this one."""
+        return Value(avals.with_rows(self.aval, axis, count))
 
 
 class Role(enum.Enum):
@@ -77,8 +90,7 @@ class Batch(NamedTuple):
         return {value: axis for value, axis in pairs if axis is not None}
 
 
-@record
-class Node:
+class Node(Record):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
     source: Source
@@ -111,6 +123,11 @@ class Node:
         return tag is not None and tag.only is None and site.is_local and not site.is_cpu
 
     @property
+    def inner_tags(self) -> tuple[Tag, ...]:
+        """The annotations inside the one that it obeys. They have `only=`."""
+        return self.tags[self.tags.index(self.obeyed) + 1 :] if self.obeyed else self.tags
+
+    @property
     def why(self) -> str:
         return str(self.obeyed) if self.reason is Reason.TAG else self.reason.value
 
@@ -136,18 +153,31 @@ class Node:
         return survey.Contents()
 
     @property
+    def is_update(self) -> bool:
+        """Whether it writes a part of an array, or holds something that does."""
+        return not self.contents.primitives.isdisjoint(operations.UPDATES)
+
+    @property
     def is_driven(self) -> bool:
         """Whether Python runs the node, so that it cannot be part of a segment."""
         return False
 
-    def replace(self: T, **changes: Any) -> T:
-        """As `dataclasses.replace`, which is too slow for passes over 100,000 nodes."""
-        changed = object.__new__(type(self))
+    @property
+    def kind(self) -> Kind:
+        """What the table of operations calls it."""
+        return Kind.OPAQUE
+
+    def replace(self, **changes: Any) -> Self:
+        changed = object.__new__(type(self))  # A node caches nothing, so all of it can be copied.
         vars(changed).update(vars(self), **changes)
         return changed
 
+    def again(self, inputs: Iterable[Value], **changes: Any) -> Self:
+        """The same work once more, on other inputs. Its outputs are new values."""
+        outputs = tuple(Value(value.aval) for value in self.outputs)
+        return self.replace(inputs=(*inputs,), outputs=outputs, after=(), **changes)
 
-@record
+
 class Op(Node):
     """One equation. It may be a call or a loop that had no reason to be opened."""
 
@@ -168,6 +198,10 @@ class Op(Node):
         return operations.of(self.eqn.primitive.name)
 
     @property
+    def kind(self) -> Kind:
+        return self.operation.kind
+
+    @property
     def effects(self) -> frozenset[Effect]:
         return frozenset(filter(jaxprs.is_observable, self.eqn.effects))
 
@@ -176,7 +210,6 @@ class Op(Node):
         return self.summary
 
 
-@record
 class Send(Node):
     """A transfer: to the site `to`, else to where a second input is, else nowhere.
 
@@ -192,6 +225,12 @@ class Send(Node):
     is_paced: bool = False
     """Whether a budget added it. It then happens just where it stands, however small it is."""
 
+    @classmethod
+    def of(cls, value: Value, site: Site, like: Node, is_paced: bool = False) -> "Send":
+        """A transfer that a pass adds, on the line and in the pass of another node."""
+        ends: dict[str, Any] = dict(inputs=(value,), outputs=(Value(value.aval),), site=site)
+        return cls(**ends, source=like.source, backward=like.backward, is_paced=is_paced)
+
 
 class Copy(Node):
     """Makes a real array of a literal or a rebuilt value."""
@@ -200,9 +239,13 @@ class Copy(Node):
 class Pack(Node):
     """Joins its inputs, flattened."""
 
+    role: Role = Role.REBUILT
+
 
 class Unpack(Node):
     """Undoes a `Pack`."""
+
+    role: Role = Role.REBUILT
 
 
 class Uncompiled(Protocol):
@@ -216,7 +259,6 @@ class Uncompiled(Protocol):
     ) -> Iterable[AnyArray]: ...
 
 
-@record
 class Python(Node):
     """A call of uncompiled code."""
 
@@ -227,8 +269,7 @@ class Python(Node):
         return True
 
 
-@record
-class Graph:
+class Graph(Record):
     """A whole program, a loop's body or a branch's arm. It reads outer values directly."""
 
     params: tuple[Value, ...] = ()
@@ -247,8 +288,7 @@ class Graph:
         """What is made from nothing, as an arm's results are for another arm's residuals."""
         blank = {v for v in self.results if v.literal is not None}
         for node in self.nodes:
-            is_fill = isinstance(node, Op) and node.operation.kind is operations.Kind.FILL
-            if is_fill and all(v.literal is not None or v in blank for v in node.inputs):
+            if node.kind is Kind.FILL and all(v in blank for v in variables(node.inputs)):
                 blank.update(node.outputs)
         return frozenset(blank)
 
@@ -265,19 +305,12 @@ class Graph:
         return Graph(params=self.params, nodes=tuple(nodes), results=tuple(results))
 
 
-@record
 class Control(Node):
     """Control flow. If its bodies span several sites, its own is `HOST`, and Python drives it."""
 
     graphs: tuple[Graph, ...]
     sites: tuple[Site, ...] = ()
     """Where each output waits, if it is driven."""
-    first_sites: tuple[Site, ...] = ()
-    """The same for each input."""
-
-    @property
-    def input_sites(self) -> tuple[Site, ...]:
-        return self.first_sites
 
     @property
     def bodies(self) -> tuple[Graph, ...]:
@@ -300,7 +333,6 @@ class Control(Node):
         return self.site == HOST
 
 
-@record
 class Loop(Control):
     """Repeats a body, whose parameters are the carries and then, if there is a `length`, the index.
 
@@ -316,6 +348,25 @@ class Loop(Control):
         return self.graphs[0]
 
     @property
+    def input_sites(self) -> tuple[Site, ...]:
+        return self.sites
+
+    @property
+    def index(self) -> Value:
+        return self.body.params[-1]
+
+    def carrying(self, nodes: Iterable[Node], added: Sequence[Sequence[Value]]) -> "Loop":
+        """The loop with more nodes at the end of its body, and with more carries.
+
+        Each of `added` is a carry's first value, itself, what a trip leaves in it, and its last.
+        """
+        firsts, carries, results, lasts = zip(*added, strict=True)
+        params, results = (*self.carries, *carries, self.index), (*self.body.results, *results)
+        body = Graph(params=params, nodes=(*self.body.nodes, *nodes), results=results)
+        inputs, outputs = (*self.inputs, *firsts), (*self.outputs, *lasts)
+        return self.replace(inputs=inputs, outputs=outputs, graphs=(body,))
+
+    @property
     def carries(self) -> tuple[Value, ...]:
         return self.body.params[: len(self.inputs)]
 
@@ -326,7 +377,6 @@ class Loop(Control):
         return dataclasses.replace(once, primitives=once.primitives | {name}, cost=cost)
 
 
-@record
 class Branch(Control):
     """Runs the body that its first input selects."""
 
@@ -335,6 +385,12 @@ class Branch(Control):
 
     Its operands are then inputs too, and `follow` keeps the body for the site they lead to.
     """
+    asked_at: Site = UNPLACED
+    """The site that it had before it became driven, where its first input is made if need be."""
+
+    @property
+    def input_sites(self) -> tuple[Site, ...]:
+        return (self.asked_at,)
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -351,9 +407,23 @@ def inside(node: Node, change: Callable[[Graph], Graph]) -> Node:
 
 def each_node(graph: Graph, change: Callable[[Node], Node]) -> Graph:
     """The graph with every node changed, in program order and at any depth."""
-    return graph.having(
-        inside(change(n), lambda body: each_node(body, change)) for n in graph.nodes
-    )
+    nodes = (inside(change(node), lambda body: each_node(body, change)) for node in graph.nodes)
+    return graph.having(nodes)
+
+
+def without(graph: Graph, drop: Callable[[Node], Value | None], names: dict[Value, Value]) -> Graph:
+    """The graph less the nodes for which `drop` gives a value. Their readers get that instead.
+
+    `drop` sees each node after its bodies, with the replacements so far, which are kept in `names`.
+    """
+    nodes = []
+    for node in graph.nodes:
+        node = inside(renamed(node, names), lambda body: without(body, drop, names))
+        if same := drop(node):
+            names[node.outputs[0]] = same
+        else:
+            nodes.append(node)
+    return graph.having(nodes, (names.get(v, v) for v in graph.results))
 
 
 def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
@@ -364,6 +434,53 @@ def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
 
 def unique(values: Iterable[Value]) -> tuple[Value, ...]:
     return tuple(dict.fromkeys(values))
+
+
+def variables(values: Iterable[Value]) -> list[Value]:
+    return [value for value in values if value.literal is None]
+
+
+def makers_of(nodes: Iterable[Node]) -> dict[Value, Node]:
+    return {value: node for node in nodes for value in node.outputs}
+
+
+def readers_of(graph: Graph) -> dict[Value, list[Node | None]]:
+    """The nodes that have each value as an input, at any depth. None is a graph that returns it."""
+    readers: dict[Value, list[Node | None]] = defaultdict(list, {v: [None] for v in graph.results})
+    for node in walk(graph.nodes):
+        for value in node.inputs:
+            readers[value].append(node)
+        for value in (result for body in node.bodies for result in body.results):
+            readers[value].append(None)
+    return readers
+
+
+def joins(node: Node) -> Iterator[tuple[Value, ...]]:
+    """What a loop or a branch hands on in one place: each output, and the bodies' results for it.
+
+    For a loop, the carry's first value and the carry itself follow.
+    """
+    for i, output in enumerate(node.outputs if node.bodies else ()):
+        ends = (node.inputs[i], node.carries[i]) if isinstance(node, Loop) else ()
+        yield output, *(body.results[i] for body in node.bodies), *ends
+
+
+def upstream(
+    graph: Graph, values: Iterable[Value], through: Callable[[Node], Iterable[Value]]
+) -> set[Value]:
+    """Some values, and those that lead to them by way of loops, branches and some other nodes.
+
+    `through` gives the inputs of such a node that count.
+    """
+    sources: dict[Value, Iterable[Value]] = {}
+    for node in walk(graph.nodes):
+        sources.update(dict.fromkeys(node.outputs, () if node.bodies else through(node)))
+        for output, *others in joins(node):
+            if isinstance(node, Loop):
+                *others, carry = others
+                sources[carry] = others
+            sources[output] = others
+    return set(liveness.reachable(values, lambda value: sources.get(value, ())))
 
 
 def recipe(values: Iterable[Value], makers: Mapping[Value, Node]) -> tuple[list[Node], list[Value]]:
@@ -385,4 +502,4 @@ def recipe(values: Iterable[Value], makers: Mapping[Value, Node]) -> tuple[list[
 
 
 def rebuilt_values(nodes: Iterable[Node]) -> dict[Value, Node]:
-    return {v: node for node in walk(nodes) if node.role is Role.REBUILT for v in node.outputs}
+    return makers_of(node for node in walk(nodes) if node.role is Role.REBUILT)

@@ -1,7 +1,6 @@
 """The splitter's result."""
 
 import copy
-import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Protocol
@@ -18,7 +17,7 @@ from devplace._format.traffic import Speed
 from devplace._split import describe
 from devplace._split.cut.peak import Moment, Replay
 from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Transfer, walk
-from devplace._split.graph import record
+from devplace._split.graph import Record
 from devplace._split.place.assign import Destination
 
 
@@ -39,8 +38,7 @@ class _Peaks(dict[Device, int]):
         return max(dict.get(self, device, 0) for device in devices)
 
 
-@record
-class Plan:
+class Plan(Record):
     """What a call does: the segments that it runs, and the arrays that it moves between them.
 
     Print it for an overview. `explain()` says why each operation is where it is, and `to_dict()`
@@ -78,9 +76,7 @@ class Plan:
         """One for each array that a call moves from a device to another."""
         moves = (step for step in walk(self.main.steps) if isinstance(step, Move))
         hops = (t for move in moves for t in move.transfers if t.crosses)
-        return tuple(
-            dataclasses.replace(t, aval=a, parts=()) for t in hops for a in t.parts or [t.aval]
-        )
+        return tuple(t.replace(aval=a, parts=()) for t in hops for a in t.parts or [t.aval])
 
     @functools.cached_property
     def peak_bytes(self) -> Mapping[Device, int]:
@@ -108,10 +104,8 @@ class Plan:
         return marked
 
     def peak_on(self, device: Device) -> Moment:
-        compiled = self._compiled
-        return self.replay.peak(
-            device, lambda step: compiled[step].scratch_bytes() if compiled else 0
-        )
+        ready = self._compiled
+        return self.replay.peak(device, lambda step: ready[step].scratch_bytes() if ready else 0)
 
     def _peak_line(self) -> str:
         try:

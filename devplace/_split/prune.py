@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import compress
 
+from devplace._core import liveness
 from devplace._split.graph import Control, Graph, Loop, Node, Value, walk
 
 
@@ -13,12 +14,7 @@ def prune(graph: Graph) -> Graph:
     for node in walk(graph.nodes):
         _note_needs(node, needs)
         todo += [node] if node.effects else []
-    live: set[Value | Node] = set()
-    while todo:
-        item = todo.pop()
-        if item not in live:
-            live.add(item)
-            todo += needs[item]
+    live = liveness.reachable(todo, needs.__getitem__)
 
     def sweep(graph: Graph, used: Sequence[bool], params: Sequence[Value]) -> Graph:
         nodes = tuple(shrink(node) for node in graph.nodes if node in live)
@@ -34,7 +30,7 @@ def prune(graph: Graph) -> Graph:
             return node.replace(graphs=tuple(sweep(arm, used, ()) for arm in node.bodies))
         body = sweep(node.body, used, [*compress(node.body.params, [*used, True])])
         inputs = (*compress(node.inputs, used),)
-        return node.replace(inputs=inputs, graphs=(body,), first_sites=sites)
+        return node.replace(inputs=inputs, graphs=(body,))
 
     return sweep(graph, [True] * len(graph.results), graph.params)
 

@@ -1,8 +1,11 @@
-"""Reading and writing row `i` of a stack, and the nodes that do so."""
+"""Making nodes: from a jaxpr, for a row of a stack, or for some rows of another node's batch.
 
-import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any
+nodes_of(take_slice, [stack, i], like=loop)    # dynamic_slice, squeeze
+on_part(tanh, (0, 0), [first_rows], 8)         # The same node, for f32[8,64] and not f32[256,64]
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeGuard
 
 import jax.extend.core
 import numpy as np
@@ -10,7 +13,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from devplace._compat import arrays, jaxprs
-from devplace._compat.types import Array, Atom
+from devplace._compat.jaxprs import Literal
+from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr
 from devplace._core import operations, survey
 from devplace._core.axes import Alignment
 from devplace._split.graph import Node, Op, Value
@@ -44,48 +48,79 @@ def is_take(node: Node | None) -> bool:
     return isinstance(node, Op) and node.stacks and not node.leaders
 
 
-def is_put(node: Node | None) -> bool:
+def is_put(node: Node | None) -> TypeGuard[Op]:
     """Whether a node is one of the two that put a trip's value into a scan's output."""
     return isinstance(node, Op) and node.stacks and bool(node.leaders)
 
 
 def nodes_of(
-    function: Callable[..., Array], inputs: Sequence[Value], like: Node, **fields: Any
+    function: Callable[..., object], inputs: Sequence[Value], like: Node, **fields: Any
 ) -> list[Op]:
     """The nodes of a function that binds a few plain primitives. The last makes its result.
 
     They have the line, the site and all else of another node, except for these `fields`.
     """
-    jaxpr = jaxprs.trace(lambda *args: [function(*args)], [v.aval for v in inputs])
-    values, nodes = dict(zip(jaxpr.invars, inputs, strict=True)), []
-    shared: dict[str, Any] = {
-        field.name: getattr(like, field.name) for field in dataclasses.fields(Node)
-    }
+    jaxpr, nodes = (
+        jaxprs.trace(lambda *xs: jax.tree.leaves(function(*xs)), [v.aval for v in inputs]),
+        list[Op](),
+    )
+    shared = {name: getattr(like, name) for name in vars(Node)["__dataclass_fields__"]} | fields
 
-    def read(atom: Atom) -> Value:
-        if isinstance(atom, jaxprs.Literal):
-            return Value(atom.aval, literal=arrays.constant(atom.val, atom.aval))
-        return values[atom]
-
-    for eqn in jaxpr.eqns:
-        values.update({v: Value(v.aval) for v in eqn.outvars})
+    def add(eqn: Eqn, inputs: Sequence[Value]) -> Sequence[Value]:
         eqn = eqn.replace(source_info=like.source.info or eqn.source_info)
         own: dict[str, Any] = dict(
-            inputs=(*map(read, eqn.invars),), outputs=(*map(read, eqn.outvars),)
+            inputs=(*inputs,), outputs=tuple(Value(v.aval) for v in eqn.outvars)
         )
-        nodes.append(Op(eqn=eqn, summary=survey.survey_eqn(eqn), **(shared | own | fields)))
+        nodes.append(Op(eqn=eqn, summary=survey.survey_eqn(eqn), **shared | own))
+        return nodes[-1].outputs
+
+    inline(jaxpr, inputs, add)
     return nodes
 
 
-def on_part(node: Op, alignment: Alignment, inputs: Sequence[Value], count: int) -> Op:
+def literal(data: Any, aval: Aval) -> Value:
+    return Value(aval, literal=arrays.constant(data, aval))
+
+
+def inline(
+    jaxpr: Jaxpr,
+    args: Sequence[Value],
+    add: Callable[[Eqn, list[Value]], Sequence[Value]],
+    constant: Callable[[Any, Aval], Value] = literal,
+) -> list[Value]:
+    """Go through a jaxpr with values in place of arrays. `add` gives each equation's results."""
+    values = dict(zip(jaxpr.invars, args, strict=True))
+    values |= {v: constant(x, v.aval) for v, x in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
+
+    def read(atoms: Sequence[Atom]) -> list[Value]:
+        return [constant(v.val, v.aval) if isinstance(v, Literal) else values[v] for v in atoms]
+
+    for eqn in jaxpr.eqns:
+        values.update(zip(eqn.outvars, add(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.outvars)
+
+
+def on_part(node: Op, alignment: Alignment, inputs: Iterable[Value], count: int) -> Op:
     """A node for so many rows of its batch, given those parts of its inputs."""
-
-    def shortened(value: Value, axis: int | None) -> Value:
-        shape = [count if i == axis else n for i, n in enumerate(value.aval.shape)]
-        return Value(value.aval.update(shape=tuple(shape)))
-
-    outputs = tuple(map(shortened, node.outputs, alignment[len(inputs) :]))
-    invars, outvars = ([jax.extend.core.Var(v.aval) for v in vs] for vs in (inputs, outputs))
+    inputs, axes = tuple(inputs), alignment[len(node.inputs) :]
+    outputs = tuple(v.with_rows(axis, count) for v, axis in zip(node.outputs, axes, strict=True))
+    invars, outvars = ([jaxprs.Var(v.aval) for v in values] for values in (inputs, outputs))
     params = operations.resized(node.eqn, alignment, count)
     eqn = node.eqn.replace(invars=invars, outvars=outvars, params=params)
-    return node.replace(eqn=eqn, summary=survey.survey_eqn(eqn), inputs=(*inputs,), outputs=outputs)
+    return node.replace(eqn=eqn, summary=survey.survey_eqn(eqn), inputs=inputs, outputs=outputs)
+
+
+def in_part(nodes: Iterable[Node], parts: dict[Value, Value], count: int) -> tuple[Node, ...]:
+    """Some nodes, with those that have a `batch` cut down to so many rows of it.
+
+    `parts` has those rows of the values that they read, and gets the rows of what they make.
+    """
+
+    def shortened(node: Node) -> Node:
+        if not (node.batch and isinstance(node, Op)):
+            return node
+        part = on_part(node, node.batch.axes, (parts.get(v, v) for v in node.inputs), count)
+        parts.update(zip(node.outputs, part.outputs, strict=True))
+        return part
+
+    return tuple(map(shortened, nodes))

@@ -16,10 +16,10 @@ from devplace._split.cut.lifetimes import with_lifetimes
 from devplace._split.cut.ownership import with_fresh_results, with_owned_carries
 from devplace._split.cut.schedule import schedule
 from devplace._split.flatten import flatten
-from devplace._split.graph import Graph, Value
+from devplace._split.graph import Graph
 from devplace._split.place.account import account
 from devplace._split.place.assign import Destination, annotated, assign
-from devplace._split.place.follow import Whereabouts
+from devplace._split.place.follow import Found
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
 from devplace._split.tune.hoist import hoist
@@ -45,7 +45,7 @@ class Draft(NamedTuple):
     source: Source
     as_written: Graph
     graph: Graph
-    found: dict[Value, Whereabouts]
+    found: Found
     written_refs: tuple[int, ...]
 
 

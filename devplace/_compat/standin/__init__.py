@@ -10,25 +10,10 @@ import jax.extend.backend
 
 from devplace._compat import arrays
 from devplace._compat.private import xla_bridge, xla_client
-from devplace._compat.standin import compiler, identity, link
-from devplace._compat.standin.identity import NAME
-from devplace._compat.standin.link import SEES_EVERY_READ, Read, recorded_reads, set_link_speed
+from devplace._compat.standin import compiler, identity
+from devplace._compat.standin import link as link
+from devplace._compat.standin.identity import NAME as NAME
 from devplace._compat.types import Device
-
-__all__ = [
-    "LIKES",
-    "NAME",
-    "SEES_EVERY_READ",
-    "Read",
-    "has_callbacks",
-    "install",
-    "is_installed",
-    "is_too_late",
-    "like",
-    "owns",
-    "recorded_reads",
-    "set_link_speed",
-]
 
 LIKES = ("cuda", "metal")
 _like: str | None = None

@@ -9,30 +9,36 @@ are lazy, so a layer's row is taken where the stack is, and the cast is done aft
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import TypeGuard
 
 from devplace._core import avals, operations
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
-from devplace._split.graph import Graph, Loop, Node, Op, Reason, Send, Value, walk
-from devplace._split.place.follow import Whereabouts
+from devplace._split.graph import (
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Reason,
+    Send,
+    Value,
+    joins,
+    upstream,
+    variables,
+    walk,
+)
+from devplace._split.place.follow import Found
 
 _LONGEST_CHAIN = 8
 """The most operations that a lazy value takes, since each reader repeats them."""
 
 
-def is_light(node: Node) -> bool:
+def is_light(node: Node) -> TypeGuard[Op]:
     """Whether a node is unannotated light work, which may run on either side."""
     if not isinstance(node, Op) or node.reason is not Reason.HOME or node.effects:
         return False
     return node.contents.primitives <= operations.LIGHT
-
-
-def _joins(node: Node) -> Iterator[tuple[Value, ...]]:
-    """The values that a loop or a branch hands on in one place, for each of its outputs."""
-    for i, output in enumerate(node.outputs if node.bodies else ()):
-        ends = (node.inputs[i], node.carries[i]) if isinstance(node, Loop) else ()
-        yield output, *(body.results[i] for body in node.bodies), *ends
 
 
 class Families:
@@ -41,7 +47,7 @@ class Families:
     def __init__(
         self,
         graph: Graph,
-        found: Mapping[Value, Whereabouts],
+        found: Found,
         home: Site,
         donated: Collection[int],
         large: int,
@@ -62,7 +68,7 @@ class Families:
         hot = self._hot(nodes)
         self._find_lazy(nodes, hot, {*given, *self.tables})
         for node in nodes:
-            for values in _joins(node):
+            for values in joins(node):
                 self._join(v for v in values if v not in self.lazy)
         self._bind(nodes, hot, [*given, *self.tables, *self.results], huge)
         self.successors = self._pair(given, [graph.params[i] for i in donated])
@@ -84,74 +90,49 @@ class Families:
         made = (n for n in nodes if n.site == home and isinstance(n, Op))
         self.managed.update(v for node in made for v in node.outputs if _is_plain(v, large))
         # What control flow hands on is managed unless an annotation placed a body's result.
-        joins = [
-            (node, values)
-            for node in nodes
-            for values in _joins(node)
-            if node.site == home and _is_plain(values[0], large)
-        ]
-        own = [
-            (values[0], values[-1]) if isinstance(node, Loop) else values[:1]
-            for node, values in joins
-        ]
-        self.managed.update(v for values in own for v in values)
-        for (node, values), mine in reversed([*zip(joins, own, strict=True)]):
-            results = values[1 : 1 + len(node.bodies)]
-            if any(v not in self.managed and v.literal is None for v in results):
-                self.managed.difference_update(mine)
+        handed_on = []
+        for node in (node for node in nodes if node.site == home):
+            for output, *others in joins(node):
+                own = (output, others[-1]) if isinstance(node, Loop) else (output,)
+                self.managed.update(own if _is_plain(output, large) else ())
+                handed_on.append((own, others[: len(node.bodies)]))
+        for own, results in reversed(handed_on):
+            if not self.managed.issuperset(variables(results)):
+                self.managed.difference_update(own)
 
     def _hot(self, nodes: Sequence[Node]) -> set[Value]:
         """The values that lead, as large arrays, to work that must run at home."""
-        sources: dict[Value, list[Value]] = defaultdict(list)
-        todo: list[Value] = []
-        for node in nodes:
-            if node.bodies:
-                for output, *others in _joins(node):
-                    sources[output] += others
-                    if isinstance(node, Loop):
-                        sources[others[-1]] += others[:-1]
-            elif is_light(node):
-                for output in self.managed.intersection(node.outputs):
-                    sources[output] += node.inputs
-            elif not isinstance(node, Send):
-                todo += node.inputs
-        hot = set[Value]()
-        while todo:
-            if (value := todo.pop()) not in hot and value in self.managed:
-                hot.add(value)
-                todo += sources[value]
-        return hot
+        heavy = (n for n in nodes if not (n.bodies or is_light(n) or isinstance(n, Send)))
+
+        def through(node: Node) -> set[Value]:
+            return self.managed.intersection(node.inputs if is_light(node) else ())
+
+        read = self.managed.intersection(v for node in heavy for v in node.inputs)
+        return self.managed & upstream(self.graph, read, through)
 
     def _find_lazy(self, nodes: Sequence[Node], hot: set[Value], stored: set[Value]) -> None:
         depth = dict.fromkeys(stored, 0)
-        handed_on = {v for node in nodes for values in _joins(node) for v in values[:1]}
+        handed_on = {v for node in nodes for values in joins(node) for v in values[:1]}
         handed_on.update(v for node in nodes if isinstance(node, Loop) for v in node.carries)
-        for node in nodes:
-            if not isinstance(node, Op) or not is_light(node):
-                continue
-            operands, row = [v for v in node.inputs if v in self.managed], node.operation
+        for node in filter(is_light, nodes):
+            operands = [v for v in node.inputs if v in self.managed]
             chain = 1 + max((depth.get(v, _LONGEST_CHAIN) for v in operands), default=0)
-            if row.kind is Kind.VIEW and operands:
+            if node.kind is Kind.VIEW and operands:
                 whole = node.inputs[0]
                 is_part = node.outputs[0].nbytes < whole.nbytes
                 is_lazy = whole in depth or whole in self.lazy or (whole in handed_on and is_part)
                 chain = depth.get(whole, _LONGEST_CHAIN)
-            elif (
-                self.managed.isdisjoint(node.outputs)
-                or node.contents.primitives & operations.UPDATES
-            ):
+            elif self.managed.isdisjoint(node.outputs) or node.is_update:
                 continue
-            elif row.kind is Kind.FILL:
+            elif node.kind is Kind.FILL:
                 is_lazy = True
             else:
-                is_lazy = (
-                    bool(operands) and chain < _LONGEST_CHAIN and not hot.isdisjoint(node.outputs)
-                )
+                is_lazy = bool(operands and chain < _LONGEST_CHAIN and hot & {*node.outputs})
             if is_lazy:
                 self.lazy.update(dict.fromkeys(node.outputs, node))
                 if chain < _LONGEST_CHAIN and operands:
                     depth.update(dict.fromkeys(node.outputs, chain))
-                if row.kind is not Kind.FILL:
+                if node.kind is not Kind.FILL:
                     self._join([*operands[:1], *node.outputs])
 
     def _bind(self, nodes: Sequence[Node], hot: set[Value], state: list[Value], huge: int) -> None:
@@ -160,8 +141,8 @@ class Families:
         # An activation is not state, even if a gradient is summed from it.
         active = {self.of(v) for v in hot} - {self.of(v) for v in state}
         activations = {v for v in self.managed if self.of(v) in active}
-        for node in nodes:
-            if not (isinstance(node, Op) and is_light(node)) or self.lazy.keys() & node.outputs:
+        for node in filter(is_light, nodes):
+            if self.lazy.keys() & node.outputs:
                 continue
             written = max((avals.size(v.aval) for v in node.outputs), default=0)
             # A smaller operand, such as the row that goes into a stack, is only brought over.
@@ -181,8 +162,8 @@ class Families:
         todo = [self.of(value) for value in state]
         while todo:
             for value in members.pop(todo.pop(), ()):
-                for node, kin in cold[value]:
-                    self.bound[node] = kin[-1]
+                for reader, kin in cold[value]:
+                    self.bound[reader] = kin[-1]
                     self._join(kin)
                     todo += [family[v] for v in kin]
 
@@ -206,6 +187,4 @@ class Families:
 
 
 def _is_plain(value: Value, large: int) -> bool:
-    aval = value.aval
-    is_odd = not avals.is_array(aval) or avals.is_key(aval) or avals.is_offloaded(aval)
-    return not is_odd and value.literal is None and value.nbytes >= large
+    return avals.is_numpy(value.aval) and value.literal is None and value.nbytes >= large

@@ -7,7 +7,6 @@ plan = fitting.plan(layout)       # Its own peak says whether that was too many.
 
 import copy
 import dataclasses
-import functools
 import weakref
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -63,8 +62,9 @@ def _footprint(eqn: Eqn) -> int:
     for body in bodies:
         if body not in _footprints:
             _footprints[body] = max(map(_footprint, body.eqns), default=0)
-    own = sum(avals.nbytes(v.aval) for v in (*eqn.invars, *eqn.outvars))
-    return own + max((_footprints[body] for body in bodies), default=0)
+    return avals.total([*eqn.invars, *eqn.outvars]) + max(
+        (_footprints[body] for body in bodies), default=0
+    )
 
 
 class Choice(NamedTuple):
@@ -88,9 +88,8 @@ class Fitting:
     ) -> None:
         self._home, self._cpu = policy.home.site, sites.beside_host()
         self._arguments, self._donated, self._movable = arguments, donated, movable
-        assumed = [
-            Location(self._cpu, True) if i in movable else at for i, at in enumerate(arguments)
-        ]
+        on_cpu = Location(self._cpu, True)
+        assumed = [on_cpu if i in movable else at for i, at in enumerate(arguments)]
         self._draft = split.draft(program, policy, assumed, Source.here())
         graph, found, huge = self._draft.graph, self._draft.found, policy.grain // 4
         large = _least_managed(graph, policy.grain)
@@ -103,10 +102,8 @@ class Fitting:
         away = self._visits(self._layout(frozenset()))
         at_home = self._visits(self._layout(None))
         # The results that succeed no argument arrive at home, as always, if they all fit.
-        with_arguments = {families.of(v) for v in graph.params}
-        arriving = {
-            families.of(v): v for v in families.results if families.of(v) not in with_arguments
-        }
+        given = {families.of(v) for v in graph.params}
+        arriving = {families.of(v): v for v in families.results if families.of(v) not in given}
         for family, value in arriving.items():
             away.traffic[family] += value.nbytes
         self._market = Market(away, at_home, arriving, policy.grain // 6)
@@ -136,11 +133,8 @@ class Fitting:
 
     def choose(self, room: float) -> Choice:
         staying, held = self._market.choose(room)
-        return Choice(staying, held, max(int(room) - held, 0) if self._has_loops else 0)
-
-    @functools.cached_property
-    def _has_loops(self) -> bool:
-        return any(isinstance(node, Loop) for node in self._families.graph.nodes)
+        has_loops = any(isinstance(node, Loop) for node in self._families.graph.nodes)
+        return Choice(staying, held, max(int(room) - held, 0) if has_loops else 0)
 
     def plan(self, choice: Choice) -> tuple[Plan, int]:
         """The plan, and the rough count of its peak."""

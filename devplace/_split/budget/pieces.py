@@ -17,7 +17,7 @@ from devplace._core import operations
 from devplace._core.axes import Alignment
 from devplace._core.operations import Kind
 from devplace._split import rows
-from devplace._split.graph import Graph, Node, Op, Reason, Value, inside, walk
+from devplace._split.graph import Graph, Node, Op, Reason, Value, inside, makers_of, walk
 from devplace._split.prune import prune
 
 _MOST_PIECES = 128
@@ -42,7 +42,7 @@ def _is_free(node: Node | None) -> bool:
 class _Cutter:
     def __init__(self, nodes: list[Node], huge: int) -> None:
         self._huge, self._nodes = huge, list[Node]()
-        self._makers = {v: node for node in nodes for v in node.outputs}
+        self._makers = makers_of(nodes)
 
     def graph(self, graph: Graph) -> Graph:
         outer, self._nodes = self._nodes, []
@@ -97,8 +97,7 @@ class _Cutter:
         if len(starts) < 3:
             return None
 
-        def product(a: Array, b: Array) -> Array:
-            return node.eqn.primitive.bind(a, b, **node.eqn.params)
+        product = functools.partial(node.eqn.primitive.bind, **node.eqn.params)
 
         pieces: list[Value] = []
         for start, stop in itertools.pairwise(starts):
@@ -139,10 +138,8 @@ class _Cutter:
         node, alignment = found
         pairs = [*zip(node.inputs, alignment, strict=False)]
         inputs = [v if i is None else self._part(v, i, cut, depth + 1) for v, i in pairs]
-        size = next(
-            v.aval.shape[i] for v, i in zip(inputs, alignment, strict=False) if i is not None
-        )
-        self._nodes.append(rows.on_part(node, alignment, inputs, size))
+        sizes = (v.aval.shape[i] for v, i in zip(inputs, alignment, strict=False) if i is not None)
+        self._nodes.append(rows.on_part(node, alignment, inputs, next(sizes)))
         return self._nodes[-1].outputs[0]
 
     def _range(self, like: Op, start: int, stop: int, value: Value, axis: int) -> Value:

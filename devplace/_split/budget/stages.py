@@ -9,8 +9,9 @@ Layers that stay at home are cut into stages in the same way. They then share th
 with the layers that stream, and XLA's temporaries do not grow with their number.
 """
 
-import functools
+import math
 
+from devplace._core import avals
 from devplace._core.sites import Site
 from devplace._split import rows
 from devplace._split.graph import Graph, Node, Op, Role, Send, Value, inside, renamed
@@ -30,9 +31,9 @@ def in_stages(graph: Graph, home: Site, most: int, most_in_a_trip: int) -> Graph
         total = max(fetched, parked)
         if not 0 < total <= _FEW * most_in_a_trip:
             return visit(graph, most)
-        return visit(graph, most_in_a_trip if total > most_in_a_trip else None)
+        return visit(graph, most_in_a_trip if total > most_in_a_trip else math.inf)
 
-    def visit(graph: Graph, limit: int | None) -> Graph:
+    def visit(graph: Graph, limit: float) -> Graph:
         stager = _Stager(graph, home, limit)
         for node in graph.nodes:
             stager.add(inside(node, body) if node.is_driven else node)
@@ -42,11 +43,14 @@ def in_stages(graph: Graph, home: Site, most: int, most_in_a_trip: int) -> Graph
 
 
 class _Stager:
-    def __init__(self, graph: Graph, home: Site, limit: int | None) -> None:
+    def __init__(self, graph: Graph, home: Site, limit: float) -> None:
         self._graph, self._home, self._limit = graph, home, limit
         self._places: dict[Node, tuple[int, int]] = {}
         self._ready: dict[Value, tuple[int, int]] = {}
         self._names: dict[Value, Value] = {}
+        bodies = (body for node in graph.nodes for body in node.bodies)
+        self._handed_on = {*graph.results, *(v for body in bodies for v in body.free)}
+        """The values that are read where they cannot be renamed."""
         self._stage = 0
         self._begin()
 
@@ -89,26 +93,14 @@ class _Stager:
         self._places[node] = place
         self._ready.update(dict.fromkeys(node.outputs, place))
 
-    @functools.cached_property
-    def _handed_on(self) -> set[Value]:
-        """The values that are read where they cannot be renamed."""
-        bodies = (body for node in self._graph.nodes for body in node.bodies)
-        return {*self._graph.results, *(v for body in bodies for v in body.free)}
-
     def _enter(
         self, read: dict[Value, Value], earliest: tuple[int, int], part: int
     ) -> tuple[int, int]:
         """The place of a node that reads some more, in this stage if there is room."""
-        size, limit = sum(value.nbytes for value in read), self._limit
+        size, limit = avals.total(read), self._limit
         # A bias does not start a stage: it goes with the weights before it.
-        is_full = limit is not None and (
-            self._parked_bytes >= limit
-            or (
-                32 * size > limit
-                and 32 * self._read_bytes > limit
-                and self._read_bytes + size > limit
-            )
-        )
+        is_bulky = 32 * min(size, self._read_bytes) > limit
+        is_full = self._parked_bytes >= limit or (is_bulky and self._read_bytes + size > limit)
         if is_full or earliest > (self._stage, part):
             self._begin()
         self._read |= read
@@ -117,9 +109,8 @@ class _Stager:
 
     def finished(self) -> Graph:
         # An optimizer on the CPU gets no stage, so that `tune/updates.py` can still move it.
-        return self._graph.having(
-            node
-            if part == _PARK and not rows.is_put(node)
-            else node.replace(stage=3 * stage + part)
-            for node, (stage, part) in sorted(self._places.items(), key=lambda entry: entry[1])
-        )
+        nodes = []
+        for node, (stage, part) in sorted(self._places.items(), key=lambda entry: entry[1]):
+            is_free = part == _PARK and not rows.is_put(node)
+            nodes.append(node if is_free else node.replace(stage=3 * stage + part))
+        return self._graph.having(nodes)

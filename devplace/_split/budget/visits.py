@@ -18,7 +18,7 @@ from devplace._core.operations import Kind
 from devplace._core.sites import HOST, Site
 from devplace._split.budget.families import Families, is_light
 from devplace._split.graph import Loop, Node, Op, Reason, Role, Send, Value, renamed
-from devplace._split.place.follow import Pull, Whereabouts
+from devplace._split.place.follow import Found, Pull, Whereabouts
 
 _PATIENCE = 1
 """A copy stays at home across this many products that do not read it."""
@@ -61,13 +61,7 @@ class Layout:
 class Visits:
     """The rewritten `graph` and its accounts. `found` learns where the new values are."""
 
-    def __init__(
-        self,
-        families: Families,
-        layout: Layout,
-        home: Site,
-        found: dict[Value, Whereabouts],
-    ) -> None:
+    def __init__(self, families: Families, layout: Layout, home: Site, found: Found) -> None:
         self.families, self.layout, self.home, self.found = families, layout, home, found
         self.cpu = sites.beside_host()
         self.now = self.products = 0
@@ -136,11 +130,9 @@ class _Scope:
         return self if value in self._own or self._outer is None else self._outer._owner(value)
 
     def _send(self, value: Value, site: Site, like: Node) -> Value:
-        sent = Value(value.aval)
-        send = Send(inputs=(value,), outputs=(sent,), source=like.source, site=site, is_paced=True)
-        self.nodes.append(send.replace(backward=like.backward))
-        self._all.found[sent] = Whereabouts(site)
-        return sent
+        self.nodes.append(send := Send.of(value, site, like, is_paced=True))
+        self._all.found[send.outputs[0]] = Whereabouts(site)
+        return send.outputs[0]
 
     def _park(self, value: Value, like: Node) -> None:
         """Send a value away as soon as it is made, unless its family lives at home."""
@@ -192,7 +184,7 @@ class _Scope:
     def _is_taken_at_source(self, value: Value) -> bool:
         """Whether a lazy value is a part of what is on the CPU, so that only it need cross."""
         node = self._families.lazy[value]
-        if node.operation.kind is not Kind.VIEW or not self._is_away(whole := node.inputs[0]):
+        if node.kind is not Kind.VIEW or not self._is_away(whole := node.inputs[0]):
             return False
         # A large part of a layer's row comes with that row, whose other parts are wanted too.
         row = self._families.lazy.get(whole)
@@ -203,17 +195,15 @@ class _Scope:
         visits, node = self._all, self._families.lazy[value]
         copy, used = self._lazy.get((value, side), (None, 0))
         if copy is None or (side is _Side.HOME and visits.products - used > _PATIENCE):
-            is_view = node.operation.kind is Kind.VIEW
+            is_view = node.kind is Kind.VIEW
             if side is _Side.HOME and self._is_taken_at_source(value):
                 copy = self._send(self._remade(value, _Side.SOURCE, reader), visits.home, reader)
                 visits.traffic[self._families.of(node.inputs[0])] += value.nbytes * self._trips
                 stay = Stay(copy, visits.now, visits.now + 1)
                 visits.stays[self._families.of(node.inputs[0])].append(stay)
             else:
-                outputs = self._repeat(
-                    node, side if is_view or side is _Side.HOME else _Side.CPU, reader
-                )
-                for old, new in zip(node.outputs, outputs, strict=True):
+                there = side if is_view or side is _Side.HOME else _Side.CPU
+                for old, new in zip(node.outputs, self._repeat(node, there, reader), strict=True):
                     self._lazy[old, side] = new, visits.products
                 copy = self._lazy[value, side][0]
         self._lazy[value, side] = copy, visits.products
@@ -222,13 +212,12 @@ class _Scope:
     def _repeat(self, node: Op, side: _Side, reader: Node) -> tuple[Value, ...]:
         # An index is only read, wherever the view is taken.
         sides = [side, *[_Side.CPU if side is _Side.SOURCE else side] * len(node.inputs)]
-        names = {v: self._read(v, s, reader) for v, s in zip(node.inputs, sides, strict=False)}
-        outputs = tuple(Value(v.aval) for v in node.outputs)
-        new = renamed(node, names).replace(outputs=outputs, after=(), backward=reader.backward)
+        inputs = [self._read(v, s, reader) for v, s in zip(node.inputs, sides, strict=False)]
+        new = node.again(inputs, backward=reader.backward)
         self.nodes.append(self._on_cpu(new) if side is _Side.CPU else new)
         if side is _Side.SOURCE:
-            self._all.found.update(dict.fromkeys(outputs, self._all.found[new.inputs[0]]))
-        return outputs
+            self._all.found.update(dict.fromkeys(new.outputs, self._all.found[new.inputs[0]]))
+        return new.outputs
 
     def _on_cpu(self, node: Node) -> Node:
         self._all.found.update(dict.fromkeys(node.outputs, Whereabouts(self._all.cpu)))
@@ -261,24 +250,19 @@ class _Scope:
     def _side_for(self, value: Value, node: Node) -> _Side:
         if node.site == self._all.home and not isinstance(node, Send):
             return _Side.HOME
-        if not self._is_away(value) and not (
-            node.site.is_cpu and value in self._owner(value)._away
-        ):
+        has_copy_there = node.site.is_cpu and value in self._owner(value)._away
+        if not (has_copy_there or self._is_away(value)):
             return _Side.HOME
         return _Side.SOURCE if isinstance(node, Send) else _Side.CPU
 
     def _add(self, node: Node) -> None:
         visits, leader = self._all, self._families.bound.get(node)
         is_moved = leader is not None and not visits.lives_at_home(leader)
-        names = {
-            v: self._read(v, _Side.CPU if is_moved else self._side_for(v, node), node)
-            for v in node.inputs
-        }
-        new = renamed(node, names)
+        sides = {v: _Side.CPU if is_moved else self._side_for(v, node) for v in node.inputs}
+        new = renamed(node, {v: self._read(v, side, node) for v, side in sides.items()})
         self.nodes.append(self._on_cpu(new) if is_moved else new)
-        visits.products += (
-            node.site == visits.home and node.contents.cost > 0 and not is_light(node)
-        )
+        if node.site == visits.home and node.contents.cost and not is_light(node):
+            visits.products += 1
         self._made(node, [is_moved] * len(node.outputs))
 
     def _made(self, node: Node, are_away: list[bool]) -> None:

@@ -5,58 +5,44 @@ z = move(y)      ->    free x
                        z = move(y); free y
 """
 
-import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from devplace._core import avals
-from devplace._split.cut.steps import Body, Free, Move, Repeat, Run, Step, Switch
+from devplace._split.cut.steps import Body, Free, Move, Run, Step, Switch
 from devplace._split.graph import Value
 
 
 def with_lifetimes(body: Body, owned: Collection[int] = (), spare: Collection[int] = ()) -> Body:
     """Add `Free` steps and donations. `spare` are outer slots that a branch's arm may use up."""
-    local = {*body.params, *(slot for step in body.steps for slot in step.outputs)}
-    live, backwards = set(body.results), list[Step]()
-    for step in reversed(_batch_moves(body.steps)):
+    local, live, backwards = body.own, set(body.results), list[Step]()
+    for step in reversed([*_batch_moves(body.steps)]):
         dying = (step.reads | set(step.outputs)) - live
         usable = {slot for slot in dying if slot in owned and (slot in local or slot in spare)}
         live |= step.reads
         if dying & local:
             backwards.append(Free(slots=tuple(sorted(dying & local))))
         if isinstance(step, Run):
-            step = dataclasses.replace(step, donated=_donations(step, usable))
-        elif isinstance(step, Repeat):
-            step = dataclasses.replace(step, body=with_lifetimes(step.body, owned))
-        elif isinstance(step, Switch):
-            arms = tuple(with_lifetimes(arm, owned, usable) for arm in step.arms)
-            step = dataclasses.replace(step, arms=arms)
+            step = step.replace(donated=_donations(step, usable))
+        elif step.bodies:
+            outer = usable if isinstance(step, Switch) else ()
+            step = step.replace(bodies=tuple(with_lifetimes(b, owned, outer) for b in step.bodies))
         backwards.append(step)
-    return dataclasses.replace(body, steps=tuple(reversed(backwards)))
+    return body.having(reversed(backwards))
 
 
-def _batch_moves(steps: Sequence[Step]) -> list[Step]:
+def _batch_moves(steps: Sequence[Step]) -> Iterator[Step]:
     """Join neighbouring moves along one route, so that their copies to the host run together."""
-    batched: list[Step] = []
 
     def route(step: Step) -> object:
         t = step.transfers[0] if isinstance(step, Move) else None
-        return t and (step if t.start == t.end and not t.copy else (t.start, t.end, t.copy))
+        return (t.start, t.end, t.copy) if t and (t.copy or t.start != t.end) else step
 
-    for shared, run in itertools.groupby(steps, route):
-        if shared is None:
-            batched += run
-        else:
-            moves = [step for step in run if isinstance(step, Move)]
-            batched.append(
-                Move(
-                    inputs=tuple(slot for m in moves for slot in m.inputs),
-                    outputs=tuple(slot for m in moves for slot in m.outputs),
-                    transfers=tuple(t for m in moves for t in m.transfers),
-                )
-            )
-    return batched
+    for _, (first, *rest) in itertools.groupby(steps, route):
+        fields = ("inputs", "outputs", "transfers") if rest else ()
+        parts = {name: [getattr(step, name) for step in (first, *rest)] for name in fields}
+        yield first.replace(**{name: (*itertools.chain(*xs),) for name, xs in parts.items()})
 
 
 def _donations(step: Run, spare: Collection[int]) -> tuple[int, ...]:

@@ -6,15 +6,14 @@ the giver has no more use for it. Where a buffer must be owned and is not, it is
 that might alias, and a large carry that a loop would otherwise copy on each trip.
 """
 
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from devplace._core import liveness
 from devplace._core.errors import Source
 from devplace._split.cut.steps import (
     Body,
-    Call,
     Move,
     Repeat,
     Run,
@@ -22,6 +21,7 @@ from devplace._split.cut.steps import (
     Step,
     Switch,
     Transfer,
+    runs_python,
     walk,
 )
 from devplace._split.policy import LARGE_BYTES
@@ -46,19 +46,17 @@ def with_owned_carries(
         # Between CPU clients a move shares memory, and Python may keep what it is given.
         if isinstance(step, Move):
             borrowed.update(step.shared)
-        elif isinstance(step, Call) or (isinstance(step, Run) and step.site.makes_views):
+        elif runs_python(step):
             borrowed.update(step.inputs, step.outputs)
         elif isinstance(step, Run):
-            made = {slots[slot].value.aval for slot in step.outputs}
-            updated.update(slot for slot in step.inputs if slots[slot].value.aval in made)
+            made = {slots[slot].aval for slot in step.outputs}
+            updated.update(slot for slot in step.inputs if slots[slot].aval in made)
     updated = _spread(updated, ((h.taker, h.giver) for h in handovers))
 
     # Suppose that every such carry starts from a copy, and give up on those still not owned.
     starts = (h for h in handovers if h.starts_loop and h.taker in updated)
     streaming = {slot for step in steps if _streams(step) for slot in step.bodies[0].params}
-    copied = {
-        h for h in starts if h.taker in streaming or slots[h.taker].value.nbytes >= LARGE_BYTES
-    }
+    copied = {h for h in starts if h.taker in streaming or slots[h.taker].nbytes >= LARGE_BYTES}
     while True:
         rest = [h for h in handovers if h not in copied]
         unclean = {slot for h in rest if not h.is_clean for slot in (h.giver, h.taker)}
@@ -85,24 +83,18 @@ def _spread(slots: set[int], edges: Iterable[tuple[int, int]]) -> set[int]:
     following = defaultdict(list)
     for start, end in edges:
         following[start].append(end)
-    todo, slots = list(slots), set(slots)
-    while todo:
-        new = set(following[todo.pop()]) - slots
-        slots |= new
-        todo += new
-    return slots
+    return set(liveness.reachable(slots, following.__getitem__))
 
 
 def _handovers(body: Body, spare: set[int]) -> Iterator[_Handover]:
     """`spare` are the outer slots that a branch's arm is the last to read."""
-    mine = spare | {*body.params, *(slot for step in body.steps for slot in step.outputs)}
-    live = set(body.results)
+    mine, live = spare | body.own, set(body.results)
     for step in reversed(body.steps):
         dying = (step.reads - live) & mine if step.bodies else set()
         live |= step.reads
         for inner in step.bodies:
             inherited = set(dying if isinstance(step, Switch) else ())
-            made = {*inherited, *inner.params, *(slot for s in inner.steps for slot in s.outputs)}
+            made = inherited | inner.own
             takers = inner.params if isinstance(step, Repeat) else step.outputs
             counts = Counter(inner.results)
             for result, taker in zip(inner.results, takers, strict=False):
@@ -110,8 +102,8 @@ def _handovers(body: Body, spare: set[int]) -> Iterator[_Handover]:
             yield from _handovers(inner, inherited)
         if isinstance(step, Repeat):
             counts = Counter([*step.inputs, *step.body.free])
-            for first, carry, last in zip(
-                step.inputs, step.body.params, step.outputs, strict=False
+            for first, last, carry in zip(
+                step.inputs, step.outputs, step.body.params, strict=False
             ):
                 yield _Handover(first, carry, first in dying and counts[first] == 1, True)
                 yield _Handover(carry, last, True)
@@ -126,21 +118,16 @@ def _copy_before_loops(body: Body, carries: set[int], slots: list[Slot]) -> Body
                 if carry in carries:
                     steps.append(_copy(inputs[i], slots, step.source))
                     (inputs[i],) = steps[-1].outputs
-            inner = _copy_before_loops(step.body, carries, slots)
-            step = dataclasses.replace(step, inputs=tuple(inputs), body=inner)
-        elif isinstance(step, Switch):
-            arms = tuple(_copy_before_loops(arm, carries, slots) for arm in step.arms)
-            step = dataclasses.replace(step, arms=arms)
-        steps.append(step)
-    return dataclasses.replace(body, steps=tuple(steps)) if carries else body
+            step = step.replace(inputs=tuple(inputs))
+        bodies = tuple(_copy_before_loops(inner, carries, slots) for inner in step.bodies)
+        steps.append(step.replace(bodies=bodies))
+    return body.having(steps) if carries else body
 
 
 def _copy(slot: int, slots: list[Slot], source: Source) -> Move:
     held = slots[slot]
     slots.append(held)
-    copy = Transfer(
-        start=held.site, end=held.site, aval=held.value.aval, needed_at=source, copy=True
-    )
+    copy = Transfer(start=held.site, end=held.site, aval=held.aval, needed_at=source, copy=True)
     return Move(inputs=(slot,), outputs=(len(slots) - 1,), transfers=(copy,))
 
 
@@ -156,7 +143,7 @@ def with_fresh_results(body: Body, saved: range, slots: list[Slot], source: Sour
         if not is_new:
             steps.append(_copy(results[at], slots, source))
             (results[at],) = steps[-1].outputs
-    return dataclasses.replace(body, steps=tuple(steps), results=tuple(results))
+    return body.replace(steps=tuple(steps), results=tuple(results))
 
 
 def _are_new(body: Body, results: Sequence[int]) -> list[bool]:
@@ -168,7 +155,7 @@ def _are_new(body: Body, results: Sequence[int]) -> list[bool]:
             pairs = zip(step.inputs, step.outputs, strict=True)
             buffers.update({new: buffers[old] for old, new in pairs if old in buffers})
             continue
-        if isinstance(step, Call) or (isinstance(step, Run) and step.site.makes_views):
+        if runs_python(step):
             continue
         columns = [_are_new(inner, inner.results) for inner in step.bodies]
         if isinstance(step, Repeat) and step.length is None:

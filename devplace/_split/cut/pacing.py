@@ -25,7 +25,7 @@ def destination(step: Step) -> Site | None:
     """The site in whose own memory a move's arrays arrive, if the step is such a move."""
     if not isinstance(step, Move):
         return None
-    start, end = step.transfers[0].start, step.transfers[0].end
+    start, end = step.start, step.end
     is_device = end.is_mesh or (end.is_local and not end.memory)
     return end if is_device and start != end else None
 
@@ -33,7 +33,7 @@ def destination(step: Step) -> Site | None:
 def source(step: Step) -> Site | None:
     """The site whose memory a step keeps in use until it has ended."""
     if isinstance(step, Move):
-        start, end = step.transfers[0].start, step.transfers[0].end
+        start, end = step.start, step.end
         return start if start.devices and start != end else None
     return step.site if isinstance(step, Run) else None
 
@@ -56,7 +56,7 @@ def marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
         for step in body.steps:
             if not isinstance(step, Run) or arriving.isdisjoint(step.inputs):
                 continue
-            unmarked[step.site] += sum(slots[s].value.nbytes for s in step.inputs if s in arriving)
+            unmarked[step.site] += sum(slots[s].nbytes for s in step.inputs if s in arriving)
             last_reader[step.site] = step
             if unmarked[step.site] >= LARGE_BYTES:
                 found.add(step)
@@ -76,4 +76,4 @@ def writes_much(step: Step, slots: Sequence[Slot]) -> bool:
     """
     if not isinstance(step, Run) or step.site.makes_views:
         return False
-    return sum(slots[slot].value.nbytes for slot in step.outputs) >= LARGE_BYTES
+    return sum(slots[slot].nbytes for slot in step.outputs) >= LARGE_BYTES

@@ -55,11 +55,9 @@ def _stretches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
 def _groups(tasks: list[_Task]) -> list[list[Node]]:
     waves = _waves(tasks)
     aside = _side_work(tasks, waves)
-    groups: dict[int, dict[tuple[Hashable, bool], list[int]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    groups: dict[int, dict[tuple[Hashable, bool], list[int]]] = defaultdict(dict)
     for i, task in enumerate(tasks):
-        groups[waves[i] + (i in aside)][task.key, i in aside].append(i)
+        groups[waves[i] + (i in aside)].setdefault((task.key, i in aside), []).append(i)
 
     order = _Order(tasks)
     for wave in sorted(groups):
@@ -85,7 +83,7 @@ def _tasks(nodes: list[Node], rebuilt: Mapping[Value, Node]) -> list[_Task]:
 
 def _waves(tasks: list[_Task]) -> list[int]:
     """Each node as early as it can be, until that keeps too much memory alive."""
-    uses = [liveness.Use(task.reads, task.node.outputs) for task in tasks]
+    uses = [liveness.Use([*task.reads], [*task.node.outputs]) for task in tasks]
     budget = max([SLACK_BYTES, *liveness.held(uses, lambda value: value.nbytes)])
     waves: list[int] = []
     early: dict[Value, int] = {}
@@ -121,11 +119,8 @@ def _side_work(tasks: list[_Task], waves: list[int]) -> set[int]:
         busy[wave].update([key] if isinstance(key, Node) or _is_heavy(tasks, group) else ())
     awaited = {(waves[i], tasks[i].key) for i in urgent}
     awaited = {(w, key) for w, key in awaited if busy[w + 1] - {key}}
-    rest = defaultdict(list)
-    for i, task in enumerate(tasks):
-        if i not in urgent and (waves[i], task.key) in awaited:
-            rest[waves[i], task.key].append(i)
-    return {i for group in rest.values() if _is_heavy(tasks, group) for i in group}
+    rest = ([i for i in groups[label] if i not in urgent] for label in awaited)
+    return {i for group in rest if _is_heavy(tasks, group) for i in group}
 
 
 def _is_heavy(tasks: list[_Task], group: list[int]) -> bool:

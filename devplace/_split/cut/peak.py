@@ -19,7 +19,7 @@ from devplace._core.sites import Site
 from devplace._format import words
 from devplace._split.cut import pacing
 from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step, Switch
-from devplace._split.graph import Copy
+from devplace._split.graph import Copy, makers_of
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.rows import is_put
 from devplace._split.tune import overlap
@@ -39,10 +39,10 @@ class Buffer:
     def bytes_on(self, device: Device) -> int:
         site = self.slot.site
         held_by = sites.beside_host() if site.memory else site
-        return self.slot.value.nbytes if device in held_by.devices else 0
+        return self.slot.nbytes if device in held_by.devices else 0
 
     def __str__(self) -> str:
-        return f"{avals.describe(self.slot.value.aval)}, {self.origin}"
+        return f"{avals.describe(self.slot.aval)}, {self.origin}"
 
 
 class Moment(NamedTuple):
@@ -56,17 +56,12 @@ class Moment(NamedTuple):
     """What the allocator may lose to gaps between the buffers."""
 
     def __str__(self) -> str:
-        rows = [(b.slot.value.nbytes, str(b)) for b in self.alive[:_MOST_LISTED]]
+        rows = [(b.slot.nbytes, str(b)) for b in self.alive[:_MOST_LISTED]]
         rest = self.alive[_MOST_LISTED:]
-        rows += [(sum(b.slot.value.nbytes for b in rest), f"{len(rest):,} more")] * bool(rest)
+        rows += [(sum(b.slot.nbytes for b in rest), f"{len(rest):,} more")] * bool(rest)
         rows += [(self.scratch, "XLA's temporaries")] * bool(self.scratch)
         rows += [(self.slack, "gaps that the allocator may leave")] * bool(self.slack)
         return "\n".join(f"{words.short_bytes(size):>10}  {what}" for size, what in rows)
-
-
-class _Use(NamedTuple):
-    reads: list[Buffer]
-    writes: list[Buffer]
 
 
 class Replay:
@@ -84,7 +79,7 @@ class Replay:
         self._leaving: dict[Site, list[tuple[int, Buffer]]] = defaultdict(list)
         self._sent, self._received = set[Buffer](), set[Buffer]()
         self._steps: list[Step | None] = [None]
-        self._uses = [_Use([], self._given)]
+        self._uses = [Use[Buffer]([], self._given)]
         self._follow(main, overlap.overlaps(main), 0)
         for site in self._leaving:
             self._release(site, before=len(self._uses))
@@ -105,9 +100,11 @@ class Replay:
                 self._add(step, [env[slot] for slot in step.reads], [])
                 env.update(zip(step.outputs, values, strict=True))
             elif isinstance(step, Switch):
-                for arm in step.arms:
+                for arm in step.bodies:
                     self._follow(arm, overlap.overlaps_inside(step), depth + 1)
-                env.update(zip(step.outputs, [env[s] for s in step.arms[-1].results], strict=True))
+                env.update(
+                    zip(step.outputs, [env[s] for s in step.bodies[-1].results], strict=True)
+                )
             elif not isinstance(step, Free):
                 self._leaf(step, on_lanes)
 
@@ -122,8 +119,8 @@ class Replay:
         if isinstance(step, Run):
             after[step.site], spare = now, [reads[i] for i in _overwritten(step)]
         for slot, origin in zip(step.outputs, _origins(step), strict=True):
-            size = self._slots[slot].value.nbytes
-            reused = next((b for b in spare if b.slot.value.nbytes == size), None)
+            size = self._slots[slot].nbytes
+            reused = next((b for b in spare if b.slot.nbytes == size), None)
             env[slot] = reused or Buffer(_held_at(step, self._slots[slot]), origin)
             env[slot].after = after
             spare.remove(reused) if reused else made.append(env[slot])
@@ -134,7 +131,7 @@ class Replay:
             self._release(step.site, before=self._writers[step.site][-1])
             self._writers[step.site].append(now)
         if isinstance(step, Move) and on_lanes and pacing.source(step):
-            self._leaving[step.transfers[0].start] += [(now, buffer) for buffer in reads]
+            self._leaving[step.start] += [(now, buffer) for buffer in reads]
         if isinstance(step, Move):
             self._sent.update(reads)
             self._received.update(made)
@@ -172,7 +169,7 @@ class Replay:
 
     def _add(self, step: Step, reads: list[Buffer], writes: list[Buffer]) -> None:
         self._steps.append(step)
-        self._uses.append(_Use(reads, writes))
+        self._uses.append(Use(reads, writes))
 
     def devices(self) -> list[Device]:
         held = (sites.beside_host() if slot.site.memory else slot.site for slot in self._slots)
@@ -181,20 +178,18 @@ class Replay:
     def peak(self, device: Device, scratch: Callable[[Run], int], at: Step | None = None) -> Moment:
         """The moment at which a device holds the most, of all or of those of one step."""
         uses = [
-            Use(*use, scratch(step) if isinstance(step, Run) and device in step.site.devices else 0)
+            Use(
+                *use[:2],
+                scratch(step) if isinstance(step, Run) and device in step.site.devices else 0,
+            )
             for step, use in zip(self._steps, self._uses, strict=True)
         ]
         held = liveness.held(uses, lambda buffer: buffer.bytes_on(device), self._kept)
         moments = [i for i, step in enumerate(self._steps) if step is at] if at else []
         i = max(moments or range(len(held)), key=held.__getitem__)
-        later = {
-            *self._kept,
-            *(buffer for use in uses[i:] for buffer in use.reads),
-            *uses[i].writes,
-        }
-        alive = [
-            b for use in uses[: i + 1] for b in use.writes if b in later and b.bytes_on(device)
-        ]
+        later = {*self._kept, *uses[i].writes}.union(*(use.reads for use in uses[i:]))
+        made = (buffer for use in uses[: i + 1] for buffer in use.writes)
+        alive = [buffer for buffer in made if buffer in later and buffer.bytes_on(device)]
         alive.sort(key=lambda buffer: -buffer.bytes_on(device))
         slack = self._slack(device)
         return Moment(held[i] + slack, self._steps[i], alive, uses[i].scratch, slack)
@@ -207,11 +202,8 @@ class Replay:
         """
         if device.device_kind == "cpu":
             return 0
-        sent, received = (
-            Counter(buffer.bytes_on(device) for buffer in buffers)
-            for buffers in (self._sent, self._received)
-        )
-        sizes = sent | received
+        sizes = Counter(buffer.bytes_on(device) for buffer in self._sent)
+        sizes |= Counter(buffer.bytes_on(device) for buffer in self._received)
         return max((n for n, times in sizes.items() if times > 2 and n >= LARGE_BYTES), default=0)
 
 
@@ -241,7 +233,7 @@ def _line(source: Source) -> str:
 
 def _origins(step: Step) -> Iterator[str]:
     if isinstance(step, Run):
-        makers = {v: node for node in step.segment.nodes for v in node.outputs}
+        makers = makers_of(step.segment.nodes)
         yield from (f"made at {_line(makers[v].source)}" for v in step.segment.outputs)
     elif isinstance(step, Move):
         yield from (f"moved from {t.start.name} for {_line(t.needed_at)}" for t in step.transfers)

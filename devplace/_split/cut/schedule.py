@@ -1,7 +1,8 @@
 """Groups to steps: build each segment, and move each value once to every site that reads it."""
 
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 from devplace._core.errors import Source
@@ -83,16 +84,16 @@ class _Scheduler:
     def body(
         self,
         graph: Graph,
-        param_sites: Sequence[Site],
-        result_sites: Sequence[Site],
+        starts: Sequence[Site],
+        ends: Sequence[Site],
         source: Source,
         repeats: bool,
     ) -> Body:
         outer = self.scope
         self.scope = scope = _Scope(outer, repeats)
-        params = self._define(graph.params, param_sites)
-        self.add(graph.nodes, graph.results, result_sites)
-        results = self._slots_at(graph.results, result_sites, source)
+        params = self._define(graph.params, starts)
+        self.add(graph.nodes, graph.results, ends)
+        results = self._slots_at(graph.results, ends, source)
         self.scope = outer
         return Body(params=params, steps=tuple(scope.steps), results=results)
 
@@ -103,9 +104,8 @@ class _Scheduler:
         items = segments(partition(nodes, self._rebuilt), self._rebuilt, results)
         if self._holds_values:
             given = {slot.value: slot.site for slot in reversed(self.scope.slots)}
-            wanted = dict.fromkeys(recipe(results, self._rebuilt)[1]) | dict(
-                zip(results, ends, strict=False)
-            )
+            wanted = dict.fromkeys(recipe(results, self._rebuilt)[1])
+            wanted.update(zip(results, ends, strict=False))
             items = share_scalars(cross_in_slices(items, self._rebuilt, given, wanted))
         if self._bundles:
             others = [v for item in items if isinstance(item, Node) for v in item.reads]
@@ -118,34 +118,22 @@ class _Scheduler:
                 self.scope.steps.append(step)
 
     def _run(self, segment: Segment) -> Step:
-        inputs = self._slots_at(
-            segment.inputs, [segment.site] * len(segment.inputs), segment.source
-        )
-        outputs = self._define(segment.outputs, [segment.site] * len(segment.outputs))
+        inputs = self._slots_at(segment.inputs, itertools.repeat(segment.site), segment.source)
+        outputs = self._define(segment.outputs, itertools.repeat(segment.site))
         return Run(segment=segment, inputs=inputs, outputs=outputs)
 
     def _driven(self, node: Node) -> Step:
         source = node.source
         if isinstance(node, Loop):
             inputs = self._slots_at(node.inputs, node.sites, source)
-            params = [*node.sites, HOST][: len(node.body.params)]
-            body = self.body(node.body, params, node.sites, source, repeats=True)
-            outputs = self._define(node.outputs, node.sites)
-            return Repeat(
-                inputs=inputs,
-                outputs=outputs,
-                body=body,
-                length=node.length,
-                reverse=node.reverse,
-                source=source,
-            )
+            body = self.body(node.body, [*node.sites, HOST], node.sites, source, repeats=True)
+            loop = Repeat(bodies=(body,), length=node.length, reverse=node.reverse, source=source)
+            return loop.replace(inputs=inputs, outputs=self._define(node.outputs, node.sites))
         if isinstance(node, Branch):
             index = self._origin(node.inputs[0])[1]
-            arms = tuple(
-                self.body(arm, (), node.sites, source, repeats=False) for arm in node.bodies
-            )
+            arms = tuple(self.body(arm, (), node.sites, source, False) for arm in node.bodies)
             outputs = self._define(node.outputs, node.sites)
-            return Switch(inputs=(index,), outputs=outputs, arms=arms, source=source)
+            return Switch(inputs=(index,), outputs=outputs, bodies=arms, source=source)
         node = cast(Python, node)
         inputs = self._slots_at(node.inputs, node.input_sites, source)
         outputs = self._define(node.outputs, [node.site] * len(node.outputs))
@@ -169,8 +157,8 @@ class _Scheduler:
         self.slots.append(slot)
         return scope.slots[slot]
 
-    def _define(self, values: Sequence[Value], sites: Sequence[Site]) -> Slots:
-        for value, site in zip(values, sites, strict=True):
+    def _define(self, values: Sequence[Value], sites: Iterable[Site]) -> Slots:
+        for value, site in zip(values, sites, strict=False):
             slot = Slot(value, site.keeping(value.aval))
             self._origins[value] = self.scope, self._allocate(slot, self.scope)
         return tuple(self._origins[value][1] for value in values)
@@ -181,8 +169,8 @@ class _Scheduler:
             self.tables.append(self._origins[value][1])
         return self._origins[value]
 
-    def _slots_at(self, values: Sequence[Value], sites: Sequence[Site], source: Source) -> Slots:
-        pairs = zip(values, sites, strict=True)
+    def _slots_at(self, values: Sequence[Value], sites: Iterable[Site], source: Source) -> Slots:
+        pairs = zip(values, sites, strict=False)
         return tuple(self._slot_of(Slot(v, site.keeping(v.aval)), source) for v, site in pairs)
 
     def _slot_of(self, wanted: Slot, source: Source) -> int:
@@ -201,14 +189,11 @@ class _Scheduler:
         self, origin: int, wanted: Slot, scope: _Scope, source: Source, asked: Send | None = None
     ) -> int:
         slot = self._allocate(wanted, scope)
+        start, parts = self.slots[origin].site, tuple(v.aval for v in wanted.value.parts)
         transfer = Transfer(
-            start=self.slots[origin].site,
-            end=wanted.site,
-            aval=wanted.value.aval,
-            needed_at=source,
-            is_asked=asked is not None,
-            spec=asked.spec if asked else None,
-            parts=tuple(v.aval for v in wanted.value.parts),
+            start=start, end=wanted.site, aval=wanted.aval, needed_at=source, parts=parts
         )
+        if asked:
+            transfer = transfer.replace(is_asked=True, spec=asked.spec)
         scope.steps.append(Move(inputs=(origin,), outputs=(slot,), transfers=(transfer,)))
         return slot

@@ -14,7 +14,7 @@ from devplace._core.survey import Trait
 from devplace._keep.fetches import is_fetch
 from devplace._kernels import limits
 from devplace._split import graph
-from devplace._split.graph import Node, Op, Python, Role, Value, record
+from devplace._split.graph import Node, Op, Python, Record, Role, Value
 
 Slots = tuple[int, ...]
 
@@ -25,6 +25,14 @@ class Slot:
 
     value: Value
     site: Site
+
+    @property
+    def aval(self) -> Aval:
+        return self.value.aval
+
+    @property
+    def nbytes(self) -> int:
+        return self.value.nbytes
 
 
 def may_use_kernels(node: Node) -> bool:
@@ -37,8 +45,7 @@ def kernels_of(node: Node) -> list[Eqn]:
     return [*limits.found_in(node.eqn)] if isinstance(node, Op) and may_use_kernels(node) else []
 
 
-@record
-class Segment:
+class Segment(Record):
     """Operations that are compiled together, for one site."""
 
     site: Site
@@ -67,14 +74,14 @@ class Segment:
     @functools.cached_property
     def kernels(self) -> tuple[Eqn, ...]:
         """The decompositions and products in it that run on vector kernels."""
-        if not (self.site.is_local and self.site.is_cpu):
+        if not (self.site.is_local_cpu):
             return ()
         return tuple(eqn for node in graph.walk(self.nodes) for eqn in kernels_of(node))
 
     @functools.cached_property
     def slices(self) -> int:
         """Into how many slices the heaviest of its batches that stay with LAPACK is cut."""
-        if not (self.site.is_local and self.site.is_cpu and self.contents.slices > 1):
+        if not (self.site.is_local_cpu and self.contents.slices > 1):
             return 1
         nodes = (node for node in graph.walk(self.nodes) if isinstance(node, Op))
         found = (eqn for node in nodes for eqn in limits.linear_algebra_in(node.eqn))
@@ -89,20 +96,16 @@ class Segment:
         return max(min(cores.threads(), self.slices), by_kernels)
 
     @property
-    def has_heavy_batch(self) -> bool:
-        return self.slices > 1
-
-    @property
     def batch_size(self) -> int | None:
         """The rows, if this is the sliced part of such a segment."""
         return next((n.batch.size for n in self.nodes if n.batch and n.role is Role.WORK), None)
 
     @property
     def needs_x64(self) -> bool:
-        is_wide = Trait.WIDE in self.contents.traits
-        return (
-            is_wide or jax.config.jax_enable_x64 or any(avals.is_wide(v.aval) for v in self.inputs)
+        is_wide = Trait.WIDE in self.contents.traits or any(
+            avals.is_wide(v.aval) for v in self.inputs
         )
+        return is_wide or jax.config.jax_enable_x64
 
     @property
     def source(self) -> Source:
@@ -110,8 +113,7 @@ class Segment:
         return next((n for n in self.nodes if n.role is not Role.REBUILT), self.nodes[0]).source
 
 
-@record
-class Transfer:
+class Transfer(Record):
     """One array's move from a site to another. With `copy` the two never share memory."""
 
     start: Site
@@ -145,14 +147,10 @@ class Transfer:
         return has_source and self.destination not in (None, self.source)
 
 
-@record
-class Step:
+class Step(Record):
     inputs: Slots = ()
     outputs: Slots = ()
-
-    @property
-    def bodies(self) -> tuple["Body", ...]:
-        return ()
+    bodies: tuple["Body", ...] = ()
 
     @functools.cached_property
     def reads(self) -> frozenset[int]:
@@ -160,19 +158,24 @@ class Step:
         return frozenset(self.inputs).union(*(body.free for body in self.bodies))
 
 
-@record
-class Body:
+class Body(Record):
     params: Slots = ()
     steps: tuple[Step, ...]
     results: Slots
 
     @functools.cached_property
+    def own(self) -> frozenset[int]:
+        """The slots that it fills."""
+        return frozenset(self.params).union(*(step.outputs for step in self.steps))
+
+    @functools.cached_property
     def free(self) -> frozenset[int]:
-        made = {*self.params, *(slot for step in self.steps for slot in step.outputs)}
-        return frozenset(self.results).union(*(step.reads for step in self.steps)) - made
+        return frozenset(self.results).union(*(step.reads for step in self.steps)) - self.own
+
+    def having(self, steps: Iterable[Step]) -> "Body":
+        return self.replace(steps=tuple(steps))
 
 
-@record
 class Run(Step):
     segment: Segment
     donated: tuple[int, ...] = ()
@@ -183,9 +186,17 @@ class Run(Step):
         return self.segment.site
 
 
-@record
 class Move(Step):
     transfers: tuple[Transfer, ...]
+    """They all have one route."""
+
+    @property
+    def start(self) -> Site:
+        return self.transfers[0].start
+
+    @property
+    def end(self) -> Site:
+        return self.transfers[0].end
 
     @property
     def shared(self) -> set[int]:
@@ -194,20 +205,14 @@ class Move(Step):
         What is fetched may be. A fetch reads a NumPy view, and XLA copies a donated buffer if a
         view of it is still alive. So weights on the CPU are updated in place.
         """
-        sources = {
-            slot
-            for slot, t in zip(self.inputs, self.transfers, strict=True)
-            if not (t.start.is_local and t.end.is_local and is_fetch(t.start, t.end))
-        }
-        return {*sources, *self.outputs}
+        is_fetched = self.start.is_local and self.end.is_local and is_fetch(self.start, self.end)
+        return {*self.outputs, *(() if is_fetched else self.inputs)}
 
 
-@record
 class Free(Step):
     slots: Slots
 
 
-@record
 class Call(Step):
     """Uncompiled code."""
 
@@ -218,30 +223,27 @@ class Call(Step):
         return self.node.site
 
 
-@record
 class Repeat(Step):
     """A loop that the host drives, as `graph.Loop` describes."""
 
-    body: Body
     length: int | None
     reverse: bool
     source: Source
 
     @property
-    def bodies(self) -> tuple[Body, ...]:
-        return (self.body,)
+    def body(self) -> Body:
+        return self.bodies[0]
 
 
-@record
 class Switch(Step):
     """A branch that the host takes."""
 
-    arms: tuple[Body, ...]
     source: Source
 
-    @property
-    def bodies(self) -> tuple[Body, ...]:
-        return self.arms
+
+def runs_python(step: Step) -> bool:
+    """Whether Python computes a step's outputs, which may then share memory with its inputs."""
+    return isinstance(step, Call) or (isinstance(step, Run) and step.site.makes_views)
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:

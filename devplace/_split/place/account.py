@@ -35,12 +35,8 @@ def account(written: Graph, placed: Graph, ends: Sequence[Site], policy: Policy)
             _check_transfer(sent[result], end, policy)
 
     # A pass may rebuild a node, but the values that it makes stay the same objects.
-    following = {
-        output: sent[node.inputs[0]]
-        for node in walk(written.nodes)
-        if isinstance(node, Op) and len(node.inputs) == 1 and node.inputs[0] in sent
-        for output in node.outputs
-    }
+    alone = (node for node in walk(written.nodes) if isinstance(node, Op) and len(node.inputs) == 1)
+    following = {v: sent[n.inputs[0]] for n in alone if n.inputs[0] in sent for v in n.outputs}
     for node in walk(placed.nodes):
         if not isinstance(node, Op):
             continue

@@ -9,16 +9,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from devplace._core.sites import Location, Site
-from devplace._split.graph import Graph, Value
+from devplace._split.graph import Graph
 from devplace._split.place import meshes, obey, parks, rebuild, transfers
 from devplace._split.place.dtypes import Refuge
-from devplace._split.place.follow import Pull, Whereabouts, follow
+from devplace._split.place.follow import Found, Pull, follow
 from devplace._split.place.mirror import mirror
 from devplace._split.place.refetch import refetch
 from devplace._split.place.settle import settle
 from devplace._split.place.views import slice_at_source
 from devplace._split.policy import Policy
-from devplace._split.prune import prune
 from devplace._split.tune.fold import fold_updates
 
 
@@ -29,9 +28,7 @@ class Destination(NamedTuple):
     committed: bool
 
 
-def annotated(
-    graph: Graph, policy: Policy, arguments: Sequence[Location]
-) -> tuple[Graph, dict[Value, Whereabouts]]:
+def annotated(graph: Graph, policy: Policy, arguments: Sequence[Location]) -> tuple[Graph, Found]:
     """The graph with the sites that its annotations lead to, and what is known of each value."""
     graph = obey.obey_tags(graph, policy)
     graph = parks.drop_pointless(graph, policy)
@@ -39,12 +36,12 @@ def annotated(
     graph, found = follow(graph, policy, arguments)
     graph = obey.move_unsupported(graph, policy)
     graph = meshes.keep_collectives_on_their_mesh(graph, policy)
-    return prune(refetch(graph, policy, found) if policy.holds_values else graph), found
+    return refetch(graph, policy, found), found
 
 
 def assign(
     graph: Graph,
-    found: dict[Value, Whereabouts],
+    found: Found,
     policy: Policy,
     arguments: Sequence[Location],
     wanted: Sequence[Destination | None],

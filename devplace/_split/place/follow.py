@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from devplace._core import avals, operations, sites
+from devplace._core import avals, sites
 from devplace._core.errors import error
 from devplace._core.operations import Kind
 from devplace._core.sites import HOST, UNPLACED, Location, Site
@@ -50,19 +50,17 @@ class Whereabouts(NamedTuple):
         return self.waits and not self.pull
 
 
-def _picks(node: Node) -> bool:
-    return isinstance(node, Op) and node.operation.kind is Kind.VIEW
+Found = dict[Value, Whereabouts]
+"""What has been learned of each value. A pass that makes new values adds them."""
 
 
 def is_view(node: Op, whole: Whereabouts) -> bool:
     """Whether a node only picks out elements of an array, and may do so where that is kept."""
     is_free = node.reason is not Reason.TAG or node.is_left_home or node.stacks
-    return _picks(node) and (is_free or (node.is_on_accelerator and whole.site.is_cpu))
+    return node.kind is Kind.VIEW and (is_free or (node.is_on_accelerator and whole.site.is_cpu))
 
 
-def follow(
-    graph: Graph, policy: Policy, arguments: Sequence[Location]
-) -> tuple[Graph, dict[Value, Whereabouts]]:
+def follow(graph: Graph, policy: Policy, arguments: Sequence[Location]) -> tuple[Graph, Found]:
     """The graph with a site on every node, and what was learned of each value."""
     follower = _Follower(policy, graph)
     for param, at in zip(graph.params, arguments, strict=True):
@@ -77,9 +75,9 @@ class _Follower:
         self._bound = waiting.bound_for_fetches(graph, policy)
         self._can_wait = policy.holds_values and not policy.home.site.is_cpu
         self._fills = rebuild.fills(graph) if self._bound else {}
-        self._moved_carries: dict[Value, Whereabouts] = {}
+        self._moved_carries: Found = {}
         self._loops = 0
-        self.found: dict[Value, Whereabouts] = defaultdict(lambda: self._nowhere)
+        self.found: Found = defaultdict(lambda: self._nowhere)
 
     def graph(self, graph: Graph) -> Graph:
         nodes = list(self._nodes(graph))
@@ -94,10 +92,8 @@ class _Follower:
             if not (isinstance(node, Branch) and node.platforms):
                 yield self._node(node)
                 continue
-            platform, arms = (
-                self._placed(node)[0].site.platform,
-                zip(node.bodies, node.platforms, strict=True),
-            )
+            platform = self._placed(node)[0].site.platform
+            arms = zip(node.bodies, node.platforms, strict=True)
             arm = next((arm for arm, names in arms if names is None or platform in names), None)
             if arm is None:
                 raise error(
@@ -129,16 +125,14 @@ class _Follower:
         """Where a node's results wait, if it is light work that should run on the CPU."""
         is_bound = not self._bound.isdisjoint(node.outputs)
         is_free = node.site is UNPLACED or (is_bound and node.is_left_home)
-        if not (self._can_wait and is_free) or node.stacks or _picks(node):
+        if not (self._can_wait and is_free) or node.stacks or node.kind is Kind.VIEW:
             return None
         inputs = [(v, self._where(v)) for v in node.inputs]
         stored = [v for v, at in inputs if at.is_stored]
         is_drawn = any(at.pull and at.site.is_cpu for _, at in inputs)
-        if (
-            not stored
-            or is_drawn
-            or not waiting.can_run_there(node, stored, is_bound, self._crossing)
-        ):
+        if not stored or is_drawn:
+            return None
+        if not waiting.can_run_there(node, stored, is_bound, self._crossing):
             return None
         return Whereabouts(self._computing(self.found[stored[0]].site), holds_on=True, waits=True)
 
@@ -153,7 +147,7 @@ class _Follower:
     def _of_op(self, node: Op, pull: Pull) -> Whereabouts:
         if node.stacks and node.leaders:
             return self.found[node.leaders[0]]  # A stack is filled where its slices are.
-        whole = self._where(node.inputs[0]) if _picks(node) else self._nowhere
+        whole = self._where(node.inputs[0]) if node.kind is Kind.VIEW else self._nowhere
         is_on_cpu = whole.site.is_cpu and not whole.pull
         # In `transfer(ws[i])` only the slice moves, even if `i` follows another transfer.
         is_streamed = is_on_cpu and not self._bound.isdisjoint(node.outputs)
@@ -170,7 +164,7 @@ class _Follower:
         """
         if not node.site.is_cpu:
             return False
-        is_filled = self._loops and node.contents.primitives & operations.UPDATES
+        is_filled = self._loops and node.is_update
         return bool(is_filled) or any(self.found[v].waits for v in node.inputs)
 
     def _where(self, value: Value) -> Whereabouts:
@@ -212,13 +206,12 @@ class _Follower:
             was_fetched = node.transposed and like.holds_on and site.is_cpu and not here.site.is_cpu
             pull = Pull.RETURNED if was_fetched else min(pull, like.pull or pull)
             there = Whereabouts(site, pull, like.holds_on, waits=pull is Pull.RETURNED)
-        elif like and like.site.is_local and like.site.is_cpu and node.transposed:
+        elif like and like.site.is_local_cpu and node.transposed:
             there = like  # It leaves the accelerator at once, though nothing follows it.
         else:
             # An anchor, which is an empty literal, stands for the value that it is beside.
-            self.found[node.outputs[0]] = Whereabouts(
-                (like if like and not value.nbytes else here).site
-            )
+            place = like if like and not value.nbytes else here
+            self.found[node.outputs[0]] = Whereabouts(place.site)
             return node.replace(inputs=(value,), site=UNPLACED)
         self.found[node.outputs[0]] = there
         return node.replace(inputs=(value,), site=there.site)
@@ -267,11 +260,11 @@ def _undoes_light_work(node: Op) -> bool:
     only views were taken there, and only their derivatives are exempt from it.
     """
     if node.reason is Reason.TAG and not node.is_left_home:
-        is_undoing = node.operation.kind in (Kind.VIEW, Kind.FILL, Kind.ASSEMBLY)
+        is_undoing = node.kind in (Kind.VIEW, Kind.FILL, Kind.ASSEMBLY)
         return node.is_on_accelerator and (is_undoing or node.name == "add_any")
     # A sum over the cotangent is the gradient of something else, such as a scale at home.
     written = max((avals.size(v.aval) for v in node.outputs), default=0)
-    is_sum = written < avals.size(node.inputs[0].aval) and not _picks(node)
+    is_sum = written < avals.size(node.inputs[0].aval) and node.kind is not Kind.VIEW
     return fetches.is_light(node.eqn, node.contents) and not is_sum
 
 

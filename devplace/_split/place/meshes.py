@@ -16,7 +16,7 @@ def tag_each_shard(node: Node) -> Node:
     body = node.eqn.params["jaxpr"]
     for tag in reversed(node.tags):
         if survey.survey(body).may_match(tag):
-            program = Program(jaxprs.close(body), node.name, (False,) * len(body.outvars), tag)
+            program = Program(jaxprs.close(body), node.name, tag)
             body = jaxprs.behind_one_equation(body, placed_p, program.params)
     eqn = node.eqn.replace(params=node.eqn.params | {"jaxpr": body})
     return node.replace(eqn=eqn, summary=survey.survey_eqn(eqn), tags=())

@@ -49,8 +49,7 @@ def move_unsupported(graph: Graph, policy: Policy) -> Graph:
     """Obey `only="unsupported"`. This comes later, as it depends on where a node would run."""
 
     def asking(node: Node) -> list[Tag]:
-        inner = node.tags[node.tags.index(node.obeyed) + 1 :] if node.obeyed else node.tags
-        return [tag for tag in inner if UNSUPPORTED in (tag.only or ())]
+        return [tag for tag in node.inner_tags if UNSUPPORTED in (tag.only or ())]
 
     # Each backend is first asked about all of its operations at once, and remembers its answers.
     waiting: dict[Site, list[Eqn]] = defaultdict(list)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from devplace._split import rows
-from devplace._split.graph import Branch, Control, Graph, Loop, Node, Op, Send, Value
+from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value, makers_of, walk
 
 Path = tuple[tuple[Control, int], ...]
 """The loops and branches around something, outermost first, each with the number of its body."""
@@ -27,14 +27,13 @@ class Instance(NamedTuple):
 
 class Origins:
     def __init__(self, graph: Graph) -> None:
-        self.makers: dict[Value, Node] = {}
+        self.makers = makers_of(walk(graph.nodes))
         self._paths: dict[Value, Path] = {}
         self._index(graph, ())
 
     def _index(self, graph: Graph, path: Path) -> None:
         self._paths.update(dict.fromkeys(graph.params, path))
         for node in graph.nodes:
-            self.makers.update(dict.fromkeys(node.outputs, node))
             self._paths.update(dict.fromkeys(node.outputs, path))
             if isinstance(node, Control):
                 for i, body in enumerate(node.bodies):
@@ -56,14 +55,14 @@ class Origins:
         return {
             stack: put.leaders[0]
             for stack, put, carry in puts
-            if isinstance(put, Op) and rows.is_put(put) and put.inputs[0] is carry
+            if rows.is_put(put) and put.inputs[0] is carry
         }
 
     def of(self, value: Value, trips: Mapping[Loop, Instance], reader: Path) -> Instance:
         """The origin of a value on some trips, for a reader that knows which arms it is in."""
         node = self.makers.get(value)
         for loop, index in trips.items():
-            if value is loop.body.params[-1]:
+            if value is loop.index:
                 return index
         found = None
         if isinstance(node, Branch):

@@ -7,9 +7,10 @@ shows that some are alive anyway, like an argument. (`refetch.py` sees to stream
     g * transfer(parked, "home")       # and this is `g * x`.
 """
 
+from collections.abc import Sequence
+
 from devplace._core.errors import error
 from devplace._core.operations import Kind
-from devplace._core.sites import Site
 from devplace._split import rows
 from devplace._split.graph import (
     Graph,
@@ -20,9 +21,13 @@ from devplace._split.graph import (
     Value,
     each_node,
     inside,
-    renamed,
+    readers_of,
+    upstream,
+    variables,
     walk,
+    without,
 )
+from devplace._split.place.origins import Origins
 from devplace._split.policy import Policy
 
 
@@ -38,7 +43,8 @@ def drop_pointless(graph: Graph, policy: Policy) -> Graph:
                 " your own jax.jit, you can write devplace.jit in its place.",
                 send.source,
             )
-    graph = _without_whole_fetches(_Dropper(graph).graph(graph))
+    dropper = _Dropper(graph)
+    graph = _without_whole_fetches(without(graph, dropper.drop, dropper.names))
     return each_node(graph, lambda n: inside(n, _gathered) if isinstance(n, Loop) else n)
 
 
@@ -48,45 +54,32 @@ def _in_one_pass(first: Node, second: Node) -> bool:
     return first.backward == second.backward
 
 
-def _is_view(node: Node) -> bool:
-    return isinstance(node, Op) and node.operation.kind is Kind.VIEW
-
-
 def _is_at_hand(node: Node) -> bool:
     """Whether a node gives a value that is ready for use, and not a part of a parked one."""
     if isinstance(node, Send):
         return node.parking == "back" and not node.to
-    return isinstance(node, Op) and not (_is_view(node) or rows.is_take(node))
-
-
-def _computed_with(graph: Graph) -> set[Value]:
-    """The values that some work reads, as opposed to their only being sliced and sent on."""
-    nodes = list(walk(graph.nodes))
-    found = {*graph.results, *(v for node in nodes for body in node.bodies for v in body.results)}
-    for node in reversed(nodes):
-        is_send = isinstance(node, Send)
-        if rows.is_take(node) or (isinstance(node, Send) and node.to):
-            continue
-        if not (is_send or _is_view(node)) or not found.isdisjoint(node.outputs):
-            found.update(node.inputs[:1] if is_send else node.inputs)
-    return found
+    return isinstance(node, Op) and node.kind is not Kind.VIEW
 
 
 def _without_whole_fetches(graph: Graph) -> Graph:
     """Leave a value where it waits if it is only sliced and sent on, as a stack of weights is."""
-    needed, names = _computed_with(graph), dict[Value, Value]()
 
-    def visit(graph: Graph) -> Graph:
-        nodes = []
-        for node in graph.nodes:
-            node = inside(renamed(node, names), visit)
-            if isinstance(node, Send) and node.parking == "back" and node.outputs[0] not in needed:
-                names[node.outputs[0]] = node.inputs[0]
-            else:
-                nodes.append(node)
-        return graph.having(nodes, (names.get(v, v) for v in graph.results))
+    def passes_on(node: Node | None) -> bool:
+        return isinstance(node, Send) or (node is not None and node.kind is Kind.VIEW)
 
-    return visit(graph)
+    def through(node: Node) -> Sequence[Value]:
+        if isinstance(node, Send):
+            return () if node.to else node.inputs[:1]
+        return () if rows.is_take(node) else node.inputs
+
+    readers = readers_of(graph).items()
+    needed = upstream(graph, (v for v, nodes in readers if not all(map(passes_on, nodes))), through)
+
+    def drop(node: Node) -> Value | None:
+        is_fetch = isinstance(node, Send) and node.parking == "back"
+        return node.inputs[0] if is_fetch and node.outputs[0] not in needed else None
+
+    return without(graph, drop, {})
 
 
 def _gathered(body: Graph) -> Graph:
@@ -115,29 +108,27 @@ class _Dropper:
     def __init__(self, graph: Graph) -> None:
         self._arguments = set(graph.params)
         self._makers: dict[Value, Node] = {}
-        self._names: dict[Value, Value] = {}
+        self.names: dict[Value, Value] = {}
+        self._parked: dict[object, Value] = {}
+        self._path = Origins(graph).path
         self._stacked: dict[Value, Value] = {}
 
-    def graph(self, graph: Graph) -> Graph:
-        nodes, parked = list[Node](), dict[tuple[Value, Site | None], Value]()
-        for node in graph.nodes:
-            node = inside(renamed(node, self._names), self.graph)
-            if isinstance(node, Send) and node.parking:
-                (value,), (sent,) = node.inputs, node.outputs
-                if node.parking == "back":
-                    same = self._in_place_of_fetch(node)
-                elif self._is_kept_anyway(value):
-                    same = value
-                else:
-                    same = parked.setdefault((value, node.to), sent)
-                if same is not sent:
-                    self._names[sent] = same
-                    continue
-            if isinstance(node, Loop):
-                self._forward_stacks(node)
-            self._makers.update(dict.fromkeys(node.outputs, node))
-            nodes.append(node)
-        return graph.having(nodes, (self._names.get(v, v) for v in graph.results))
+    def drop(self, node: Node) -> Value | None:
+        """What to read in place of a node's output, if the node can go."""
+        if isinstance(node, Send) and node.parking:
+            (value,), (sent,) = node.inputs, node.outputs
+            if node.parking == "back":
+                same = self._in_place_of_fetch(node)
+            elif self._is_kept_anyway(value):
+                same = value
+            else:
+                same = self._parked.setdefault((self._path(sent), value, node.to), sent)
+            if same is not sent:
+                return same
+        if isinstance(node, Loop):
+            self._forward_stacks(node)
+        self._makers.update(dict.fromkeys(node.outputs, node))
+        return None
 
     def _is_kept_anyway(self, value: Value) -> bool:
         node = self._makers.get(value)
@@ -145,8 +136,8 @@ class _Dropper:
             return value in self._arguments or value.literal is not None or value.table is not None
         if value in self._stacked:
             return self._is_kept_anyway(self._stacked[value])
-        if isinstance(node, Op) and node.operation.kind is Kind.FILL:
-            return all(v.literal is not None for v in node.inputs)
+        if node.kind is Kind.FILL:
+            return not variables(node.inputs)
         return rows.is_take(node)
 
     def _in_place_of_fetch(self, send: Send) -> Value:
@@ -169,7 +160,7 @@ class _Dropper:
         """Note what a scan stacks. A stack of the slices of its input is that input."""
         for result, stack in zip(loop.body.results, loop.outputs, strict=True):
             node = self._makers.get(result)
-            if not (isinstance(node, Op) and node.stacks and node.leaders):
+            if not rows.is_put(node):
                 continue
             value, index = node.leaders[0], None
             self._stacked[stack] = value
@@ -177,5 +168,5 @@ class _Dropper:
                 value, *indices = node.inputs
                 if index := next(iter(indices), None):
                     break
-            if index is loop.body.params[-1] and value.aval == stack.aval:
-                self._names[stack] = value
+            if index is loop.index and value.aval == stack.aval:
+                self.names[stack] = value

@@ -28,6 +28,7 @@ from devplace._split.graph import (
     Value,
     each_node,
     rebuilt_values,
+    variables,
     walk,
 )
 from devplace._split.policy import LARGE_BYTES
@@ -46,7 +47,7 @@ def fills(graph: Graph) -> dict[Value, int]:
     for node in walk(graph.nodes):
         if not isinstance(node, Op):
             continue
-        row, operands = node.operation, [v for v in node.inputs if v.literal is None]
+        row, operands = node.operation, variables(node.inputs)
         if row.kind is not Kind.FILL:
             is_plain = row.kind is Kind.ELEMENTWISE or row.keeps_elements
             if not is_plain or needs.keys().isdisjoint(operands):
@@ -88,10 +89,7 @@ def choose_roles(graph: Graph) -> Graph:
 
 def is_count(value: Value) -> bool:
     """Whether a value is one integer or boolean."""
-    aval = value.aval
-    return (
-        avals.is_array(aval) and not (aval.shape or avals.is_key(aval)) and aval.dtype.kind in "biu"
-    )
+    return avals.is_numpy(value.aval) and not value.aval.shape and value.aval.dtype.kind in "biu"
 
 
 def materialize(graph: Graph, result_sites: Sequence[Site]) -> Graph:
@@ -101,35 +99,28 @@ def materialize(graph: Graph, result_sites: Sequence[Site]) -> Graph:
     """
     makers = rebuilt_values(graph.nodes)
 
-    def real(values: Sequence[Value], sites: Sequence[Site], nodes: list[Node]) -> list[Value]:
-        found = []
-        for value, site in zip(values, sites, strict=True):
-            maker = makers.get(value)
-            if maker or value.literal is not None:
-                shrinks = maker and sum(v.nbytes for v in maker.inputs) >= value.nbytes
-                site = maker.site if maker and shrinks and maker.site is not UNPLACED else site
-                neighbour = maker or next(reversed(nodes), None)
-                copy = Copy(
-                    inputs=(value,),
-                    outputs=(Value(value.aval),),
-                    source=neighbour.source if neighbour else Source.here(),
-                    site=site.processor,
-                    role=Role.BOOKKEEPING,
-                )
-                nodes.append(copy)
-            found.append(nodes[-1].outputs[0] if maker or value.literal is not None else value)
-        return found
+    def real(value: Value, site: Site, nodes: list[Node]) -> Value:
+        maker = makers.get(value)
+        if not maker and value.literal is None:
+            return value
+        if maker and maker.site is not UNPLACED and avals.total(maker.inputs) >= value.nbytes:
+            site = maker.site  # Less crosses if it is made where its operands are.
+        neighbour = maker or next(reversed(nodes), None)
+        source = neighbour.source if neighbour else Source.here()
+        copy = Copy(inputs=(value,), outputs=(Value(value.aval),), source=source)
+        nodes.append(copy.replace(site=site.processor, role=Role.BOOKKEEPING))
+        return copy.outputs[0]
 
     def visit(graph: Graph, result_sites: Sequence[Site]) -> Graph:
         nodes: list[Node] = []
         for node in graph.nodes:
             if node.is_driven or isinstance(node, Send):
-                inputs = real(node.inputs, node.input_sites, nodes)
-                node = node.replace(inputs=tuple(inputs))
+                pairs = zip(node.inputs, node.input_sites, strict=True)
+                node = node.replace(inputs=tuple(real(*pair, nodes) for pair in pairs))
                 if isinstance(node, Control):
                     node = node.replace(graphs=tuple(visit(g, node.sites) for g in node.graphs))
             nodes.append(node)
-        results = real(graph.results, result_sites, nodes)
+        results = [real(*pair, nodes) for pair in zip(graph.results, result_sites, strict=True)]
         return graph.having(nodes, results)
 
     return visit(graph, result_sites)

@@ -8,7 +8,7 @@ A value that is parked is first sent to the CPU, so that is where its stack is.
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping
 
 from jax import lax
 
@@ -17,8 +17,10 @@ from devplace._core import avals
 from devplace._core.sites import Site
 from devplace._split import rows
 from devplace._split.graph import Control, Graph, Loop, Node, Op, Reason, Role, Send, Value, inside
-from devplace._split.place.follow import Pull, Whereabouts
+from devplace._split.place.follow import Found, Pull, Whereabouts
 from devplace._split.place.origins import Origins, Path
+
+_TAKING = dict(role=Role.REBUILT, stacks=True)
 
 
 def can_be_saved(value: Value) -> bool:
@@ -28,17 +30,17 @@ def can_be_saved(value: Value) -> bool:
 
 
 class Saver:
-    def __init__(self, origins: Origins, found: MutableMapping[Value, Whereabouts]) -> None:
+    def __init__(self, origins: Origins, found: Found) -> None:
         self._origins, self._found = origins, found
-        self._added: dict[Node, dict[tuple[Value, int], Value]] = defaultdict(dict)
+        self._added: dict[object, dict[tuple[Value, int], Value]] = defaultdict(dict)
+        """The new outputs of each loop or branch, which is known by the outputs that it had."""
         self._parks: dict[Value, Send] = {}
 
     def park(self, value: Value, site: Site) -> Value:
         """A copy of a value that is sent to a site as soon as the value is made."""
         if value not in self._parks:
-            maker, sent = self._origins.makers[value], Value(value.aval)
-            fields = dict(source=maker.source, backward=maker.backward, to=site, site=site)
-            self._parks[value] = Send(inputs=(value,), outputs=(sent,), **fields)  # type: ignore[arg-type]
+            self._parks[value] = Send.of(value, site, self._origins.makers[value]).replace(to=site)
+            (sent,) = self._parks[value].outputs
             self._found[sent] = Whereabouts(site, Pull.COTANGENT, waits=True)
             self._origins.add_beside(value, sent)
         return self._parks[value].outputs[0]
@@ -54,9 +56,7 @@ class Saver:
             indices += [(control, trips[control])] if isinstance(control, Loop) else []
         nodes: list[Op] = []
         for loop, index in reversed(indices):
-            nodes += rows.nodes_of(
-                rows.take_slice, [held, index], loop, role=Role.REBUILT, stacks=True
-            )
+            nodes += rows.nodes_of(rows.take_slice, [held, index], loop, **_TAKING)
             held = nodes[-1].outputs[0]
         if value.aval.weak_type and indices:
             cast = functools.partial(arrays.with_type, aval=value.aval)
@@ -72,38 +72,31 @@ class Saver:
                 if row is value:
                     return stack
             aval = aval.update(shape=(control.length, *aval.shape), weak_type=False)
-        output = self._added[control].setdefault((value, arm), Value(aval))
+        output = self._added[control.outputs].setdefault((value, arm), Value(aval))
         self._found[output] = self._found[value]
         return output
 
-    def finished(self, graph: Graph, originals: Mapping[Node, Node]) -> Graph:
-        """The graph with the outputs that were asked for, given what its nodes used to be."""
+    def finished(self, graph: Graph) -> Graph:
+        """The graph with the outputs and the parks that were asked for."""
         if not (self._added or self._parks):
             return graph
         nodes: list[Node] = []
         for node in graph.nodes:
-            added = self._added.get(originals.get(node, node), {})
-            node = inside(node, lambda body: self.finished(body, originals))
-            for (value, arm), output in added.items():
+            node = inside(node, self.finished)
+            for (value, arm), output in self._added.get(node.outputs, {}).items():
                 if isinstance(node, Loop):
-                    node = self._stacking(node, value, _zeros(output, node, nodes))
+                    node = self._stacking(node, value, _zeros(output, node, nodes), output)
                 else:
-                    node = _returning(node, value, arm)
-                node = node.replace(outputs=(*node.outputs, output))
+                    node = _returning(node, value, arm).replace(outputs=(*node.outputs, output))
             nodes += [node, *(self._parks[v] for v in node.outputs if v in self._parks)]
         return graph.having(nodes)
 
-    def _stacking(self, loop: Loop, value: Value, start: Value) -> Loop:
-        body, carry = loop.body, Value(start.aval)
+    def _stacking(self, loop: Loop, value: Value, start: Value, stack: Value) -> Loop:
+        carry = Value(start.aval)
         fields = dict(role=Role.BOOKKEEPING, reason=Reason.HOME, leaders=(value,), stacks=True)
-        nodes = rows.nodes_of(rows.put_slice, [carry, value, body.params[-1]], loop, **fields)
+        nodes = rows.nodes_of(rows.put_slice, [carry, value, loop.index], loop, **fields)
         self._found.update({node.outputs[0]: self._found[value] for node in nodes})
-        body = Graph(
-            params=(*loop.carries, carry, body.params[-1]),
-            nodes=(*body.nodes, *nodes),
-            results=(*body.results, nodes[-1].outputs[0]),
-        )
-        return loop.replace(inputs=(*loop.inputs, start), graphs=(body,))
+        return loop.carrying(nodes, [(start, carry, nodes[-1].outputs[0], stack)])
 
 
 def _returning(branch: Node, value: Value, arm: int) -> Node:
@@ -118,8 +111,7 @@ def _returning(branch: Node, value: Value, arm: int) -> Node:
 def _zeros(like: Value, control: Node, nodes: list[Node]) -> Value:
     """Zeros of a value's type. What makes them is added to `nodes`."""
     aval = like.aval
-    scalar = aval.update(shape=())
-    zero = Value(scalar, literal=arrays.constant(0, scalar))
+    zero = rows.literal(0, aval.update(shape=()))
     if not aval.shape:
         return zero
     fill = functools.partial(lax.broadcast, sizes=aval.shape)

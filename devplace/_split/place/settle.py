@@ -25,7 +25,7 @@ from devplace._split.graph import (
     Send,
     Value,
 )
-from devplace._split.place.follow import Whereabouts
+from devplace._split.place.follow import Found
 from devplace._split.place.stacks import stack_sites
 from devplace._split.policy import LARGE_BYTES, Policy
 
@@ -34,7 +34,7 @@ def settle(
     graph: Graph,
     policy: Policy,
     arguments: Sequence[Location],
-    found: Mapping[Value, Whereabouts],
+    found: Found,
 ) -> tuple[Graph, Mapping[Value, Site]]:
     """The graph, and where each value is made. Constants and host data are made nowhere."""
     stacks = stack_sites(graph) if policy.holds_values else {}
@@ -45,9 +45,7 @@ def settle(
 
 
 class _Settler:
-    def __init__(
-        self, policy: Policy, found: Mapping[Value, Whereabouts], stacks: Mapping[Value, Site]
-    ) -> None:
+    def __init__(self, policy: Policy, found: Found, stacks: Mapping[Value, Site]) -> None:
         self._policy, self._home = policy, policy.home.site
         self._found, self._stacks = found, stacks
         self.made_at: dict[Value, Site] = {}
@@ -99,10 +97,8 @@ class _Settler:
     def _loop(self, node: Loop) -> Node:
         """Guess that each carry stays where it starts, and try again if the body moves one."""
         # As in `follow`, a loop inside another starts from what was learned the last time.
-        guess = [
-            self._moved_carries.get(carry, self.made_at.get(first))
-            for carry, first in zip(node.carries, node.inputs, strict=True)
-        ]
+        firsts = zip(node.carries, node.inputs, strict=True)
+        guess = [self._moved_carries.get(c, self.made_at.get(first)) for c, first in firsts]
         for _ in range(2):
             for carry, site in zip(node.carries, guess, strict=True):
                 self.record([carry], site)
@@ -144,25 +140,21 @@ class _Settler:
         if self._policy.holds_values and len(real) == 1 and node.source.is_differentiated:
             return real.pop()  # One arm's residual stays where it is.
         passed = (arm.results[i] for arm in arms if arm.results[i] in arm.free)
-        states = [
-            self.made_at[v] for v in passed if v in self.made_at and self._policy.holds_values
-        ]
-        away = [site for site in states if site != node.site]
+        away = [self.made_at[v] for v in passed if self.made_at.get(v, node.site) != node.site]
         if set(rest) <= {first}:
             return first
-        return away[0] if away else node.site
+        return away[0] if away and self._policy.holds_values else node.site
 
     def _fetches(self, body: Graph) -> int:
         """How many large arrays a body fetches. XLA's own control flow would need all at once."""
         sends = (n for n in body.nodes if isinstance(n, Send) and n.site is not UNPLACED)
         if any(isinstance(n, Send) and n.is_paced for n in body.nodes):
             return 2
-        return self._policy.holds_values * sum(
-            value.nbytes >= LARGE_BYTES and value.table is None
-            for send in sends
-            for value in send.inputs
-            if fetches.is_fetch(self._found[value].site, send.site)
+        fetched = (
+            n.inputs[0] for n in sends if fetches.is_fetch(self._found[n.inputs[0]].site, n.site)
         )
+        large = [value for value in fetched if value.nbytes >= LARGE_BYTES and value.table is None]
+        return len(large) if self._policy.holds_values else 0
 
     def _in_one_segment(self, node: Control, bodies: list[Graph], site: Site) -> Node:
         self.record(node.outputs, site)
@@ -171,10 +163,8 @@ class _Settler:
 
     def _driven(self, node: Control, bodies: list[Graph], waits: list[Site]) -> Node:
         self.made_at.update(zip(node.outputs, waits, strict=True))
-        first = waits if isinstance(node, Loop) else [node.site]
-        return node.replace(
-            graphs=tuple(bodies), site=HOST, sites=tuple(waits), first_sites=tuple(first)
-        )
+        node = node.replace(asked_at=node.site) if isinstance(node, Branch) else node
+        return node.replace(graphs=tuple(bodies), site=HOST, sites=tuple(waits))
 
 
 def _sites_used(body: Graph) -> set[Site]:

@@ -5,8 +5,9 @@ be left to that, which lets it join a bundle or move out of a loop. Any other st
 carried out where it stands.
 """
 
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from devplace._core.sites import UNPLACED, Site
 from devplace._split.graph import (
@@ -17,6 +18,7 @@ from devplace._split.graph import (
     Role,
     Send,
     Value,
+    inside,
     rebuilt_values,
     renamed,
 )
@@ -45,32 +47,21 @@ def drop_needless(
         is_cheap = value.nbytes < LARGE_BYTES or (is_invariant and send.site.is_cpu)
         return not (is_cheap and readers[sent] <= {send.site})
 
-    def visit(
-        graph: Graph, can_move: bool, outer: Collection[Value] = (), in_segment: bool = False
-    ) -> Graph:
-        nodes: list[Node] = []
+    def visit(graph: Graph, around: Node | None, can_move: bool) -> Graph:
+        nodes, invariant = list[Node](), set(graph.free if isinstance(around, Loop) else ())
         for node in graph.nodes:
-            is_invariant = all(v in outer for v in node.inputs)
+            is_invariant = invariant.issuperset(node.inputs)
             node = renamed(node, names) if names else node
-            if isinstance(node, Send) and node.spec is not None and in_segment:
-                nodes.append(node)  # Nothing moves in XLA's own loop, but the value is split anew.
-                continue
-            if isinstance(node, Send) and not (can_move and is_needed(node, is_invariant)):
+            if isinstance(node, Send) and node.spec is not None and around and not around.is_driven:
+                pass  # Nothing moves in XLA's own loop, but the value is split anew.
+            elif isinstance(node, Send) and not (can_move and is_needed(node, is_invariant)):
                 names[node.outputs[0]] = node.inputs[0]
                 continue
-            bodies = tuple(
-                visit(
-                    body,
-                    can_move and node.is_driven,
-                    set(body.free if isinstance(node, Loop) else ()),
-                    not node.is_driven,
-                )
-                for body in node.bodies
-            )
-            nodes.append(node.replace(graphs=bodies) if bodies else node)
+            inner = functools.partial(visit, around=node, can_move=can_move and node.is_driven)
+            nodes.append(inside(node, inner))
         return graph.having(nodes, (names.get(v, v) for v in graph.results))
 
-    return visit(graph, policy.holds_values)
+    return visit(graph, None, policy.holds_values)
 
 
 def _find_readers(graph: Graph, sites: Sequence[Site], readers: dict[Value, set[Site]]) -> None:

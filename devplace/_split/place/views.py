@@ -8,20 +8,30 @@ feed a transfer, or light work on the CPU, are taken where their array is kept:
     transfer(row, "gpu")          # One row crosses.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from devplace._core import avals, operations, sites
-from devplace._core.codec import codec_for
+from devplace._core import avals, sites
 from devplace._core.sites import HOST, UNPLACED, Host, Site
-from devplace._split.graph import Graph, Node, Op, Reason, Role, Send, Value, each_node, walk
-from devplace._split.place.follow import Whereabouts, is_view
+from devplace._split.graph import (
+    Graph,
+    Node,
+    Op,
+    Reason,
+    Role,
+    Send,
+    Value,
+    each_node,
+    makers_of,
+    walk,
+)
+from devplace._split.place.follow import Found, is_view
 from devplace._split.policy import LARGE_BYTES
 
 
-def slice_at_source(graph: Graph, found: Mapping[Value, Whereabouts]) -> Graph:
+def slice_at_source(graph: Graph, found: Found) -> Graph:
     nodes = [*walk(graph.nodes)]
-    makers = {v: node for node in nodes for v in node.outputs}
-    updates = (n for n in nodes if isinstance(n, Op) and n.contents.primitives & operations.UPDATES)
+    makers = makers_of(nodes)
+    updates = (n for n in nodes if isinstance(n, Op) and n.is_update)
     updated = {v for node in updates if not node.stacks for v in node.inputs}
     chosen: dict[Node, Site] = {}
     for value, end in _taken_away(nodes, found):
@@ -49,9 +59,7 @@ def slice_at_source(graph: Graph, found: Mapping[Value, Whereabouts]) -> Graph:
     return each_node(graph, place) if chosen else graph
 
 
-def _taken_away(
-    nodes: list[Node], found: Mapping[Value, Whereabouts]
-) -> Iterator[tuple[Value, Site | None]]:
+def _taken_away(nodes: list[Node], found: Found) -> Iterator[tuple[Value, Site | None]]:
     """What is transferred, with its destination, and what work on the CPU reads, with None."""
     for node in nodes:
         if isinstance(node, Send) and node.site is not UNPLACED:
@@ -60,7 +68,7 @@ def _taken_away(
             yield from ((v, None) for v in node.inputs if found[v].is_stored)
 
 
-def _passes_on(node: Node, found: Mapping[Value, Whereabouts]) -> bool:
+def _passes_on(node: Node, found: Found) -> bool:
     """Whether a node is a view, or a transfer that moves nothing."""
     if isinstance(node, Send):
         return node.site in (UNPLACED, found[node.inputs[0]].site)
@@ -69,7 +77,6 @@ def _passes_on(node: Node, found: Mapping[Value, Whereabouts]) -> bool:
 
 def _slicer(source: Site, root: Value, chain: list[Op]) -> Site:
     """NumPy slices a CPU's array without copying it, but does not know XLA's `gather`."""
-    is_plain = codec_for(root.aval).data_type is root.aval and not avals.is_offloaded(root.aval)
-    if is_plain and all(node.name != "gather" for node in chain):
-        return Host(source.devices[0]) if source.is_local and source.is_cpu else source
+    if avals.is_numpy(root.aval) and all(node.name != "gather" for node in chain):
+        return Host(source.devices[0]) if source.is_local_cpu else source
     return sites.beside_host() if source == HOST else source

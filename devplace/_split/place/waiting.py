@@ -10,41 +10,34 @@ of it. Light work on such arrays runs where they are, and its results wait too:
 `follow` carries the mark from value to value, through loops, branches and derivatives.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from devplace._core import avals
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep import fetches
-from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, renamed
+from devplace._split.graph import Graph, Node, Op, Send, Value, renamed, upstream, walk
 from devplace._split.policy import LARGE_BYTES, Policy
 
 
-def bound_for_fetches(graph: Graph, policy: Policy) -> set[Value]:
-    """The values from which light work alone leads to a transfer to an accelerator."""
-    found = set[Value]()
+def bound_for_fetches(graph: Graph, policy: Policy, by_any_work: bool = False) -> set[Value]:
+    """The values from which light work alone, or any work, leads to a fetch."""
 
-    def visit(graph: Graph) -> None:
-        for node in reversed(graph.nodes):
-            is_bound = not found.isdisjoint(node.outputs)
-            if isinstance(node, Send):
-                end = node.to and policy.reach(node.to)
-                is_fetch = fetches.is_fetch(None, end) and not (node.transposed or node.parking)
-                if is_fetch or (is_bound and (node.to is None or node.parking)):
-                    found.add(node.inputs[0])
-            elif isinstance(node, Op) and is_bound and fetches.is_light(node.eqn, node.contents):
-                found.update(node.inputs[:1] if node.operation.kind is Kind.VIEW else node.inputs)
-            for body in node.bodies:
-                pairs = zip(body.results, node.outputs, strict=True)
-                found.update([result for result, output in pairs if output in found])
-                visit(body)
-            if isinstance(node, Loop):
-                pairs = zip(node.inputs, node.carries, strict=True)
-                found.update([first for first, carry in pairs if carry in found])
+    def is_fetch(node: Node) -> bool:
+        if not isinstance(node, Send) or node.transposed or node.parking:
+            return False
+        return fetches.is_fetch(None, node.to and policy.reach(node.to))
 
-    visit(graph)
-    return found
+    def through(node: Node) -> Sequence[Value]:
+        if isinstance(node, Send):
+            return node.inputs[:1] if node.to is None or node.parking else ()
+        if isinstance(node, Op) and (by_any_work or fetches.is_light(node.eqn, node.contents)):
+            return node.inputs[:1] if node.kind is Kind.VIEW else node.inputs
+        return ()
+
+    fetched = [node.inputs[0] for node in walk(graph.nodes) if is_fetch(node)]
+    return upstream(graph, fetched, through) if fetched else set()
 
 
 def with_fetches(nodes: Iterable[Node], waits: Callable[[Value], bool]) -> Iterator[Node]:
@@ -55,20 +48,14 @@ def with_fetches(nodes: Iterable[Node], waits: Callable[[Value], bool]) -> Itera
     """
     stored, copies = set[Value](), dict[tuple[Value, Site], Value]()
     for node in nodes:
-        is_work = isinstance(node, Op) and not node.stacks and node.operation.kind is not Kind.VIEW
+        is_work = isinstance(node, Op) and not node.stacks and node.kind is not Kind.VIEW
         if isinstance(node, Send):
             copies[node.inputs[0], node.site] = node.outputs[0]
         elif is_work and node.site.is_local and not node.site.is_cpu:
             far = [v for v in node.inputs if v in stored]
             for value in (v for v in far if (v, node.site) not in copies):
-                copies[value, node.site] = sent = Value(value.aval)
-                yield Send(
-                    inputs=(value,),
-                    outputs=(sent,),
-                    source=node.source,
-                    backward=node.backward,
-                    site=node.site,
-                )
+                yield (send := Send.of(value, node.site, node))
+                copies[value, node.site] = send.outputs[0]
             node = renamed(node, {v: copies[v, node.site] for v in far}) if far else node
         stored.update(v for v in node.outputs if waits(v) and v.nbytes >= LARGE_BYTES)
         yield node

@@ -11,16 +11,28 @@ runs on many threads:
 
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from devplace._compat.types import Eqn
 from devplace._core import avals, axes, costs, operations, survey
-from devplace._core.codec import codec_for
 from devplace._core.inflation import left_to_xla
 from devplace._core.sites import HOST
 from devplace._core.survey import Contents
+from devplace._split import rows
 from devplace._split.cut.steps import Segment
-from devplace._split.graph import Batch, Control, Graph, Node, Op, Role, Value, renamed
+from devplace._split.graph import (
+    Batch,
+    Branch,
+    Control,
+    Graph,
+    Node,
+    Op,
+    Role,
+    Value,
+    inside,
+    readers_of,
+    variables,
+)
 from devplace._split.policy import Policy
 
 _TINY_BYTES = 64
@@ -35,22 +47,25 @@ class SlicingPolicy(Policy):
 
     def refine(self, graph: Graph) -> Graph:
         ops = [node for node in graph.nodes if isinstance(node, Op)]
-        chosen = _without_inflated(graph, align(ops, [n for n in ops if n.contents.slices > 1]))
+        chosen, readers = align(ops, [n for n in ops if n.contents.slices > 1]), readers_of(graph)
+        taken = [node for node in ops if node in chosen]
+        for op in left_to_xla(
+            taken, lambda node: (r for v in node.outputs for r in readers[v] if r)
+        ):
+            del chosen[op]
         sliced = {v for node, batch in chosen.items() for v in batch.axes_of(node)}
         loops = [n for n in graph.nodes if isinstance(n, Control) and n.contents.slices > 1]
         handed_in = {v for loop in loops for v in loop.reads}
         nodes, constant, site = list[Node](), set[Value](), self.home.site
         for node in graph.nodes:
             if node in loops:
-                node = node.replace(
-                    graphs=tuple(map(self.refine, node.bodies)),
-                    site=HOST,
-                    sites=(site,) * len(node.outputs),
-                    first_sites=(site,) * len(node.inputs),
+                node = inside(node, self.refine).replace(
+                    site=HOST, sites=(site,) * len(node.outputs)
                 )
+                node = node.replace(asked_at=site) if isinstance(node, Branch) else node
             elif isinstance(node, Op):
                 # A slice can rebuild its own rows of a value, or the whole of a constant.
-                is_constant = all(v.literal is not None or v in constant for v in node.inputs)
+                is_constant = constant.issuperset(variables(node.inputs))
                 is_small = all(v.nbytes <= _TINY_BYTES for v in node.outputs) and not node.effects
                 is_whole = is_constant and sliced.isdisjoint([*node.inputs, *node.outputs])
                 is_whole &= node.role is Role.REBUILT or (is_small and not survey.bodies(node.eqn))
@@ -79,9 +94,8 @@ def align(nodes: Sequence[Op], heavy: Sequence[Op]) -> dict[Node, Batch]:
         if fits and node not in chosen and all(dict(pairs)[v] == a for v, a in pairs):
             reached.extend(v for v, axis in pairs if axis is not None and v not in cut)
             cut.update(pairs)
-            chosen[node] = Batch(
-                node.outputs[0].aval.shape[alignment[-len(node.outputs)]], alignment
-            )
+            size = node.outputs[0].aval.shape[alignment[-len(node.outputs)]]
+            chosen[node] = Batch(size, alignment)
 
     for node in sorted(filter(_can_slice, heavy), key=lambda node: -node.contents.cost):
         for alignment in operations.alignments(node.eqn):
@@ -97,44 +111,28 @@ def align(nodes: Sequence[Op], heavy: Sequence[Op]) -> dict[Node, Batch]:
     return chosen
 
 
-def _without_inflated(graph: Graph, chosen: dict[Node, Batch]) -> dict[Node, Batch]:
-    readers: dict[Value, list[Node]] = defaultdict(list)
-    for node in graph.nodes:
-        for value in node.reads:
-            readers[value].append(node)
-    taken = [node for node in graph.nodes if isinstance(node, Op) and node in chosen]
-    dropped = left_to_xla(taken, lambda node: (r for v in node.outputs for r in readers[v]))
-    return {node: batch for node, batch in chosen.items() if node not in dropped}
-
-
 def _can_slice(node: Op) -> bool:
-    types = [v.aval for v in (*node.inputs, *node.outputs)]
-    codecs = map(codec_for, types)
-    is_numpy = all(codec.data_type is codec.aval for codec in codecs)
-    return is_numpy and not (node.effects or node.stacks or any(map(avals.is_offloaded, types)))
+    is_numpy = all(avals.is_numpy(v.aval) for v in (*node.inputs, *node.outputs))
+    return is_numpy and not (node.effects or node.stacks)
+
+
+def axes_in(nodes: Iterable[Node]) -> dict[Value, int]:
+    """The axis along which each value is cut, for the nodes that have a batch."""
+    return {v: axis for n in nodes if n.batch for v, axis in n.batch.axes_of(n).items()}
 
 
 def one_slice(segment: Segment) -> tuple[Segment, int, dict[Value, int]]:
     """What a single slice of a marked segment computes, its rows, and the axis of each value."""
-    batches = {node: node.batch for node in segment.nodes if node.batch}
-    cut = {v: axis for node, batch in batches.items() for v, axis in batch.axes_of(node).items()}
-    size = next(iter(batches.values())).size
-    count = segment.contents.slices
-    rows = -(-size // (count if count > 1 else costs.slice_count(segment.contents.cost, size)))
+    cut, size, count = axes_in(segment.nodes), segment.batch_size or 0, segment.contents.slices
+    each = -(-size // (count if count > 1 else costs.slice_count(segment.contents.cost, size)))
+    parts = {v: v.with_rows(cut[v], each) for v in segment.inputs if v in cut}
+    return part_of(segment, parts, each), each, cut
 
-    def shortened(value: Value) -> Value:
-        shape, axis = value.aval.shape, cut[value]
-        return Value(value.aval.update(shape=(*shape[:axis], rows, *shape[axis + 1 :])))
 
-    names, nodes = {v: shortened(v) for v in cut}, []
-    for node in segment.nodes:
-        changes: dict[str, object] = {"outputs": tuple(names.get(v, v) for v in node.outputs)}
-        if isinstance(node, Op) and node.batch:
-            changes["eqn"] = node.eqn.replace(
-                params=operations.resized(node.eqn, node.batch.axes, rows)
-            )
-        nodes.append(renamed(node, names).replace(**changes))
+def part_of(segment: Segment, parts: dict[Value, Value], count: int) -> Segment:
+    """A marked segment for so many rows of its batch, given those parts of its inputs."""
+    nodes = rows.in_part(segment.nodes, parts, count)
     inputs, outputs = (
-        tuple(names.get(v, v) for v in vs) for vs in (segment.inputs, segment.outputs)
+        (*(parts.get(v, v) for v in vs),) for vs in (segment.inputs, segment.outputs)
     )
-    return Segment(site=segment.site, nodes=tuple(nodes), inputs=inputs, outputs=outputs), rows, cut
+    return segment.replace(nodes=nodes, inputs=inputs, outputs=outputs)

@@ -4,7 +4,6 @@ Five results of type `f32[3]` that one CPU segment reads cross as one `f32[15]`:
 them, and their reader takes them apart again.
 """
 
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -14,9 +13,8 @@ import numpy as np
 
 from devplace._compat import lowering
 from devplace._core import avals
-from devplace._core.codec import codec_for
 from devplace._split.cut.steps import Segment
-from devplace._split.graph import Node, Pack, Role, Unpack, Value
+from devplace._split.graph import Node, Pack, Unpack, Value
 
 _SMALL_BYTES = 4096
 _FEWEST = 4
@@ -26,22 +24,14 @@ _MOST = 64
 
 def bundle(items: Sequence[Segment | Node], also_read: Iterable[Value]) -> list[Segment | Node]:
     """The same segments, with such arrays joined by their maker and taken apart by their reader."""
-    segments = {
-        i: s
-        for i, s in enumerate(items)
-        if isinstance(s, Segment) and not (s.site.is_mesh or s.site.makes_views)
-    }
+    segments = {i: item for i, item in enumerate(items) if isinstance(item, Segment)}
+    segments = {i: s for i, s in segments.items() if not (s.site.is_mesh or s.site.makes_views)}
     readers = Counter([*also_read, *(v for s in items if isinstance(s, Segment) for v in s.inputs)])
     makers = {v: i for i, segment in segments.items() for v in segment.outputs}
     routes = defaultdict(list)
     for j, segment in segments.items():
-        for v in segment.inputs:
-            if (
-                v in makers
-                and readers[v] == 1
-                and _is_small(v)
-                and segments[makers[v]].site != segment.site
-            ):
+        for v in filter(makers.__contains__, segment.inputs):
+            if readers[v] == 1 and _is_small(v) and segments[makers[v]].site != segment.site:
                 routes[makers[v], j, v.aval.dtype].append(v)
     for (i, j, dtype), all_values in routes.items():
         if len(all_values) > _MOST and lowering.FUSES_ACROSS_BARRIERS:
@@ -62,8 +52,7 @@ def _carrier(dtype: np.dtype) -> np.dtype:
 
 
 def _is_small(value: Value) -> bool:
-    is_small = 0 < value.nbytes <= _SMALL_BYTES and not avals.is_offloaded(value.aval)
-    return is_small and codec_for(value.aval).can_bundle
+    return 0 < value.nbytes <= _SMALL_BYTES and avals.has_whole_bytes(value.aval)
 
 
 def _replaced(values: Sequence[Value], whole: Value) -> tuple[Value, ...]:
@@ -72,18 +61,10 @@ def _replaced(values: Sequence[Value], whole: Value) -> tuple[Value, ...]:
 
 
 def _packing(segment: Segment, whole: Value) -> Segment:
-    node = Pack(
-        inputs=whole.parts, outputs=(whole,), source=segment.nodes[-1].source, role=Role.REBUILT
-    )
-    return dataclasses.replace(
-        segment, nodes=(*segment.nodes, node), outputs=_replaced(segment.outputs, whole)
-    )
+    node = Pack(inputs=whole.parts, outputs=(whole,), source=segment.nodes[-1].source)
+    return segment.replace(nodes=(*segment.nodes, node), outputs=_replaced(segment.outputs, whole))
 
 
 def _unpacking(segment: Segment, whole: Value) -> Segment:
-    node = Unpack(
-        inputs=(whole,), outputs=whole.parts, source=segment.nodes[0].source, role=Role.REBUILT
-    )
-    return dataclasses.replace(
-        segment, nodes=(node, *segment.nodes), inputs=_replaced(segment.inputs, whole)
-    )
+    node = Unpack(inputs=(whole,), outputs=whole.parts, source=segment.nodes[0].source)
+    return segment.replace(nodes=(node, *segment.nodes), inputs=_replaced(segment.inputs, whole))

@@ -6,12 +6,23 @@ work on one *row* of each stack in each trip, and so run beside the trips that f
 gradients is then never made. `updates.py` does the like for layers that are not in a loop.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from devplace._compat.types import Array
-from devplace._core import avals, axes, operations
+from devplace._core import avals, axes, liveness, operations
 from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Node, Op, Role, Value, inside, recipe
+from devplace._split.graph import (
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Role,
+    Value,
+    inside,
+    makers_of,
+    recipe,
+    variables,
+)
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.prune import prune
 
@@ -38,14 +49,10 @@ def _gradients(loop: Loop) -> dict[Value, Op]:
     """The stacks that a backward loop fills in on a CPU, each with the node that writes a row."""
     if not (loop.is_driven and loop.backward and loop.length):
         return {}
-    makers = {v: node for node in loop.body.nodes for v in node.outputs}
-    stacks = {
-        stack: put
-        for stack, put in zip(loop.outputs, map(makers.get, loop.body.results), strict=True)
-        if isinstance(put, Op) and put.stacks and put.name == "dynamic_update_slice"
-        if put.site.is_local and put.site.is_cpu
-    }
-    is_worthwhile = sum(stack.nbytes for stack in stacks) >= LARGE_BYTES * loop.length
+    makers = makers_of(loop.body.nodes)
+    puts = zip(loop.outputs, map(makers.get, loop.body.results), strict=True)
+    stacks = {stack: put for stack, put in puts if rows.is_put(put) and put.site.is_local_cpu}
+    is_worthwhile = avals.total(stacks) >= LARGE_BYTES * loop.length
     return stacks if is_worthwhile and len({put.site for put in stacks.values()}) == 1 else {}
 
 
@@ -63,8 +70,8 @@ def _fold(graph: Graph, loop: Loop, gradients: Mapping[Value, Op]) -> Graph:
     zeros = {v.aval: x for v, x in zip(loop.outputs, loop.inputs, strict=True) if v in gradients}
     starts, needed = dict[Value, Value](), {*used, *loop.reads}
     for new in (v for node in updates for v in node.outputs if v in used):
-        stacks = _stacks_behind([new], by_rows, aligned)[1]
-        old = [v for v in stacks if v not in gradients and v.literal is None]
+        stacks = [v for v in _behind([new], by_rows, aligned) if v not in by_rows]
+        old = [v for v in variables(stacks) if v not in gradients]
         spare = [v for v in old if v.aval == new.aval and v not in needed and v.table is None]
         if old and (spare or new.aval in zeros):
             starts[new] = spare[0] if spare else zeros[new.aval]
@@ -72,24 +79,28 @@ def _fold(graph: Graph, loop: Loop, gradients: Mapping[Value, Op]) -> Graph:
     if not starts:
         return graph
 
-    nodes, stacks = _stacks_behind([*starts], by_rows, aligned)
-    body = _Body(loop, put, {stack: put.inputs[1] for stack, put in gradients.items()})
-    carries = [Value(new.aval) for new in starts]
+    behind, carries = _behind(starts, by_rows, aligned), [Value(new.aval) for new in starts]
     carried = {x: c for x, c in zip(starts.values(), carries, strict=True) if x not in loop.inputs}
-    for stack in stacks:
-        body.read(stack, carried.get(stack, stack))
-    for node in filter(nodes.__contains__, aligned):
-        body.compute(node, aligned[node])
-    graphs = (body.finish(carries, [*starts]),)
-    sites = (*loop.sites, *[put.site] * len(starts))
-    loop = loop.replace(
-        inputs=(*loop.inputs, *starts.values()),
-        outputs=(*loop.outputs, *starts),
-        graphs=graphs,
-        sites=sites,
-        first_sites=sites,
-    )
-    first = set(recipe(loop.reads, {v: node for node in early for v in node.outputs})[0])
+    row_of, nodes = {stack: put.inputs[1] for stack, put in gradients.items()}, list[Op]()
+
+    def add(like: Op, function: Callable[..., Array], *inputs: Value) -> Value:
+        nodes.extend(rows.nodes_of(function, [*inputs, loop.index], like, stacks=like.stacks))
+        return nodes[-1].outputs[0]
+
+    # The body reads a row of each stack, works on the rows, and writes some into the new carries.
+    for stack in (v for v in behind if v not in by_rows and v not in gradients):
+        row_of[stack] = add(put, rows.take, carried.get(stack, stack))
+    for node in filter({*map(by_rows.get, behind)}.__contains__, aligned):
+        pairs = zip(node.inputs, aligned[node], strict=False)
+        inputs = (v if axis is None else row_of[v] for v, axis in pairs)
+        nodes.append(rows.on_part(node, aligned[node], inputs, 1))
+        row_of[node.outputs[0]] = nodes[-1].outputs[0]
+    # In one program with the reads of a stack, XLA would copy it whole in order to write a row.
+    writer, added = put.replace(apart=True), []
+    for (new, start), carry in zip(starts.items(), carries, strict=True):
+        added.append((start, carry, add(writer, rows.put, carry, row_of[new]), new))
+    loop = loop.carrying(nodes, added).replace(sites=(*loop.sites, *[put.site] * len(added)))
+    first = set(recipe(loop.reads, makers_of(early))[0])
     rest = (n for n in after if n not in first and starts.keys().isdisjoint(n.outputs))
     return graph.having([*before, *(n for n in after if n in first), loop, *rest])
 
@@ -100,7 +111,7 @@ def _alignment(node: Op, loop: Loop, put: Op) -> axes.Alignment | None:
     is_here = node.site == put.site or node.role is Role.REBUILT
     if not is_here or len(node.outputs) != 1 or node.after or node.effects:
         return None
-    if any(not avals.is_array(t) or avals.is_meshed(t) or avals.is_offloaded(t) for t in types):
+    if any(not avals.is_numpy(aval) or avals.is_meshed(aval) for aval in types):
         return None
     if types[-1].shape[:1] != (loop.length,) or types[-1].weak_type:
         return None
@@ -119,7 +130,11 @@ def _sort_out(
             late.update(node.outputs)
         elif by_rows.isdisjoint(node.reads):
             early[node] = None
-        elif isinstance(node, Op) and node in aligned and by_rows.isdisjoint(_whole(node, aligned)):
+        elif (
+            isinstance(node, Op)
+            and node in aligned
+            and by_rows.isdisjoint(_inputs(node, aligned, None))
+        ):
             updates[node] = None
             by_rows.update(node.outputs)
         else:
@@ -127,61 +142,15 @@ def _sort_out(
     return early, updates
 
 
-def _whole(node: Op, aligned: Aligned) -> list[Value]:
-    """The inputs of which each row of a node's output needs all, such as a learning rate."""
-    return [v for v, axis in zip(node.inputs, aligned[node], strict=False) if axis is None]
+def _inputs(node: Op, aligned: Aligned, axis: int | None) -> list[Value]:
+    """Those that are read by rows; or with None, those read whole, such as a learning rate."""
+    return [v for v, at in zip(node.inputs, aligned[node], strict=False) if at == axis]
 
 
-def _stacks_behind(
-    values: Sequence[Value], by_rows: Mapping[Value, Op], aligned: Aligned
-) -> tuple[set[Op], list[Value]]:
-    """The nodes that make the rows of some values, and the stacks that they read."""
-    nodes, todo = set[Op](), list(values)
-    stacks: dict[Value, None] = {}
-    while todo:
-        node = by_rows.get(value := todo.pop())
-        if node is None:
-            stacks[value] = None
-        elif node not in nodes:
-            nodes.add(node)
-            todo += [v for v, axis in zip(node.inputs, aligned[node], strict=False) if axis == 0]
-    return nodes, [*stacks]
+def _behind(values: Iterable[Value], by_rows: Mapping[Value, Op], aligned: Aligned) -> list[Value]:
+    """All that the rows of some values are made from. What is not in `by_rows` is a stack."""
 
+    def operands(value: Value) -> list[Value]:
+        return _inputs(by_rows[value], aligned, 0) if value in by_rows else []
 
-class _Body:
-    """A loop's body, with work on rows added at its end. A row keeps its stack's first axis."""
-
-    def __init__(self, loop: Loop, put: Op, rows: dict[Value, Value]) -> None:
-        self._loop, self._put, self._rows = loop, put, rows
-        self._nodes, self._index = list(loop.body.nodes), loop.body.params[-1]
-
-    def read(self, stack: Value, held_in: Value) -> None:
-        if stack not in self._rows:
-            self._rows[stack] = self._add(self._put, rows.take, held_in, self._index)
-
-    def compute(self, node: Op, alignment: axes.Alignment) -> None:
-        def apply(*args: Array) -> Array:
-            return node.eqn.primitive.bind(*args, **operations.resized(node.eqn, alignment, 1))
-
-        pairs = zip(node.inputs, alignment, strict=False)
-        inputs = (v if axis is None else self._rows[v] for v, axis in pairs)
-        self._rows[node.outputs[0]] = self._add(node, apply, *inputs)
-
-    def finish(self, carries: Sequence[Value], stacks: Sequence[Value]) -> Graph:
-        """The body, which also writes the rows of some stacks into new carries."""
-        # In one program with the reads of a stack, XLA would copy it whole in order to write a row.
-        like = self._put.replace(apart=True)
-        results = [
-            self._add(like, rows.put, carry, self._rows[stack], self._index)
-            for carry, stack in zip(carries, stacks, strict=True)
-        ]
-        return Graph(
-            params=(*self._loop.carries, *carries, self._index),
-            nodes=tuple(self._nodes),
-            results=(*self._loop.body.results, *results),
-        )
-
-    def _add(self, like: Op, operation: Callable[..., Array], *inputs: Value) -> Value:
-        """Add a node for a function that binds one primitive, at the site and line of another."""
-        self._nodes += rows.nodes_of(operation, inputs, like, stacks=like.stacks)
-        return self._nodes[-1].outputs[0]
+    return [*liveness.reachable(values, operands)]

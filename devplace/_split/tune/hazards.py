@@ -25,10 +25,9 @@ def pooled_calls(segment: Segment) -> int:
 
 def _of_nodes(nodes: Sequence[Node]) -> int:
     def count(node: Node) -> int:
-        inner = (_of_nodes(body.nodes) for body in node.bodies)
         if isinstance(node, Op):
             return _of_eqn(node.eqn, may_use_kernels(node))
-        return max(inner, default=0)
+        return max((_of_nodes(body.nodes) for body in node.bodies), default=0)
 
     return _at_once((node.reads, node.outputs, count(node)) for node in nodes)
 
@@ -42,9 +41,10 @@ def _of_eqn(eqn: Eqn, in_region: bool) -> int:
     counts = [0]
     for body in survey.bodies(eqn):
         if survey.survey(body).primitives & operations.DECOMPOSITIONS:
-            reads = ([v for v in e.invars if not isinstance(v, jaxprs.Literal)] for e in body.eqns)
-            pairs = zip(reads, body.eqns, strict=True)
-            counts.append(_at_once((read, e.outvars, _of_eqn(e, in_region)) for read, e in pairs))
+            steps = (
+                (jaxprs.variables(e.invars), e.outvars, _of_eqn(e, in_region)) for e in body.eqns
+            )
+            counts.append(_at_once(steps))
     return max(counts)
 
 

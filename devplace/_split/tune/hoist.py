@@ -5,10 +5,11 @@ def f(x):
 """
 
 from devplace._core import avals, operations
-from devplace._split.graph import Graph, Loop, Node, Role, Send, Value, inside
+from devplace._split.graph import Graph, Loop, Node, Role, Send, Value, inside, variables
 from devplace._split.policy import Policy
 
-_CALLBACKS = operations.named(operations.Kind.CALLBACK)
+_AT_EACH_CALL = operations.named(operations.Kind.CALLBACK) | operations.UNREPEATABLE
+"""Such as a draw from XLA's own generator, which each call must make anew."""
 _GROWTH = 4
 """A result this many times its operands' size is cheaper to compute again than to keep."""
 
@@ -25,14 +26,9 @@ def hoist(graph: Graph, policy: Policy) -> tuple[tuple[Node, ...], Graph]:
 
     def find(graph: Graph, always_runs: bool) -> None:
         for node in graph.nodes:
-            fixed = all(
-                v in known or v.literal is not None or v.table is not None for v in node.reads
-            )
-            if (
-                fixed
-                and (policy.keeps_constants(node.site) or node.role is Role.REBUILT)
-                and _can_run_early(node, always_runs)
-            ):
+            is_fixed = all(v in known or v.table is not None for v in variables(node.reads))
+            can_keep = policy.keeps_constants(node.site) or node.role is Role.REBUILT
+            if is_fixed and can_keep and _can_run_early(node, always_runs):
                 constant[node] = None
                 known.update(node.outputs)
                 if any(map(is_table, node.reads)):
@@ -61,9 +57,7 @@ def _can_run_early(node: Node, always_runs: bool) -> bool:
         return False
     if not always_runs and "while" in node.contents.primitives:
         return False  # It may never end where the program would not have reached it.
-    if not node.contents.primitives.isdisjoint(_CALLBACKS):
+    if node.contents.primitives & _AT_EACH_CALL:
         return False
-    if node.contents.primitives & operations.UNREPEATABLE:
-        return False  # Such as a draw from XLA's own generator, which each call must make anew.
-    read, written = (sum(v.nbytes for v in vs) for vs in (node.reads, node.outputs))
+    read, written = avals.total(node.reads), avals.total(node.outputs)
     return node.role is Role.REBUILT or written <= _GROWTH * max(read, avals.TABLE_BYTES)

@@ -31,9 +31,7 @@ def recomputed(
     """For each site, the values that its segments make for themselves, with their makers."""
     if any(node.batch for group in groups for node in group):
         return {}  # A node is either in slices or whole, so it cannot serve both kinds of segment.
-    makers = {
-        v: (i, node) for i, group in enumerate(groups) for node in group for v in node.outputs
-    }
+    makers = {v: (i, n) for i, group in enumerate(groups) for n in group for v in n.outputs}
     operands = {n: recipe(n.reads, rebuilt)[1] for group in groups for n in group}
     crossing: dict[Site, list[Value]] = defaultdict(list)
     depth: dict[Value, int] = {}

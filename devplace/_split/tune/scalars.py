@@ -3,7 +3,6 @@
 Two hundred regions such as `x * 0.1`, `x * 0.2`, ... would otherwise be two hundred compilations.
 """
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable
 
@@ -34,7 +33,7 @@ def share_scalars(items: list[Segment | Node]) -> list[Segment | Node]:
             names = {v: Value(v.aval, table=np.asarray(v.literal)) for v in chosen}
             nodes = tuple(renamed(node, names) for node in segment.nodes)
             inputs = (*segment.inputs, *names.values())
-            changed[segment] = dataclasses.replace(segment, nodes=nodes, inputs=inputs)
+            changed[segment] = segment.replace(nodes=nodes, inputs=inputs)
     return [changed.get(item, item) for item in items]
 
 

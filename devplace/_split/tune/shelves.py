@@ -8,14 +8,24 @@ to stage it on its way back. So a stack that is only ever read a row at a time b
 the same nodes, moved to the host, where `_run/views.py` holds on to each row as it comes.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from devplace._core import avals
-from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Site
 from devplace._split import rows
-from devplace._split.graph import Copy, Graph, Loop, Node, Op, Role, Value, each_node, walk
+from devplace._split.graph import (
+    Copy,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Role,
+    Value,
+    each_node,
+    makers_of,
+    readers_of,
+    walk,
+)
 from devplace._split.policy import LARGE_BYTES
 
 
@@ -24,18 +34,13 @@ def shelve(graph: Graph) -> Graph:
     loops = [n for n in nodes if isinstance(n, Loop) and n.is_driven and n.length]
     if not loops:
         return graph
-    makers = {v: node for node in nodes for v in node.outputs}
-    readers: dict[Value, list[Node | None]] = defaultdict(list)
-    for node in nodes:
-        for value in node.inputs:
-            readers[value].append(node)
-    for value in (*graph.results, *(v for n in nodes for b in n.bodies for v in b.results)):
-        readers[value].append(None)
+    makers = makers_of(nodes)
+    readers = readers_of(graph)
 
     moved: dict[Value, Site] = {}  # The first, the updated and the final value of each shelf.
     for loop in loops:
         for i, site in enumerate(loop.sites):
-            if site.is_local and site.is_cpu and _is_filled_by_rows(loop, i, makers, readers):
+            if site.is_local_cpu and _is_filled_by_rows(loop, i, makers, readers):
                 host = Host(site.devices[0])
                 if all(_takes_a_row(node, host) for node in readers[loop.outputs[i]]):
                     shelf = loop.inputs[i], loop.body.results[i], loop.outputs[i]
@@ -59,17 +64,16 @@ def _is_filled_by_rows(
     """Whether a carry is a new stack, in which each trip puts a large row from another device."""
     first, carry, updated = loop.inputs[i], loop.carries[i], loop.body.results[i]
     put = makers.get(updated)
-    if not (put and rows.is_put(put) and readers[carry] == [put] and readers[updated] == [None]):
+    if not (rows.is_put(put) and readers[carry] == [put] and readers[updated] == [None]):
         return False
     if not isinstance(makers.get(first), Copy) or readers[first] != [loop]:
         return False
     row, expand = put.inputs[1], makers.get(put.inputs[1])
-    if not (expand and rows.is_put(expand) and expand.role is Role.REBUILT):
+    if not (rows.is_put(expand) and expand.role is Role.REBUILT):
         return False
     maker = makers.get(expand.inputs[0])
     is_made_there = isinstance(maker, Op) and (maker.site.is_cpu or maker.role is Role.REBUILT)
-    is_plain = codec_for(row.aval).data_type is row.aval and not avals.is_offloaded(row.aval)
-    return is_plain and row.nbytes >= LARGE_BYTES and not is_made_there
+    return avals.is_numpy(row.aval) and row.nbytes >= LARGE_BYTES and not is_made_there
 
 
 def _takes_a_row(node: Node | None, host: Site) -> bool:

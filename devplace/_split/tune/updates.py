@@ -6,10 +6,11 @@ gradients off in a few buckets as they appear, and moves each update up behind i
 
 from collections.abc import Mapping, Sequence
 
+from devplace._core import avals
 from devplace._core.costs import HEAVY
 from devplace._core.sites import Site
 from devplace._keep.fetches import is_fetch
-from devplace._split.graph import Node, Role, Send, Value, recipe
+from devplace._split.graph import Node, Role, Send, Value, makers_of, recipe
 from devplace._split.policy import LARGE_BYTES
 
 _MOST_BUCKETS = 8
@@ -27,12 +28,12 @@ def start_updates_early(nodes: Sequence[Node], rebuilt: Mapping[Value, Node]) ->
 
     position: dict[Node, float] = {node: i for i, node in enumerate(nodes)}
     ready = {v: position[node] for node in nodes for v in node.outputs} | departures
-    makers = {v: node for node in nodes for v in node.outputs}
+    makers = makers_of(nodes)
     for value, at in departures.items():
         if makers[value].site != wanted[value]:
             # Nothing reads this node's output: the updates use its copy as their own.
-            send = Send(inputs=(value,), outputs=(Value(value.aval),), source=makers[value].source)
-            position[send.replace(site=wanted[value])] = at + 0.25
+            send = Send.of(value, wanted[value], makers[value]).replace(backward=False)
+            position[send] = at + 0.25
 
     # An update goes behind its last gradient, and behind the last fetch of the weight that it may
     # overwrite. What needs no gradient goes before its first reader.
@@ -63,19 +64,16 @@ def _is_update(node: Node) -> bool:
 
 def _buckets(nodes: Sequence[Node], wanted: Mapping[Value, Site]) -> dict[Value, float]:
     """For each large gradient that the CPU wants, the position of the node that it leaves after."""
-    gradients = [
-        [v for v in node.outputs if v in wanted and v.nbytes >= LARGE_BYTES]
-        if node.backward and node.role is not Role.REBUILT
-        else []
-        for node in nodes
-    ]
+    large = {value for value in wanted if value.nbytes >= LARGE_BYTES}
+    made = (n.outputs if n.backward and n.role is not Role.REBUILT else () for n in nodes)
+    gradients = [[value for value in outputs if value in large] for outputs in made]
     share = sum(v.nbytes for found in gradients for v in found) / _MOST_BUCKETS
     departures: dict[Value, float] = {}
     bucket, work = list[Value](), 0.0
     for i, (node, found) in enumerate(zip(nodes, gradients, strict=True)):
         bucket += found
         work += node.contents.cost if node.backward and not node.site.is_cpu else 0
-        is_full = work >= HEAVY and sum(v.nbytes for v in bucket) >= share
+        is_full = work >= HEAVY and avals.total(bucket) >= share
         if found and (is_full or (isinstance(node, Send) and work)):
             departures.update(dict.fromkeys(bucket, i))
             bucket, work = [], 0.0
