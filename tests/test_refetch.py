@@ -70,7 +70,9 @@ def test_frozen_weights_are_fetched_once_in_each_pass(layer, home, cpu):
     "layer", [networks.normalized, networks.adapted, networks.skipped], ids=name
 )
 @pytest.mark.quick_every(2)
-def test_a_gradient_around_the_jit_keeps_no_weights_either(layer, home, cpu):
+def test_a_gradient_around_the_jit_keeps_no_weights_either(layer, home, cpu, monkeypatch):
+    plans, split = [], launch.split
+    monkeypatch.setattr(launch, "split", lambda *args: plans.append(split(*args)) or plans[-1])
     _, backward = jax.vjp(devplace.jit(loss(layer, networks.scan, "home")), *arguments(cpu))
     kept = [x for x in jax.tree.leaves(backward) if x.devices() == {home}]
     assert 0 < sum(x.nbytes for x in kept) < 2 * LAYER
@@ -78,6 +80,7 @@ def test_a_gradient_around_the_jit_keeps_no_weights_either(layer, home, cpu):
     assert_same(
         backward(1.0), jax.grad(loss(layer, networks.scan), (0, 1))(np.asarray(ws), x), 1e-3
     )
+    assert max(plan.peak_bytes[home] for plan in plans) < DEPTH * LAYER / 2
 
 
 def test_a_region_that_is_run_again_stays_apart_from_its_derivative(cpu):

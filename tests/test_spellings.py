@@ -141,3 +141,58 @@ def test_nested_loops_are_not_gone_through_twice_for_each_level(walker, monkeypa
     monkeypatch.setattr(walker, "_loop", lambda *args: visits.append(1) or real(*args))
     devplace.jit(lambda x: nest(x, 10), device=home).plan(np.ones(3))
     assert 10 <= len(visits) <= 10 * 11 / 2
+
+
+def outer(h):
+    return jnp.outer(h[0], h[1])
+
+
+# Each takes a fetch, an annotation for home, the activations and a layer.
+UNUSUAL = {
+    "heavy work first": lambda fetch, on, h, w: h @ fetch(w @ w.T),
+    "annotated work first": lambda fetch, on, h, w: h @ fetch(on(jnp.tanh)(w)),
+    "device_put": lambda fetch, on, h, w: h @ jax.device_put(w, jax.devices()[0]),
+    "mixed with activations": lambda fetch, on, h, w: h @ (fetch(w) + outer(h) ** 2 / 99),
+    "work after": lambda fetch, on, h, w: h @ jnp.tanh(fetch(w)),
+}
+
+
+def network(layer, loop, fetch, on):
+    step = lambda _, h, w: jnp.tanh(layer(fetch, on, h, w))  # noqa: E731
+    return lambda ws, x: loop(step, None, ws, x).sum()
+
+
+def assert_streams(program, layer, loop, plain, home, cpu):
+    """`program(loss, on_cpu, park)` holds a few layers, and gives what plain JAX does."""
+    ws, x = plain[0] if loop is spellings.scanned else [*plain[0]], plain[1]
+    placed = program(network(layer, loop, fetch, devplace.on(home)), devplace.on("cpu"), park)
+    f, same, args = devplace.jit(placed, device=home), spellings.same, (jax.device_put(ws, cpu), x)
+    assert f.plan(*args).peak_bytes[home] < 0.6 * DEPTH * LAYER
+    want = jax.jit(program(network(layer, loop, same, same), same, same))(ws, x)
+    assert_same(np.asarray(f(*args)), np.asarray(want), 1e-2)
+
+
+@pytest.mark.parametrize("loop", [spellings.scanned, spellings.listed])
+@pytest.mark.parametrize("layer", [*UNUSUAL][:4])
+@pytest.mark.quick_every(5)
+def test_a_training_step_streams_whatever_is_around_the_fetch(layer, loop, plain, home, cpu):
+    def step(loss, on_cpu, park):
+        update = on_cpu(lambda ws, gs: jax.tree.map(lambda w, g: w / 99 - g, ws, gs))
+        return lambda ws, x: park(update(ws, jax.grad(loss)(ws, x)))
+
+    assert_streams(step, UNUSUAL[layer], loop, plain, home, cpu)
+
+
+@pytest.mark.parametrize("loop", [spellings.scanned, spellings.listed])
+@pytest.mark.quick_every(2)
+def test_a_gradient_penalty_streams_with_work_after_the_fetch(loop, plain, home, cpu):
+    def penalty(loss, *_):
+        return jax.grad(lambda ws, x: (jax.grad(loss, 1)(ws, x) ** 2).sum())
+
+    assert_streams(penalty, UNUSUAL["work after"], loop, plain, home, cpu)
+
+
+def test_fetches_that_jax_moves_out_of_a_loop_go_back_in(plain, home, cpu):
+    spelling = Spelling("listed_by_rows", "brackets", "nothing", "nothing", "nothing", "square", 1)
+    plan = devplace.jit(jax.grad(spelling.loss, 1)).plan(jax.device_put([*plain[0]], cpu), plain[1])
+    assert plan.peak_bytes[home] < DEPTH * LAYER / 2

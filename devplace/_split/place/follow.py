@@ -43,6 +43,8 @@ class Whereabouts(NamedTuple):
     """Whether this is an argument or a stack that lives away from home, or a view of one."""
     waits: bool = False
     """Whether it is on the CPU in order to save an accelerator's memory, and so should stay."""
+    feeds: bool = False
+    """Whether work of any kind leads from it, or from the array behind it, to a fetch."""
 
     @property
     def is_stored(self) -> bool:
@@ -71,8 +73,9 @@ def follow(graph: Graph, policy: Policy, arguments: Sequence[Location]) -> tuple
 
 class _Follower:
     def __init__(self, policy: Policy, graph: Graph) -> None:
-        self._policy, self._nowhere = policy, Whereabouts(policy.home.site)
+        self._policy, self._whole, self._nowhere = policy, graph, Whereabouts(policy.home.site)
         self._bound = waiting.bound_for_fetches(graph, policy)
+        self._feeding = waiting.bound_for_fetches(graph, policy, by_any_work=True)
         self._can_wait = policy.holds_values and not policy.home.site.is_cpu
         self._fills = rebuild.fills(graph) if self._bound else {}
         self._moved_carries: Found = {}
@@ -82,10 +85,17 @@ class _Follower:
     def graph(self, graph: Graph) -> Graph:
         nodes = list(self._nodes(graph))
         if self._bound and self._can_wait:
-            nodes = list(waiting.with_fetches(nodes, lambda v: self.found[v].is_stored))
+            given = graph.params if graph is self._whole else ()
+            nodes = list(waiting.with_fetches(nodes, given, self._is_streamed))
             fetched = (n for n in nodes if isinstance(n, Send) and n.outputs[0] not in self.found)
             self.found.update({send.outputs[0]: Whereabouts(send.site) for send in fetched})
         return graph.having(nodes)
+
+    def _is_streamed(self, value: Value) -> bool:
+        """Whether a value is on the CPU, and should visit an accelerator only while it is read."""
+        at = self.found[value]
+        is_weight = at.holds_on and not at.pull and (at.feeds or value in self._feeding)
+        return value.nbytes >= LARGE_BYTES and (at.is_stored or (is_weight and at.site.is_cpu))
 
     def _nodes(self, graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
@@ -171,6 +181,8 @@ class _Follower:
         if value.table is not None:
             self.found[value] = Whereabouts(sites.locate(value.table).site.processor)
         at = self.found[value]
+        if at.holds_on and value in self._feeding:
+            at = at._replace(feeds=True)
         if value in self._bound and at.site.is_cpu and not at.pull and value.nbytes >= LARGE_BYTES:
             return at._replace(waits=True)
         return at

@@ -18,7 +18,7 @@ from devplace._core.sites import UNPLACED
 from devplace._keep.chooser import Cost, Options
 from devplace._split import rows
 from devplace._split.fetched import Fetched
-from devplace._split.graph import Graph, Loop, Node, Send, Value, recipe, walk
+from devplace._split.graph import Graph, Loop, Node, Send, Value, walk
 from devplace._split.place import rebuild
 from devplace._split.place.follow import Found, Pull
 from devplace._split.place.origins import Instance
@@ -43,7 +43,7 @@ class _Refetcher(Remaker):
         super().__init__(graph, found)
         self._fetched, makers = Fetched(policy, lambda v: found[v].site), self.origins.makers
         self._fetched.note_all(graph)
-        self._repeatable = {v: node for v, node in makers.items() if self._fetched[v].steps}
+
         sent = (
             v for v, node in makers.items() if isinstance(node, Send) and v.nbytes >= LARGE_BYTES
         )
@@ -86,7 +86,7 @@ class _Refetcher(Remaker):
         return Options(keep, park=park)
 
     def can_repeat(self, value: Value) -> bool:
-        return value in self._repeatable
+        return value in self.origins.makers and self._fetched[value].steps > 0
 
     def is_alive_anyway(self, value: Value) -> bool:
         is_in_the_way = self._hoisted and self._fetched.is_large(value)
@@ -135,12 +135,10 @@ class _Refetcher(Remaker):
             return False
         if at.holds_on and at.site.is_cpu:
             return True  # It is a part of an array that waits there, or light work on one.
-        if makeup.needs:
-            return False
-        if value.nbytes < LARGE_BYTES:
-            return rebuild.is_count(value)  # The next fetch need not wait for a stack of indices.
-        roots = recipe([value], self._repeatable)[1]
-        return all(self.origins.is_visible(Instance(root), self.path) for root in roots)
+        if value.nbytes >= LARGE_BYTES:
+            return True  # It is made from smaller values, which the chooser may keep instead.
+        # The next fetch need not wait for a stack of indices.
+        return not makeup.needs and rebuild.is_count(value)
 
     def _hoisted_from(self, node: Node) -> set[Value]:
         """The fetches that were written in a loop's body, if there are too many to hold at once.

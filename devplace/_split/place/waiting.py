@@ -40,13 +40,16 @@ def bound_for_fetches(graph: Graph, policy: Policy, by_any_work: bool = False) -
     return upstream(graph, fetched, through) if fetched else set()
 
 
-def with_fetches(nodes: Iterable[Node], waits: Callable[[Value], bool]) -> Iterator[Node]:
+def with_fetches(
+    nodes: Iterable[Node], given: Iterable[Value], waits: Callable[[Value], bool]
+) -> Iterator[Node]:
     """A graph's nodes, with a fetch before each that reads a waiting value on an accelerator.
 
-    So a layer is taken from its stack, and later fetched again, even if an annotation keeps the
-    work before its transfer off the CPU. What comes from outside the graph moves as a whole.
+    So a layer is taken from its stack, and later fetched again, even if the work before its
+    transfer is heavy, or an annotation keeps that off the CPU. `given` are the program's arguments.
+    Anything else from outside the graph moves as a whole.
     """
-    stored, copies = set[Value](), dict[tuple[Value, Site], Value]()
+    stored, copies = set(filter(waits, given)), dict[tuple[Value, Site], Value]()
     for node in nodes:
         is_work = isinstance(node, Op) and not node.stacks and node.kind is not Kind.VIEW
         if isinstance(node, Send):
@@ -57,7 +60,7 @@ def with_fetches(nodes: Iterable[Node], waits: Callable[[Value], bool]) -> Itera
                 yield (send := Send.of(value, node.site, node))
                 copies[value, node.site] = send.outputs[0]
             node = renamed(node, {v: copies[v, node.site] for v in far}) if far else node
-        stored.update(v for v in node.outputs if waits(v) and v.nbytes >= LARGE_BYTES)
+        stored.update(filter(waits, node.outputs))
         yield node
 
 

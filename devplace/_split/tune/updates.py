@@ -2,6 +2,8 @@
 
 A program computes all of its gradients, and only then updates anything. This pass sends the
 gradients off in a few buckets as they appear, and moves each update up behind its bucket.
+
+    g2; g1; update 1; update 2        becomes        g2; send g2; update 2; g1; send g1; update 1
 """
 
 from collections.abc import Mapping, Sequence
@@ -74,7 +76,8 @@ def _buckets(nodes: Sequence[Node], wanted: Mapping[Value, Site]) -> dict[Value,
         bucket += found
         work += node.contents.cost if node.backward and not node.site.is_cpu else 0
         is_full = work >= HEAVY and avals.total(bucket) >= share
-        if found and (is_full or (isinstance(node, Send) and work)):
+        # A transfer ends a segment anyway, so a bucket that leaves there costs nothing.
+        if (found and is_full) or (bucket and work and isinstance(node, Send)):
             departures.update(dict.fromkeys(bucket, i))
             bucket, work = [], 0.0
     return departures | dict.fromkeys(bucket, len(nodes) - 1)
