@@ -115,8 +115,7 @@ def assert_memory(plan: Plan, target: Target, *, max_bytes: Size) -> None:
     """
     __tracebackhide__ = True
     most = sizes.parse(max_bytes, least=0)
-    site = targets.resolve(target)
-    for device in (_checked(plan).home.site if site is sites.HOME else site).devices:
+    for device in _site(plan, target).devices:
         peak = _checked(plan).peak_on(device)
         if peak.nbytes > most:
             raise AssertionError(

@@ -1,5 +1,6 @@
 """`max_bytes`: programs with no annotation, on a device that is too small for them."""
 
+import functools
 import re
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import unedited
 from jax import lax
-from support import assert_same, refused
+from support import assert_same, normal, refused
 from unedited import DEPTH, FORMS, JOBS, LAYER, LAYERS, WIDTH, batch, weights
 
 import devplace
@@ -299,3 +300,19 @@ def test_what_a_budget_cannot_answer_for_is_refused():
 )
 def test_sizes(size, nbytes):
     assert devplace.jit(jnp.sin, max_bytes=size).plan(batch(1)).max_bytes == nbytes
+
+
+def test_a_branch_fetches_its_layers_in_the_arm_that_runs(xla):
+    def f(ws, x):
+        def arm(ws):
+            return lambda: functools.reduce(lambda h, w: jnp.tanh(h @ w), ws, x)
+
+        return lax.cond(x.sum() > 0, arm(ws[:8]), arm(ws[8:]))
+
+    ws, x = [normal(WIDTH, WIDTH, seed=i) / 12 for i in range(16)], normal(2, WIDTH)
+    want, stored = jax.jit(f)(ws, x), on_cpu(ws)
+    xla.forget()
+    g = devplace.jit(f, max_bytes=5 * LAYER)
+    assert_same(g(stored, x), want, 1e-3)
+    assert g.plan(stored, x).peak_bytes["default"] <= 5 * LAYER
+    assert xla.at_home("stablehlo.dot_general")

@@ -216,3 +216,14 @@ def test_preserve_memory_warns_once_without_glibc(monkeypatch):
         for _ in range(2):
             assert_same(devplace.jit(away, preserve_memory=True)(X), np.log1p(X))
     assert [w.filename for w in caught] == [__file__]
+
+
+def test_in_axes_is_a_prefix_of_the_arguments():
+    def f(rows, weights):
+        return rows["a"] * weights[0] + rows["b"].T * weights[1]
+
+    rows, weights = {"a": jnp.ones((5, 3)), "b": jnp.ones((3, 5)), "c": None}, (2.0, jnp.ones(3))
+    got = devplace.chunked(f, size=2, in_axes=[{"a": 0, "b": -1, "c": None}, None])(rows, weights)
+    assert_same(got, f(rows, weights))
+    with refused("does not match the 2 positional arguments"):
+        devplace.chunked(f, size=2, in_axes=(0,))(rows, weights)

@@ -268,12 +268,12 @@ def saved_by_the_next_remat():
         return jnp.sin(jax.ad_checkpoint.checkpoint_name(jnp.log1p(jnp.tile(x, 3)), "kept")).sum()
 
     policy, cpu = jax.checkpoint_policies.save_only_these_names("kept"), jax.devices("cpu")[0]
-    y, pullback = jax.vjp(jax.checkpoint(devplace.on("cpu")(f), policy=policy), jnp.asarray(X))
+    placed = devplace.on("home", residuals="cpu")(f)
+    y, pullback = jax.vjp(jax.checkpoint(placed, policy=policy), jnp.asarray(X))
     assert [x.device for x in jax.tree.leaves(pullback) if x.size == 12] == [cpu]
     assert_same(pullback(y)[0], y * jax.grad(f)(X))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="JAX itself ignores the policy")
 def test_the_next_remat_saves_what_its_policy_names_in_a_region():
     with mock.patch.dict(os.environ, JAX_REMAT3="1"):

@@ -19,9 +19,8 @@ from devplace._jit.subjects import trace
 from devplace._report import autoplace, candidates, prices, timeline
 from devplace._report.advice import Row
 from devplace._report.choose import Flow, Operation, choose, cost
-from devplace._run import orchestrator, script
+from devplace._run import script
 from devplace._run.orchestrator import Loader
-from devplace._split.cut.steps import Run
 
 
 def looping(x):
@@ -79,7 +78,7 @@ def test_the_timeline_shows_steps_that_overlap(monkeypatch):
     def f(x, y):
         return devplace.on("cpu")(lambda y: jnp.log1p(y @ y @ y))(y), jnp.tanh(x @ x @ x)
 
-    monkeypatch.setitem(orchestrator._BUILDERS, Run, meet_first)
+    monkeypatch.setattr(Loader, "_run", meet_first)
     report = devplace.profile(f, jnp.ones((384, 384)), np.ones((384, 384), np.float32))
     one, other = [e for e in report.events if "dot_general" in e.name]
     assert one.lane != other.lane and max(one.start, other.start) < min(one.end, other.end)

@@ -1,8 +1,13 @@
-"""`chunked`: a batch function, run on a few rows of its batch at a time."""
+"""`chunked`: a batch function, run on a few rows of its batch at a time.
+
+    chunked(f, size=100)(x)    # For 250 rows: a scan over two chunks, and one more call for 50.
+
+Each call of `f` is under a checkpoint, so the backward pass holds one chunk's activations.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, ParamSpec, TypeVar, overload
+from typing import Literal, ParamSpec, TypedDict, TypeVar, Unpack, overload
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +19,7 @@ from devplace._chunks.footprint import gradient_peak
 from devplace._chunks.staging import check_count, orchestrated
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Tree
+from devplace._core import avals
 from devplace._core.errors import error
 from devplace._core.sizes import Size, parse
 from devplace._format import words
@@ -26,28 +32,19 @@ Batch = Sequence[Array]
 """The arrays that have a batch axis, each with that axis first."""
 
 
-@overload
-def chunked(
-    fun: Callable[P, R],
-    *,
-    size: int | None = None,
-    max_bytes: Size | None = None,
-    in_axes: object = 0,
-    reduce: Literal["sum"] | None = None,
-) -> Callable[P, R]: ...
+class Keywords(TypedDict, total=False):
+    """The keywords of `chunked`, for type checkers."""
+
+    size: int | None
+    max_bytes: Size | None
+    in_axes: object
+    reduce: Literal["sum"] | None
 
 
 @overload
-def chunked(
-    fun: None = None,
-    *,
-    size: int | None = None,
-    max_bytes: Size | None = None,
-    in_axes: object = 0,
-    reduce: Literal["sum"] | None = None,
-) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-
-
+def chunked(fun: Callable[P, R], **keywords: Unpack[Keywords]) -> Callable[P, R]: ...
+@overload
+def chunked(**keywords: Unpack[Keywords]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def chunked(
     fun: Callable[P, R] | None = None,
     *,
@@ -120,27 +117,20 @@ def _moved(x: AnyArray, source: int, destination: int) -> AnyArray:
     """`moveaxis`, which leaves a NumPy array on the host, as a view."""
     if source == destination:
         return x
-    if isinstance(x, np.ndarray):
-        return np.moveaxis(x, source, destination)
-    return jnp.moveaxis(x, source, destination)
+    return (np if isinstance(x, np.ndarray) else jnp).moveaxis(x, source, destination)
 
 
 def _batch_axes(in_axes: object, args: tuple[object, ...]) -> dict[int, int]:
     """The batch axis of each leaf that has one, by the leaf's position."""
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    per_leaf: list[object] = []
     try:
-        jax.tree.map(
-            lambda axis, part: per_leaf.extend([axis] * len(jax.tree.leaves(part))),
-            prefix,
-            args,
-            is_leaf=lambda x: x is None,
-        )
+        whole = jax.tree.broadcast(prefix, args, is_leaf=lambda x: x is None)
     except ValueError as cause:
         raise error(
             f"in_axes={in_axes!r} does not match the {len(args)} positional arguments: {cause}"
         ) from None
     axes, sizes = {}, {}
+    per_leaf = jax.tree.structure(args).flatten_up_to(whole)
     for i, ((path, x), axis) in enumerate(
         zip(jax.tree.leaves_with_path(args), per_leaf, strict=True)
     ):
@@ -160,17 +150,13 @@ def _batch_axes(in_axes: object, args: tuple[object, ...]) -> dict[int, int]:
 
 
 def _like_rows(batch: Batch, rows: int) -> list[jax.ShapeDtypeStruct]:
-    return [
-        jax.ShapeDtypeStruct((rows, *x.shape[1:]), x.dtype, weak_type=jax.typeof(x).weak_type)
-        for x in batch
-    ]
+    return [avals.typed(avals.with_rows(jax.typeof(x), 0, rows), None) for x in batch]
 
 
 def _rows_within(budget: int, on_rows: Callable[[Batch], R], batch: Batch) -> int:
     """Memory grows linearly with the rows, once they outweigh what does not grow."""
-    small, large = (
-        gradient_peak(jax.make_jaxpr(on_rows)(_like_rows(batch, n))) for n in (2**14, 2**15)
-    )
+    traced = (jax.make_jaxpr(on_rows)(_like_rows(batch, n)) for n in (2**14, 2**15))
+    small, large = map(gradient_peak, traced)
     per_row = max(1, -((small - large) // 2**14))
     if per_row > budget:
         raise error(

@@ -1,4 +1,8 @@
-"""How much memory a jaxpr needs, from its types alone."""
+"""How much memory a jaxpr needs, from its types alone.
+
+jaxpr = jax.make_jaxpr(lambda x: lax.cos(lax.sin(x)))(np.ones(100, "float32"))
+peak(jaxpr)    # 800, for the sine and the cosine. The argument does not count.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,9 @@
-"""Eager calls of functions that are built around a loop."""
+"""Eager calls of functions that are built around a loop.
+
+run = orchestrated(lambda x: lax.map(f, x), "f")
+run(x)    # Traces, plans and compiles.
+run(x)    # Traces and plans again, but finds the executables.
+"""
 
 import collections
 import numbers

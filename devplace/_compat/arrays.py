@@ -1,4 +1,8 @@
-"""Arrays, clients and tokens below `jax.device_put`."""
+"""Arrays, clients and tokens below `jax.device_put`.
+
+put = putter(aval, gpu, None)    # All that depends on the type and the device is done here,
+put(x)                           # so each move is one call into C++.
+"""
 
 import contextlib
 import functools
@@ -218,3 +222,21 @@ def separate_effects() -> Iterator[None]:
         tokens.block_until_ready()
     finally:
         tokens.current_tokens, tokens.output_runtime_tokens = before
+
+
+def is_ready(x: Any) -> bool:
+    """Whether an array's data, or its error, has arrived. In JAX 0.10.2 a key cannot say itself."""
+    return getattr(x, "_base_array", x).is_ready()
+
+
+def wait(*values: object) -> None:
+    """Wait for the arrays among some values. A `nojit` function may have donated one since."""
+    for x in values:
+        if isinstance(x, jax.Array) and not x.is_deleted():
+            x.block_until_ready()
+
+
+def raise_if_failed(result: Array) -> None:
+    """A launch that finds no memory returns as usual, with results that hold the error at once."""
+    if is_ready(result):
+        result.block_until_ready()

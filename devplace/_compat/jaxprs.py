@@ -1,4 +1,9 @@
-"""Making, reading and evaluating jaxprs. A `Jaxpr` here is always a closed one."""
+"""Making, reading and evaluating jaxprs. A `Jaxpr` here is always a closed one.
+
+jaxpr = trace(lambda x: [jnp.linalg.inv(x)], [aval])    # One `jit` equation.
+body, args = call_body(jaxpr.eqns[0], [x])              # What that runs, and on what.
+evaluate(body, *args)
+"""
 
 import functools
 import itertools

@@ -1,4 +1,8 @@
-"""The insides of `jax.jit`: its arguments, its traces and its executables."""
+"""The insides of `jax.jit`: its arguments, its traces and its executables.
+
+key, leaves = argument_parser(jitted)(args, kwargs)    # Split as `jax.jit` splits them.
+direct_call(compiled)(*leaves)                         # No Python between here and XLA.
+"""
 
 import inspect
 import operator

@@ -1,4 +1,10 @@
-"""Lowering rules, and host callbacks without the faults of `jax.pure_callback`."""
+"""Lowering rules, and host callbacks without the faults of `jax.pure_callback`.
+
+    def rule(ctx, x):
+        return lower_as(lambda x: call_host(fun, [x], ctx.avals_out), ctx, [x])
+
+Here XLA hands `fun` NumPy's view of `x`, and no JAX array is made inside the callback.
+"""
 
 import functools
 import importlib

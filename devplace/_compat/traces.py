@@ -1,4 +1,8 @@
-"""JAX's tracing state: the current trace, its configuration, and the jaxpr under construction."""
+"""JAX's tracing state: the current trace, its configuration, and the jaxpr under construction.
+
+with using(eval_trace, False):    # Run something now, even in the middle of a `jax.jit`'s trace.
+    jnp.sin(x)
+"""
 
 import contextlib
 import operator

@@ -1,4 +1,8 @@
-"""JAX's transformations of a jaxpr, in one shape for all versions, and their rule tables."""
+"""JAX's transformations of a jaxpr, in one shape for all versions, and their rule tables.
+
+jvp(jaxpr, [True])                # { x -> sin x }  becomes  { x, t -> sin x, t * cos x }
+linearize(jaxpr, [True], True)    # or the halves  { x -> sin x, cos x }  and  { c, t -> t * c }
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast

@@ -1,4 +1,10 @@
-"""Questions about abstract values."""
+"""Questions about abstract values.
+
+    aval = jax.typeof(jnp.ones((8, 3)))
+    nbytes(aval), describe(with_rows(aval, 0, 2))    # 96, "f32[2,3]"
+
+They also take the types of tokens and `Ref`s, which are no arrays.
+"""
 
 import functools
 import math

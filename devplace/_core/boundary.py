@@ -1,4 +1,9 @@
-"""What a `jit` promises about its own arguments and results, and the shardings asked for inside."""
+"""What a `jit` promises about its own arguments and results, and the shardings asked for inside.
+
+Boundary.of_jit(params)              # From `jax.jit(f, donate_argnums=0, out_shardings=rows)`.
+boundary.written_into(jaxpr, home)   # The jaxpr, with a sharding constraint on its result.
+boundary.donations(jaxpr)            # ((0,), []), if a result has the first argument's size.
+"""
 
 import dataclasses
 import itertools

@@ -2,6 +2,9 @@
 
 PRNG keys, tokens and float0 tangents cannot become NumPy arrays, and 64-bit numbers are narrowed
 by any thread that has x64 off. Routes and callbacks ask `codec_for(aval)` and know none of this.
+
+    codec = codec_for(jax.typeof(key))
+    codec.from_data(move(codec.data(key)))    # The key crosses as two `uint32`s.
 """
 
 from typing import Any

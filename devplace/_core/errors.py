@@ -1,4 +1,8 @@
-"""The library's error, and the user's line that it names."""
+"""The library's error, and the user's line that it names.
+
+raise error("a target is a string.")              # model.py:12: a target is a string.
+raise error("this needs a mesh.", node.source)    # The line at which that node was traced.
+"""
 
 import dataclasses
 import functools

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import jax
 
 from devplace._compat import hooks, jaxprs, traces
-from devplace._compat.types import Array, Jaxpr, Params
+from devplace._compat.types import Array, Aval, Jaxpr, Params
 from devplace._core import avals, sites, survey
 from devplace._core.boundary import Boundary
 from devplace._core.cache import Cache
@@ -81,6 +81,15 @@ class Program:
     def changed(self, **changes: Any) -> "Program":
         """As `dataclasses.replace`, but the same object each time, so that its memo serves."""
         return self.memo((*changes.items(),), lambda: dataclasses.replace(self, **changes))
+
+    @functools.cached_property
+    def donations(self) -> tuple[tuple[int, ...], list[Aval]]:
+        """The arguments that a call gives up, and the types of those that it cannot use."""
+        return self.boundary.donations(self.jaxpr)
+
+    @property
+    def donated(self) -> tuple[int, ...]:
+        return self.donations[0]
 
     def __call__(self, *args: Array) -> list[Array]:
         return placed_p.bind(*args, **self.params)

@@ -3,6 +3,9 @@
 JAX may refuse to lower an operation for a platform, and a backend's own compiler may refuse what
 JAX has lowered. Compiling is the slower question, so it is asked once for each kind of operation,
 and for many kinds in one program: a backend that lacks nothing compiles that one program.
+
+    eqns = [*operations(jax.make_jaxpr(jax.scipy.linalg.schur)(a).eqns)]
+    unsupported(eqns, gpu)    # The position of `schur` among them.
 """
 
 import contextlib

@@ -1,4 +1,8 @@
-"""The tag: what one `on(...)` asks for, as the operations inside it carry it."""
+"""The tag: what one `on(...)` asks for, as the operations inside it carry it.
+
+tag = Tag(cpu, only=frozenset({"solve"}))    # From on("cpu", only="solve").
+tag.at({"solve"}, source).is_total           # Inside `jnp.linalg.solve` it places everything.
+"""
 
 import dataclasses
 from collections.abc import Iterable

@@ -26,11 +26,14 @@ from devplace._jit.tracing import NotPlain, Tracer, inner_budget
 from devplace._on import layers
 from devplace._on.on import on, refuse_lazy
 from devplace._run import exhaustion, heap, launch
-from devplace._run.executables import Options
 from devplace._split.plan import Plan
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+_Warm = tuple[launch.Launcher, list[Array], Tree]
+"""A launcher, the arrays that it takes before the arguments, and the results' structure."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -39,9 +42,7 @@ class _Caches:
 
     tracer: Tracer
     plain: Callable[..., Any] | None
-    warm: dict[Hashable, tuple[launch.Launcher, list[Array], Tree]] = dataclasses.field(
-        default_factory=dict
-    )
+    warm: dict[Hashable, _Warm]
 
 
 _by_function = Cache(2048)
@@ -81,11 +82,8 @@ class Jitted(Generic[P, R]):
         self._fun, self._device, self._options = fun, device, options
         self._preserve_memory, self._max_bytes = preserve_memory, max_bytes
         # Preserved memory is given back when this very object goes, so that is not shared.
-        shared = (
-            _shared_by(fun, (device, max_bytes), options)
-            if shares and not preserve_memory
-            else None
-        )
+        shares = shares and not preserve_memory
+        shared = _shared_by(fun, (device, max_bytes), options) if shares else None
         self._caches: list[_Caches] = shared if shared is not None else []
         self._is_shared = shared is not None
         self._lease: heap.Lease | None = None
@@ -98,7 +96,7 @@ class Jitted(Generic[P, R]):
         tracer = Tracer(self._fun, self._device, self._options, self._is_shared, self._max_bytes)
         # Until it shows an annotation or a table, a function is dispatched by `jax.jit` itself.
         is_plain = self._device is None and not (self._preserve_memory or self._max_bytes)
-        self._caches[:] = [_Caches(tracer, tracer.plain() if is_plain else None)]
+        self._caches[:] = [_Caches(tracer, tracer.plain() if is_plain else None, {})]
         self._lease = None
 
     cache_clear = clear_cache
@@ -152,9 +150,7 @@ class Jitted(Generic[P, R]):
             )
         return call.out_tree.unflatten(call.program(*call.args))
 
-    def _load(
-        self, key: Hashable, args: Sequence[object], kwargs: Mapping[str, object]
-    ) -> tuple[launch.Launcher, list[Array], Tree]:
+    def _load(self, key: Hashable, args: Sequence[object], kwargs: Mapping[str, object]) -> _Warm:
         program, operands, traced, out_tree = self._tracer.trace(args, kwargs)
         if any(isinstance(x, jax.ShapeDtypeStruct | traces.Tracer) for x in operands):
             traces.refuse_tracers(operands)
@@ -162,17 +158,12 @@ class Jitted(Generic[P, R]):
                 f"{program.name} got a ShapeDtypeStruct, but a call needs real arrays. For shapes"
                 " alone use its plan(), eval_shape() or lower()."
             )
-        launcher = launch.load(
-            program, operands, self._options_for(launch.plan_of(program, operands))
-        )
+        if self._preserve_memory and self._lease is None:
+            self._lease = heap.lease(launch.plan_of(program, operands))
+        launcher = launch.load(program, operands, on_caller=self._lease is not None)
         closed_over = operands[: len(operands) - jits.in_tree(traced).num_leaves]
         self._caches[0].warm[key] = launcher, closed_over, out_tree
         return launcher, closed_over, out_tree
-
-    def _options_for(self, plan: Plan) -> Options:
-        if self._preserve_memory and self._lease is None:
-            self._lease = heap.lease(plan)
-        return Options(on_caller=self._lease is not None)
 
     def plan(self, *args: object, **kwargs: object) -> Plan:
         """What a call with these arguments does. Nothing is compiled or run.
@@ -195,7 +186,7 @@ class Jitted(Generic[P, R]):
         call = self._tracer.trace(args, kwargs).in_open_blocks()
         if call.is_plain:
             return call.traced
-        return stages.Traced.of(call, Options(compiler=call.program.compiler_options))
+        return stages.Traced.of(call)
 
     def lower(self, *args: object, **kwargs: object) -> "stages.Lowered[R] | jax.stages.Lowered":
         """As in `jax.jit`. Its `as_text()` has each segment under the name of its device."""
@@ -243,9 +234,7 @@ class Method:
     def trace(self, *args: object, **kwargs: object) -> "stages.Traced[object] | jax.stages.Traced":
         return self.__func__.trace(self.__self__, *args, **kwargs)
 
-    def lower(
-        self, *args: object, **kwargs: object
-    ) -> "stages.Lowered[object] | jax.stages.Lowered":
+    def lower(self, *args: object, **kwargs: object) -> stages.Lowered[Any] | jax.stages.Lowered:
         return self.__func__.lower(self.__self__, *args, **kwargs)
 
     def eval_shape(self, *args: object, **kwargs: object) -> Any:
@@ -339,14 +328,11 @@ def jit(
     )
     shardings = dict(in_shardings=in_shardings, out_shardings=out_shardings)
     options |= {name: s for name, s in shardings.items() if s is not jits.UNSPECIFIED}
-    wrap = functools.partial(
-        Jitted,
-        device=device,
-        preserve_memory=preserve_memory,
-        options=options,
-        max_bytes=sizes.budget(max_bytes),
-        shares=True,
-    )
+    budget = sizes.budget(max_bytes)
+
+    def wrap(fun: Callable[P, R]) -> Jitted[P, R]:
+        return Jitted(fun, device, preserve_memory, options, budget, shares=True)
+
     return wrap if fun is None else wrap(fun)
 
 

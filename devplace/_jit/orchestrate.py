@@ -24,6 +24,7 @@ from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.sizes import Budget, Size
 from devplace._core.survey import Trait
+from devplace._format import words
 from devplace._jit import stages
 from devplace._jit.tracing import Call, Tracer, call_of, inner_budget
 from devplace._on import operations, runner
@@ -32,7 +33,6 @@ from devplace._on.layers import Function, Layer, Results, Shortcut
 from devplace._on.on import refuse_lazy
 from devplace._on.operations import Operation
 from devplace._run import launch
-from devplace._run.executables import Options
 from devplace._split.plan import Plan
 
 P = ParamSpec("P")
@@ -118,18 +118,17 @@ class _Orchestrator(Layer):
         return [traces.within(fun, lambda: _Orchestrator(None)) for fun in funs]
 
 
+_Calls = list[tuple[Program, list[Any]]]
+"""Programs with their operands. Those that the function itself computes are abstract."""
+
+
 class _Rehearsal(Layer):
     """Notes the outermost jitted calls of a function while it is traced, as they would be run."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.calls: list[tuple[Program, list[Any]]] = []
-        """Each program with its operands. Those that the function computes are abstract."""
-
-    def of(self, originals: dict[int, Any]) -> "_Rehearsal":
+    def __init__(self, originals: dict[int, Any], calls: _Calls) -> None:
         """`originals` has the array behind each traced argument, by that tracer's `id`."""
-        self._originals = originals
-        return self
+        super().__init__()
+        self._originals, self.calls = originals, calls
 
     def place(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Results:
         if primitive is jits.jit_p and not self._originals.keys().isdisjoint(map(id, args)):
@@ -160,7 +159,7 @@ def _lower(traced: jax.stages.Traced) -> "stages.Lowered[object] | None":
     args = [avals.typed(aval, sharding) for aval, sharding in jits.traced_arguments(traced)]
     call = call_of(traced, args, None, _lowered).within(max_bytes).in_open_blocks()
     with traces.using(traces.eval_trace, False):
-        return stages.Traced.of(call, Options(compiler=call.program.compiler_options)).lower()
+        return stages.Traced.of(call).lower()
 
 
 _open_blocks = OpenBlocks[_Orchestrator]()
@@ -196,17 +195,17 @@ class Orchestrated(Generic[P, R]):
 
         It has that jit's donation, and the call then finds its plan made and compiled.
         """
-        rehearsal = _Rehearsal()
-        whole = self.traced(args, kwargs, rehearsal if self._max_bytes else None)
+        calls: _Calls = []
+        whole = self.traced(args, kwargs, calls if self._max_bytes else None)
         large = {id(x) for x in whole.args if avals.nbytes(jax.typeof(x)) >= avals.TABLE_BYTES}
-        takers = [call for call in rehearsal.calls if large and large <= {*map(id, call[1])}]
+        takers = [call for call in calls if large and large <= {*map(id, call[1])}]
         if len(takers) != 1:
             return whole
         program, operands = takers[0]
         return whole._replace(program=program, args=operands).within(self._max_bytes)
 
     def traced(
-        self, args: Sequence[object], kwargs: dict[str, Any], rehearsal: _Rehearsal | None = None
+        self, args: Sequence[object], kwargs: dict[str, Any], calls: _Calls | None = None
     ) -> Call:
         """The whole function as a program of the arrays in its arguments.
 
@@ -219,16 +218,15 @@ class Orchestrated(Generic[P, R]):
             given = dict(zip(dynamic, arrays, strict=True))
             own = tree.unflatten(given.get(i, x) for i, x in enumerate(leaves))
             originals = {id(x): leaves[i] for i, x in given.items()}
-            with rehearsal.of(originals) if rehearsal else contextlib.nullcontext():
+            with contextlib.nullcontext() if calls is None else _Rehearsal(originals, calls):
                 results = jax.tree.leaves(self.__wrapped__(*own[0], **own[1]))
             old = set(map(id, arrays))
             changed = [x for x in jax.tree.leaves(own) if id(x) not in old]
             return [x for x in results + changed if isinstance(x, jax.Array)]
 
-        whole.__name__ = getattr(self, "__name__", type(self.__wrapped__).__name__)
-        return Tracer(whole, None, {}, max_bytes=self._max_bytes).trace(
-            [leaves[i] for i in dynamic], {}
-        )
+        whole.__name__ = words.name_of(self.__wrapped__)
+        tracer = Tracer(whole, None, {}, max_bytes=self._max_bytes)
+        return tracer.trace([leaves[i] for i in dynamic], {})
 
     def __get__(self, instance: object, owner: type | None = None) -> "Orchestrated[..., R]":
         bind = getattr(type(self.__wrapped__), "__get__", None)
@@ -241,9 +239,7 @@ class Orchestrated(Generic[P, R]):
             raise AttributeError(name)
         found = getattr(self.__wrapped__, name)
         if name == "trace":
-            return lambda *args, **kwargs: _Traced(
-                Orchestrated(found)(*args, **kwargs), self._max_bytes
-            )
+            return lambda *args, **kw: _Traced(Orchestrated(found)(*args, **kw), self._max_bytes)
         return Orchestrated(found, self._max_bytes) if name == "lower" else found
 
     def __repr__(self) -> str:

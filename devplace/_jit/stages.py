@@ -1,6 +1,9 @@
-"""Ahead of time: what `trace`, `lower` and `compile` give for a function that has placements."""
+"""Ahead of time: what `trace`, `lower` and `compile` give for a function that has placements.
 
-import dataclasses
+lowered = devplace.jit(f).lower(x)    # A plan, and one lowered program for each of its segments.
+lowered.compile()(x)                  # Runs that plan, for arguments of this type alone.
+"""
+
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -60,9 +63,9 @@ class Traced(_Stage, Generic[R]):
     """As `jax.stages.Traced`."""
 
     @classmethod
-    def of(cls, call: Call, options: Options) -> "Traced[R]":
+    def of(cls, call: Call) -> "Traced[R]":
         call = call._replace(args=ahead.abstract(call.program, call.args))
-        return cls(call, ahead.plan(call.program, call.args), options)
+        return cls(call, ahead.plan(call.program, call.args), launch.options_of(call.program))
 
     @property
     def jaxpr(self) -> Jaxpr:
@@ -109,9 +112,7 @@ class Lowered(_Stage, Generic[R]):
 
     def compile(self, compiler_options: Mapping[str, Hashable] | None = None) -> "Compiled[R]":
         compiler = tuple((dict(self._options.compiler) | dict(compiler_options or {})).items())
-        return Compiled(
-            self._call, self.plan, dataclasses.replace(self._options, compiler=compiler)
-        )
+        return Compiled(self._call, self.plan, self._options._replace(compiler=compiler))
 
 
 class Memory(NamedTuple):
@@ -144,9 +145,8 @@ class Compiled(_Stage, Generic[R]):
         operands, key = [*self._closed_over, *leaves], (tree, *launch.signatures(leaves))
         if key not in self._warm:
             self._check(tree, leaves)
-            self._warm[key] = arguments.arrangement(
-                operands, ahead.places(self.plan, self._call.args)
-            )
+            places = ahead.places(self.plan, self._call.args)
+            self._warm[key] = arguments.arrangement(operands, places)
         with traces.using(traces.eval_trace, False):
             return self.out_tree.unflatten(self._launcher(self._warm[key](operands)))
 

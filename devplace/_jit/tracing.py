@@ -25,6 +25,7 @@ from devplace._core.sizes import Budget
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 from devplace._core.targets import Target
+from devplace._format import words
 from devplace._on import operations, runner, scope
 from devplace._run import bridge, launch
 
@@ -61,9 +62,8 @@ class Call(NamedTuple):
         for old, new in zip(self.args, launch.place(self.program, self.args), strict=True):
             moved[id(old)].append(new)
         # One array may be several leaves, and static ones are not among the program's arguments.
-        args, named = jax.tree.map(
-            lambda x: (moved[id(x)] or [x]).pop(0), (tuple(args), dict(kwargs))
-        )
+        given = tuple(args), dict(kwargs)
+        args, named = jax.tree.map(lambda x: (moved[id(x)] or [x]).pop(0), given)
         return *args, *(named[name] for name in kwargs)
 
     def in_open_blocks(self) -> "Call":
@@ -118,7 +118,7 @@ class Tracer:
         self._max_bytes = max_bytes
         self.has_new_trace = False
         """Set when `plain` is traced, so that its caller can tell a first call."""
-        name = getattr(fun, "__name__", None) or type(fun).__name__
+        name = words.name_of(fun)
         if is_weak:
             fun = weakref.proxy(fun)
 

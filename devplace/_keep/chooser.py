@@ -7,7 +7,7 @@ A backward pass may need both `y = tanh(x)` and `z = 1 - y`. Keeping `y` alone i
 
 In general this is a minimum cut between what cannot be made again and what is needed. The chooser
 knows nothing of JAX. Its callers describe their values, and apply its answer: `_on/residuals.py`
-to jaxprs, and `_split/place/refetch.py` and `_split/tune/recompute.py` to the splitter's graph.
+to jaxprs, and `_split/place/remaking.py` and `_split/tune/recompute.py` to the splitter's graph.
 """
 
 import enum

@@ -31,22 +31,14 @@ import numpy as np
 
 from devplace._compat import traces
 from devplace._compat.types import Array
+from devplace._core import liveness
 from devplace._core.errors import error, is_library
 from devplace._jit.jit import jit_parts
 
 T = TypeVar("T")
 
-_WITHOUT_PARTS = (
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    types.NoneType,
-    type,
-    types.ModuleType,
-    np.ndarray,
-)
+_ATOMS = int | float | complex | str | bytes | None | type | types.ModuleType | np.ndarray
+"""What has no parts."""
 _VALUES = (jax.Array, np.ndarray, np.generic, int, float, complex)
 _MAPPINGS = (dict, collections.defaultdict, collections.OrderedDict, collections.Counter)
 
@@ -109,11 +101,8 @@ class _Watch:
         after = self.now()
         if len(after) < len(before) or all(map(is_, before, after)):
             return set()
-        return {
-            place
-            for place, old, new in zip(self.places, before, after, strict=False)
-            if old is not new and _is_variable(self.object, old)
-        }
+        changed = (i for i, old in enumerate(before[: len(self.places)]) if old is not after[i])
+        return {self.places[i] for i in changed if _is_variable(self.object, before[i])}
 
 
 def _is_variable(holder: object, part: object) -> bool:
@@ -196,7 +185,7 @@ def lift(root: T) -> tuple[list[Array], Template[T]]:
             parts, recipe = _take_apart(x)
             behind = _globals_of(inspect.getattr_static(type(x), "__call__", None))
         found[id(x)] = x, parts, recipe
-        inner = [part for part in parts if not issubclass(type(part), _WITHOUT_PARTS)]
+        inner = [part for part in parts if not issubclass(type(part), _ATOMS)]
         for part in inner:
             holders[id(part)].append(id(x))
         if behind:
@@ -237,22 +226,16 @@ def lift(root: T) -> tuple[list[Array], Template[T]]:
     holes = [*map(id, tracers)]
     foreign = {key for key, record in records.items() if record.recipe.is_foreign}
     hides_tracer = not traced.isdisjoint(map(id, of_classes))
-    template = Template[T](
-        kept(root), holes, records, holders, foreign, watches, arrays, hides_tracer
-    )
-    return [*tracers], template
+    fields = kept(root), holes, records, holders, foreign, watches, arrays, hides_tracer
+    return [*tracers], Template[T](*fields)
 
 
 def _reaching(
     keys: Iterable[int], holders: dict[int, list[int]], but: Container[int] = ()
 ) -> set[int]:
     """Some objects, and all that hold them at any depth, `but` not by way of certain ones."""
-    reached, todo = set[int](), list(keys)
-    while todo:
-        if (key := todo.pop()) not in reached and key not in but:
-            reached.add(key)
-            todo += holders.get(key, ())
-    return reached
+    found = liveness.reachable(keys, lambda key: () if key in but else holders.get(key, ()))
+    return {key for key in found if key not in but}
 
 
 def _globals_of(function: object) -> _Globals | None:
@@ -273,7 +256,7 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 def _take_apart(x: object) -> tuple[list[object], _Recipe | None]:
     """An object's parts, and its recipe. The recipe must not refer to the object."""
-    if isinstance(x, (*_WITHOUT_PARTS, jax.Array, traces.Tracer)):
+    if isinstance(x, (_ATOMS, jax.Array, traces.Tracer)):
         return [], None
     if isinstance(x, types.FunctionType):
         parts = [_globals_of(x), x.__defaults__, x.__closure__, x.__kwdefaults__, vars(x)]
@@ -328,11 +311,9 @@ def _set_items(keys: Sequence[object], mapping: dict[object, object], values: li
 def _attributes(x: object) -> tuple[list[object], _Recipe]:
     """An instance's `__dict__` and slots, read without running any code of its class."""
     values: dict[str, object] = {}
+    classes = (vars(kind) for kind in type(x).__mro__ if "__slots__" in vars(kind))
     slots = [
-        name
-        for kind in type(x).__mro__
-        for name, member in (vars(kind).items() if "__slots__" in vars(kind) else ())
-        if isinstance(member, types.MemberDescriptorType)
+        k for own in classes for k, v in own.items() if isinstance(v, types.MemberDescriptorType)
     ]
     for name in ("__dict__", *slots):
         with contextlib.suppress(AttributeError):

@@ -1,10 +1,14 @@
-"""The derivatives of a `nojit` call: by the user's rules, or by JAX on concrete arrays."""
+"""The derivatives of a `nojit` call: by the user's rules, or by JAX on concrete arrays.
+
+y = nojit(f, vjp=rule)(x)    # Forward:   nojit[f] x
+jax.grad(...)                # Backward:  nojit[vjp of f] x y cotangent, which calls `rule`.
+"""
 
 import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -25,14 +29,19 @@ _RULES = {
 }
 
 
+_WITHOUT = {
+    "jvp": ("reverse", "jvp, jacfwd, linearize or hessian"),
+    "vjp": ("forward", "grad, vjp or jacrev"),
+}
+"""For each rule, the mode that is left without it, and what needs it."""
+
+
 def differentiable(call: Call) -> Callable[..., list[Array]]:
     """The call as a function of its operands that JAX can differentiate."""
     value = jax.custom_jvp(call.forward)
 
     @functools.partial(value.defjvp, symbolic_zeros=True)
-    def rule(
-        operands: Sequence[Array], tangents: Sequence[Array]
-    ) -> tuple[list[Array], list[Array]]:
+    def rule(operands: Sequence[Array], tangents: Sequence[Array]) -> Any:
         outputs = value(*operands)
         moving = [i for i in _inexact(call.in_types) if not isinstance(tangents[i], SymbolicZero)]
         varying, found = _inexact(call.out_types), {}
@@ -42,10 +51,8 @@ def differentiable(call: Call) -> Callable[..., list[Array]]:
             types = [call.out_types[i] for i in varying]
             results = function.bind([*fixed, *(tangents[i] for i in moving)], types)
             found = dict(zip(varying, results, strict=True))
-        return outputs, [
-            found[i] if i in found else zero_from_primal(y, symbolic_zeros=True)
-            for i, y in enumerate(outputs)
-        ]
+        zero = functools.partial(zero_from_primal, symbolic_zeros=True)
+        return outputs, [found[i] if i in found else zero(y) for i, y in enumerate(outputs)]
 
     return value
 
@@ -108,10 +115,7 @@ class _Derivative:
 
     def _missing(self, function: Function, rule: str) -> Function:
         def refuse(*_: object) -> NoReturn:
-            mode, users = {
-                "jvp": ("reverse", "jvp, jacfwd, linearize or hessian"),
-                "vjp": ("forward", "grad, vjp or jacrev"),
-            }[rule]
+            mode, users = _WITHOUT[rule]
             has = (
                 f"is {mode}-mode only" if self.call.rules else "gets NumPy arrays and has no rules"
             )
@@ -229,16 +233,10 @@ class _Derivative:
         return self._checked(found, self.moving, call.in_types, sizes, "vjp=", "its argument")
 
     def _checked(
-        self,
-        found: dict[int, object],
-        wanted: list[int],
-        types: Sequence[Aval],
-        sizes: Sizes,
-        who: str,
-        claim: str,
+        self, found: dict[int, object], wanted: list[int], types: Sequence[Aval], *how: Any
     ) -> Arrays:
         tree, chosen = jax.tree.structure(wanted), [types[i] for i in wanted]
-        return self.call.checked([found[i] for i in wanted], tree, chosen, sizes, who, claim)
+        return self.call.checked([found[i] for i in wanted], tree, chosen, *how)
 
 
 def _by_position(

@@ -1,8 +1,13 @@
-"""`nojit`: ordinary Python between segments."""
+"""`nojit`: ordinary Python between segments.
+
+    y = jnp.tanh(nojit(f, result=x)(jnp.sin(x)))    # Segment 1, `f` on real arrays, segment 2.
+
+This file checks the options. `uncompiled.py` makes the call, and `python.py` has its primitive.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Literal, ParamSpec, TypeAlias, TypeVar, overload
+from typing import Literal, ParamSpec, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 import jax
 
@@ -20,30 +25,20 @@ R = TypeVar("R")
 VmapMethod: TypeAlias = Literal["sequential", "sequential_unrolled", "expand_dims", "broadcast_all"]
 
 
-@overload
-def nojit(
-    fun: Callable[P, R],
-    *,
-    result: object = None,
-    vjp: Callable[..., object] | None = None,
-    jvp: Callable[..., object] | None = None,
-    vmap_method: VmapMethod = "sequential",
-    numpy: bool = False,
-) -> Callable[P, R]: ...
+class Keywords(TypedDict, total=False):
+    """The keywords of `nojit`, for type checkers."""
+
+    result: object
+    vjp: Callable[..., object] | None
+    jvp: Callable[..., object] | None
+    vmap_method: VmapMethod
+    numpy: bool
 
 
 @overload
-def nojit(
-    fun: None = None,
-    *,
-    result: object = None,
-    vjp: Callable[..., object] | None = None,
-    jvp: Callable[..., object] | None = None,
-    vmap_method: VmapMethod = "sequential",
-    numpy: bool = False,
-) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
-
-
+def nojit(fun: Callable[P, R], **keywords: Unpack[Keywords]) -> Callable[P, R]: ...
+@overload
+def nojit(**keywords: Unpack[Keywords]) -> Callable[[Callable[P, R]], Callable[P, R]]: ...
 def nojit(
     fun: Callable[P, R] | None = None,
     *,

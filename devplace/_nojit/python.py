@@ -3,6 +3,9 @@
 A `nojit` function is bound inside a `jax.custom_jvp`, whose rule binds this primitive again for
 the derivative. That second call is linear in the tangents, and knows its own transpose. So one
 primitive serves the value, forward mode and reverse mode.
+
+    { x -> nojit[f] x }    has the derivative    { x, t -> nojit[jvp of f] x t }
+                           and its transpose     { x, c -> nojit[vjp of f] x c }
 """
 
 import contextlib
@@ -13,7 +16,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.interpreters.ad import is_undefined_primal
 
 from devplace._compat import transforms
@@ -25,7 +27,7 @@ from devplace._core.primitives import python_p
 from devplace._core.sites import HOME, Location, Site
 from devplace._core.tags import Tag
 from devplace._on.scope import Scope
-from devplace._run import bridge
+from devplace._run import bridge, propagate
 
 SEQUENTIAL = "sequential"
 VMAP_METHODS = (SEQUENTIAL, "sequential_unrolled", "expand_dims", "broadcast_all")
@@ -35,6 +37,7 @@ SOLVER_ADVICE = (
     ' derivatives of every order: see "A sparse solver" in devplace\'s docs/memory.md.'
 )
 
+Dims = Sequence[int | None]
 Flat = Callable[[tuple[int, ...], Sequence[AnyArray]], Sequence[AnyArray]]
 """Takes the sizes of the leading axes that `vmap` has added, and the operands."""
 
@@ -94,9 +97,7 @@ class Function:
 def _sharded_like(y: Array, operands: Sequence[Array]) -> Array:
     """On a mesh, split a result like the operand with which it shares most leading dimensions.
 
-    XLA cannot propagate shardings through Python, and the operand's is not known yet. So the
-    result is selected, against itself, by a mask made from the operand. That changes no value,
-    and gives XLA a path to propagate along.
+    XLA cannot propagate shardings through Python by itself.
     """
 
     def shared(x: Array) -> int:
@@ -107,27 +108,18 @@ def _sharded_like(y: Array, operands: Sequence[Array]) -> Array:
         return [*same, False].index(False)
 
     x = max(operands, key=shared, default=y)
-    if not operands or not _is_plain(y) or not (count := shared(x)):
-        return y
-    seed = jnp.any(x != x, axis=range(count, x.ndim))
-    mask = lax.broadcast_in_dim(seed, y.shape, range(count))
-    return lax.select(mask, y, lax.optimization_barrier(y))
+    count = shared(x) if operands and _is_plain(y) else 0
+    return propagate.tied(y, x, {d: d for d in range(count)})
 
 
 def _is_plain(x: Array) -> bool:
-    aval = jax.typeof(x)
-    is_typed_by_sharding = any(aval.sharding.spec)
-    return not (avals.is_key(aval) or aval.dtype == jax.dtypes.float0 or is_typed_by_sharding)
+    """Whether XLA chooses how it is split, and not its type."""
+    return propagate.can_tie(x) and not any(jax.typeof(x).sharding.spec)
 
 
 def _batch(
-    axis: Axis,
-    args: Sequence[Array],
-    dims: Sequence[int | None],
-    *,
-    function: Function,
-    avals: Sequence[Aval],
-) -> tuple[list[Array], list[int | None]]:
+    axis: Axis, args: Sequence[Array], dims: Dims, function: Function, avals: Sequence[Aval]
+) -> tuple[list[Array], Dims]:
     if all(dim is None for dim in dims):
         return python_p.bind(*args, function=function, avals=avals), [None] * len(avals)
     # All tangents get the axis, so that the transpose has the same operands batched as this has.
@@ -157,10 +149,8 @@ def _batched(function: Function, size: int, whole: set[int], types: Sequence[Ava
         ]
         if not rows:
             return [np.zeros((0, *a.shape), a.dtype) for a in types]
-        return [
-            (np if isinstance(column[0], np.ndarray) else jnp).stack(column)
-            for column in zip(*rows, strict=True)
-        ]
+        columns = zip(*rows, strict=True)
+        return [(np if isinstance(xs[0], np.ndarray) else jnp).stack(xs) for xs in columns]
 
     def at_once(sizes: tuple[int, ...], args: Sequence[AnyArray]) -> Sequence[AnyArray]:
         # The axes of the `vmap`s further out are in front already.
@@ -177,11 +167,7 @@ def _batched(function: Function, size: int, whole: set[int], types: Sequence[Ava
 
 
 def _jvp(
-    primals: Sequence[Array],
-    tangents: Sequence[Array],
-    *,
-    function: Function,
-    avals: Sequence[Aval],
+    primals: Sequence[Array], tangents: Sequence[Array], function: Function, avals: Sequence[Aval]
 ) -> tuple[list[Array], list[Array]]:
     """A derivative can be differentiated with respect to its tangents, in which it is linear."""
     fixed = function.linear.fixed if function.linear else len(primals)
@@ -208,11 +194,9 @@ def _transpose(
             " out of matvec. In place of jax.linear_transpose, use jax.vjp.",
             function.source,
         )
-    unknown = [is_undefined_primal(x) for x in args[linear.fixed :]]
-    types = [
-        (x.aval if is_unknown else jax.typeof(x)).to_ct_aval()
-        for x, is_unknown in zip(args[linear.fixed :], unknown, strict=True)
-    ]
+    varying = args[linear.fixed :]
+    unknown = [*map(is_undefined_primal, varying)]
+    types = [(x.aval if is_undefined_primal(x) else jax.typeof(x)).to_ct_aval() for x in varying]
     transpose = dataclasses.replace(linear.transpose, linear=Linear(linear.fixed, function))
     given = [*args[: linear.fixed], *map(transforms.instantiate, cotangents)]
     pairs = zip(transpose.bind(given, types), unknown, strict=True)

@@ -1,4 +1,8 @@
-"""One call of a `nojit` function, as a function from flat arrays to flat arrays."""
+"""One call of a `nojit` function, as a function from flat arrays to flat arrays.
+
+call, operands = Call.of(f, options, ({"x": x}, "label"), {})    # `operands` is [x].
+call.apply(operands)                                             # f({"x": x}, "label")
+"""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -66,11 +70,8 @@ class Call:
     ) -> tuple["Call", list[Array]]:
         """The call and its operands."""
         leaves, tree = jax.tree.flatten((args, kwargs))
-        others = {
-            i: x
-            for i, x in enumerate(leaves)
-            if not is_array(x) or (options.numpy and _would_narrow(x))
-        }
+        is_operand = (is_array(x) and not (options.numpy and _would_narrow(x)) for x in leaves)
+        others = {i: leaves[i] for i, flag in enumerate(is_operand) if not flag}
         code = UserCode(fun, options.vjp, options.jvp, others)
         tracers, template = closures.lift(code)
         operands = [*tracers, *(x for i, x in enumerate(leaves) if i not in others)]
@@ -115,9 +116,9 @@ class Call:
             is_kept_wide = isinstance(x, np.ndarray | np.generic) and is_array(x)
             return np.broadcast_to(x, axes + np.shape(x)) if axes and is_kept_wide else x  # type: ignore[call-overload]
 
-        count = self.in_tree.num_leaves
+        leaves = range(self.in_tree.num_leaves)
         return self.in_tree.unflatten(
-            other(others[i]) if i in others else next(arrays) for i in range(count)
+            other(others[i]) if i in others else next(arrays) for i in leaves
         )
 
     def handed_over(self, tree: T) -> T:
@@ -154,11 +155,10 @@ class Call:
     def _returning(self, result: object) -> "Call":
         """This call, with the types of its results."""
         abstract = [*map(_abstract, self.in_types)]
+        is_typed = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(result))
         if result is None:
             result = self._infer(abstract)
-        elif callable(result) and not any(
-            isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(result)
-        ):
+        elif callable(result) and not is_typed:
             args, kwargs = self.arguments(self.code(abstract).others, abstract)
             result = result(*args, **kwargs)
         leaves, tree = jax.tree.flatten(result)
@@ -226,29 +226,23 @@ def _would_narrow(x: AnyArray) -> bool:
 
 
 def _abstract(aval: Aval) -> jax.ShapeDtypeStruct:
-    sharding = aval.sharding if any(aval.sharding.spec) else None
-    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
+    return avals.typed(aval, aval.sharding if any(aval.sharding.spec) else None)
 
 
 def _type_of(x: jax.ShapeDtypeStruct) -> Aval:
     """Over a mesh's explicit axes, how an array is split is part of its type."""
     weak, sharding = getattr(x, "weak_type", False), getattr(x, "sharding", None)
     is_explicit = isinstance(sharding, jax.NamedSharding) and sharding.mesh.explicit_axes
-    typed = jax.ShapeDtypeStruct(
-        x.shape, _canonical(x.dtype), weak_type=weak, sharding=sharding if is_explicit else None
-    )
-    return jax.typeof(typed)
+    plain = jax.core.ShapedArray(tuple(x.shape), _canonical(x.dtype), weak_type=weak)
+    return jax.typeof(avals.typed(plain, sharding if is_explicit else None))
 
 
 def _fits(x: AnyArray, aval: Aval) -> bool:
     """NumPy's 64-bit results narrow as JAX's arguments do, and a Python number fits its kind."""
     if is_array(x):
         return x.shape == aval.shape and aval.dtype in (x.dtype, _canonical(x.dtype))
-    return (
-        isinstance(x, int | float | complex)
-        and not aval.shape
-        and jnp.result_type(x, aval.dtype) == aval.dtype
-    )
+    is_number = isinstance(x, int | float | complex)
+    return is_number and not aval.shape and jnp.result_type(x, aval.dtype) == aval.dtype
 
 
 class _Unquoted(str):

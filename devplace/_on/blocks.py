@@ -1,4 +1,9 @@
-"""`with` blocks, which a generator or a coroutine can leave and come back to."""
+"""`with` blocks, which a generator or a coroutine can leave and come back to.
+
+def batches():
+    with devplace.on("cpu"):
+        yield jnp.sin(x)    # The block applies here, but not to the caller's work meanwhile.
+"""
 
 import inspect
 import itertools

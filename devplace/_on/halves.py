@@ -1,4 +1,8 @@
-"""A program cut in two by differentiation: what runs now, and what waits for the tangents."""
+"""A program cut in two by differentiation: what runs now, and what waits for the tangents.
+
+on("cpu") { x -> sin x }    becomes    now:   on("cpu") { x -> sin x, cos x }
+                                       later: on("cpu") { c, t -> t * c }
+"""
 
 import dataclasses
 import functools

@@ -1,6 +1,9 @@
 """A trace without tracers, which sees each operation on its way to the trace around it.
 
 `on` and `orchestrate` are both such layers.
+
+    with layer:
+        lax.sin(x)    # JAX calls `layer.place(sin_p, [x], params)`, which may bind something else.
 """
 
 import types

@@ -2,6 +2,9 @@
 
 A block marks its operations one at a time. Left like that, each would need a host callback of its
 own under a plain `jax.jit`, and would be differentiated on its own by `grad`.
+
+    b = placed[on("cpu") { sin }] a
+    c = placed[on("cpu") { cos }] b        become        c = placed[on("cpu") { sin; cos }] a
 """
 
 import weakref

@@ -1,4 +1,10 @@
-"""`on`: the decorator and the block."""
+"""`on`: the decorator and the block.
+
+    with on("cpu"):       # Resolves the target, and opens a `Scope` with that tag.
+        y = jnp.sin(x)
+
+The decorator does the same around each call, and then sends an eager call's results home.
+"""
 
 import difflib
 import functools

@@ -1,4 +1,8 @@
-"""One `bind` of a primitive, as a program that can be placed."""
+"""One `bind` of a primitive, as a program that can be placed.
+
+found = operation(lax.sin_p, (aval,), params, Tag(cpu), is_staged=False)
+found.program(x)    # on("cpu") { x -> sin x }. Each `sin` of this type shares the program.
+"""
 
 import dataclasses
 from collections.abc import Hashable, Sequence

@@ -2,6 +2,9 @@
 
 Under `jit(grad(f))` a block is differentiated one operation at a time, so no rule sees all of it.
 Its two passes first meet in the finished jaxpr, each merged into one equation.
+
+    y, z = placed { tanh x; 1 - y }                   y = placed { tanh x }
+    g    = placed { c * z + c * z * y }    become     g = placed { z = 1 - y; c * z + c * z * y }
 """
 
 import itertools

@@ -3,6 +3,9 @@
 `keeping` chooses the values. This file rewrites the two jaxprs to match, and adds the transfers
 that `residuals=` asks for. It is used wherever both passes are in sight: by the rules that
 differentiate a whole program, and by `merge` once a jaxpr holds a region and its transpose.
+
+    forward:  { x -> y = tanh x, z = 1 - y }     becomes     { x -> y = tanh x, park y }
+    backward: { y, z, c -> ... }                             { p, c -> y = unpark p; z = 1 - y }
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""How the arrays of an eager region come and go: each operand once, and the results at the end."""
+"""How the arrays of an eager region come and go: each operand once, and the results at the end.
+
+@on("cpu")
+def f(x):               # Eagerly, `x` crosses to the CPU once, though two operations read it.
+    return x * sin(x)   # The sine stays there, and the product is sent home.
+"""
 
 import copy
 import functools

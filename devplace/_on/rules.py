@@ -3,6 +3,8 @@
 Each rule here has JAX transform the jaxpr inside the program, and binds `placed` again around the
 result. So a region's derivative is made by JAX's own rules and is a region too, and the planner
 only ever sees the finished program.
+
+    vmap of placed[on("cpu") { svd }]    is    placed[on("cpu") { vmap of svd }]
 """
 
 import functools

@@ -1,4 +1,7 @@
-"""What `autoplace` returns, and how it prints."""
+"""What `autoplace` returns, and how it prints.
+
+print(advice)    # A verdict, a table with a `Row` for each costly line, and the lines to paste.
+"""
 
 import dataclasses
 import math

@@ -1,4 +1,9 @@
-"""`autoplace`: measure where the costly operations run fastest, and place them there."""
+"""`autoplace`: measure where the costly operations run fastest, and place them there.
+
+candidates.find(...)    # The costly operations, with their real inputs.
+prices.measure(...)     # What each takes on each device, and what moving its arrays takes.
+choose(...)             # The fastest placement by those prices, which is then timed whole.
+"""
 
 import contextlib
 import dataclasses
@@ -81,11 +86,10 @@ def _home_of(call: Call, has_budget: bool) -> Site:
             " writes to a Ref. Call it on a version without them."
         )
     places = [sites.locate(x) for x in call.args]
-    home, real = homes.of_call(call.program, places).site, jax.Array | np.ndarray | np.generic
-    if not home.is_local or not all(
-        isinstance(x, real | int | float | complex) and not isinstance(x, jax.core.Tracer)
-        for x in call.args
-    ):
+    home = homes.of_call(call.program, places).site
+    real = jax.Array | np.ndarray | np.generic | int | float | complex
+    are_real = all(isinstance(x, real) and not isinstance(x, jax.core.Tracer) for x in call.args)
+    if not (home.is_local and are_real):
         raise error(
             "autoplace needs real arrays on one local device. Call it outside any transformation,"
             " on one shard's worth of data."
@@ -168,10 +172,8 @@ def _for_speed(study: _Study) -> Advice:
         if math.isinf(before):
             program(*operands)  # For its error.
         return Advice(plain, rows, [], home.name, before, before, after if tags else None)
-    table = [
-        dataclasses.replace(row, device=devices[d].name)
-        for row, d in zip(rows, choice, strict=True)
-    ]
+    pairs = zip(rows, choice, strict=True)
+    table = [dataclasses.replace(row, device=devices[d].name) for row, d in pairs]
     return Advice(placed, table, [_to_paste(tag) for tag in tags], home.name, before, after)
 
 

@@ -1,4 +1,9 @@
-"""Find a program's costly operations, with the very inputs that they get."""
+"""Find a program's costly operations, with the very inputs that they get.
+
+    lax.scan(lambda h, a: (jnp.linalg.eigh(a + h)[1], None), h, stack)
+
+That has two: the scan, and inside it an `eigh` with the operand of the first trip.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -86,13 +91,10 @@ class _Search:
 
     def _equation(self, eqn: Eqn, args: list[Array]) -> Iterator[Occurrence]:
         name, search = eqn.primitive.name, self
-        if self.caller and (
-            name in operations.LOOPS | _LINEAR_ALGEBRA or eqn.params.get("branches_platforms")
-        ):
-            alone = jaxprs.trace(
-                lambda *xs: jaxprs.apply(eqn.primitive, xs, eqn.params),
-                [v.aval for v in eqn.invars],
-            )
+        is_whole = name in _LINEAR_ALGEBRA or eqn.params.get("branches_platforms")
+        if self.caller and (is_whole or name in operations.LOOPS):
+            types = [v.aval for v in eqn.invars]
+            alone = jaxprs.trace(lambda *xs: jaxprs.apply(eqn.primitive, xs, eqn.params), types)
             file, number = line = self.caller.line
             line = line if number and not is_library(file) else NO_LINE
             found = Occurrence(name, line, alone, args, self.calls, self.inside, self.after)
@@ -100,13 +102,10 @@ class _Search:
             if name not in operations.LOOPS:
                 return
             search = dataclasses.replace(self, inside=found)
-        if any(
-            not _WORTH_A_LOOK.isdisjoint(survey.survey(b).primitives) for b in survey.bodies(eqn)
-        ):
+        if any(survey.survey(body).primitives & _WORTH_A_LOOK for body in survey.bodies(eqn)):
             for body, operands, trips in self._first_trip(eqn, args):
-                yield from dataclasses.replace(search, calls=self.calls * trips).within(
-                    body, operands
-                )
+                inner = dataclasses.replace(search, calls=self.calls * trips)
+                yield from inner.within(body, operands)
 
     def _first_trip(self, eqn: Eqn, args: list[Array]) -> Iterator[tuple[Jaxpr, list[Array], int]]:
         """The body that an equation runs, its operands the first time, and how often it runs."""
@@ -132,9 +131,8 @@ class _Search:
                 return jaxprs.evaluate(params["cond_jaxpr"], *args[:first], *state[1])[0].any()
 
             def step(state: State) -> State:
-                return state[0] + 1, jaxprs.evaluate(
-                    params["body_jaxpr"], *args[first:second], *state[1]
-                )
+                carry = jaxprs.evaluate(params["body_jaxpr"], *args[first:second], *state[1])
+                return state[0] + 1, carry
 
             return [jax.lax.while_loop(test, step, (jax.numpy.int32(0), list(args[second:])))[0]]
 
@@ -147,11 +145,6 @@ def _holds_costly(eqn: Eqn) -> bool:
     tag = eqn.params["program"].tag if eqn.primitive is placed_p else None
     if tag is not None and tag.is_total:
         return False  # The user has decided.
-    nested = bool(survey.bodies(eqn)) and not _WORTH_A_LOOK.isdisjoint(
-        survey.survey_eqn(eqn).primitives
-    )
-    return (
-        nested
-        or eqn.primitive.name in _LINEAR_ALGEBRA
-        or bool(eqn.params.get("branches_platforms"))
-    )
+    is_nested = survey.bodies(eqn) and survey.survey_eqn(eqn).primitives & _WORTH_A_LOOK
+    is_whole = eqn.primitive.name in _LINEAR_ALGEBRA or eqn.params.get("branches_platforms")
+    return bool(is_nested or is_whole)

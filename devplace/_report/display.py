@@ -1,4 +1,7 @@
-"""Tables and figures. rich and matplotlib are imported only when one is drawn."""
+"""Tables and figures. rich and matplotlib are imported only when one is drawn.
+
+print(table(["step", "time"], [["svd", "3 ms"]], numeric=[1]))    # It fits 80 columns.
+"""
 
 import base64
 import html
@@ -7,7 +10,7 @@ import os
 import textwrap
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import jax
 
@@ -63,12 +66,8 @@ def table(
     )
     right = set(numeric)
     for i, title in enumerate(header):
-        grid.add_column(
-            Text(title),
-            justify="right" if i in right else "left",
-            overflow="fold",
-            no_wrap=i in right,
-        )
+        side: Literal["left", "right"] = "right" if i in right else "left"
+        grid.add_column(Text(title), justify=side, overflow="fold", no_wrap=i in right)
     for row in rows:
         grid.add_row(*map(Text, row))
     out = io.StringIO()

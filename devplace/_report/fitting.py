@@ -20,7 +20,7 @@ from devplace._core.errors import PlacementError, printable
 from devplace._core.sites import Location, Site
 from devplace._jit.subjects import Function
 from devplace._jit.tracing import Call
-from devplace._run import budgets, launch
+from devplace._run import launch
 from devplace._split.plan import Plan
 from devplace._split.policy import LARGE_BYTES
 
@@ -59,7 +59,7 @@ def waiting_arguments(
         for name, tree in given.items()
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
-    starts = enumerate(zip(call.args, budgets.starts_of(plan), strict=True))
+    starts = enumerate(zip(call.args, plan.starts, strict=True))
     return [
         names.get(id(x), f"array {i}")
         for i, (x, site) in starts

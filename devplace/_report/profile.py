@@ -1,4 +1,9 @@
-"""`profile`: where the time and memory of a call go."""
+"""`profile`: where the time and memory of a call go.
+
+    print(profile(f, x))    # The rows of `f.plan(x)`, each with its calls, time and memory.
+
+The call runs under a `Recorder`, and `timeline.py` draws what that saw.
+"""
 
 import dataclasses
 import importlib.util
@@ -29,7 +34,6 @@ from devplace._report.recording import Recorder, Recording
 from devplace._report.timeline import TRANSFERS, Event
 from devplace._report.timing import interleaved, short_time
 from devplace._run import launch
-from devplace._run.executables import Options
 from devplace._split import describe
 from devplace._split.cut.steps import Move, Run, Step, Transfer
 from devplace._split.plan import Plan
@@ -65,7 +69,7 @@ def profile(fun: Function, /, *args: object, **kwargs: object) -> "Profile":
 
     operands = [jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in operands]
     start = time.perf_counter()
-    options = launch.options_of(program, Options(apart=object()))
+    options = launch.options_of(program, apart=object())
     loader = launch.loader_for(plan, operands, Recorder, options)
     launcher = launch.Launcher(loader, operands)
     loading = time.perf_counter() - start

@@ -1,4 +1,8 @@
-"""Planning, lowering and compiling from the types of the arguments alone."""
+"""Planning, lowering and compiling from the types of the arguments alone.
+
+args = abstract(program, args)              # `jax.ShapeDtypeStruct`s.
+lower(plan(program, args), args, options)   # Each segment's XLA programs. Nothing is run.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -45,15 +49,14 @@ def plan(program: Program, args: Sequence[Array]) -> Plan:
     home = homes.of_call(program, [loose if at.site == HOST else at for at in locations])
     start = Location(home.site if home.site.is_local and not program.max_bytes else HOST)
     locations = [start if at.site == HOST else at for at in locations]
-    return launch.plan_for(program.changed(home=home), locations, launch.donated_by(program))
+    return launch.plan_for(program.changed(home=home), locations)
 
 
 def places(plan: Plan, args: Sequence[Array]) -> dict[int, Sharding | Site]:
     """Where a plan needs each argument to be."""
-    starts = [plan.slots[slot].site for slot in plan.main.params]
     return {
         i: x.sharding if site.is_mesh else site
-        for i, (x, site) in enumerate(zip(args, starts, strict=True))
+        for i, (x, site) in enumerate(zip(args, plan.starts, strict=True))
         if site != HOST and isinstance(x, jax.ShapeDtypeStruct) and not x.is_ref
     }
 
@@ -68,10 +71,8 @@ def results(
     program: Program, plan: Plan, args: Sequence[Array]
 ) -> list[jax.ShapeDtypeStruct | Aval]:
     """The types of a call's results, each with the sharding that it will have."""
-    specs, asked = (
-        propagate.plan_specs(plan, [*map(arguments.held, args)]),
-        dict(program.boundary.out_shardings),
-    )
+    specs = propagate.plan_specs(plan, [*map(arguments.held, args)])
+    asked = dict(program.boundary.out_shardings)
     found: list[jax.ShapeDtypeStruct | Aval] = []
     for i, aval in enumerate(program.jaxpr.out_avals):
         if not avals.is_array(aval):
@@ -97,16 +98,13 @@ def lower(
     those, they are XLA's choice, which is known only once that one is compiled.
     """
     specs = propagate.plan_specs(plan, [*map(arguments.held, args)])
-    known = {
-        slot: getattr(x, "sharding", None) for slot, x in zip(plan.main.params, args, strict=True)
-    }
+    known = dict(zip(plan.main.params, (getattr(x, "sharding", None) for x in args), strict=True))
 
     def sharding_of(slot: int) -> Sharding | None:
         aval, site = plan.slots[slot].aval, plan.slots[slot].site
-        is_unknown = known.get(slot) is None and avals.is_array(aval)
-        return (
-            _sharding(site, specs.get(slot, aval.sharding.spec)) if is_unknown else known.get(slot)
-        )
+        if known.get(slot) or not avals.is_array(aval):
+            return known.get(slot)
+        return _sharding(site, specs.get(slot, aval.sharding.spec))
 
     found, loader = [], Loader(plan, options)
     for kind, body in (("setup", plan.setup), ("segment", plan.main)):

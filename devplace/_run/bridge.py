@@ -2,11 +2,14 @@
 
 Home segments become part of that program. Each other segment is reached by one host callback,
 which calls an executable that was compiled beforehand.
+
+    jax.jit(lambda x: tanh(on("cpu")(svd)(sin(x))))
+    # XLA compiles  sin; callback; tanh.  The callback launches the CPU's own executable for `svd`.
 """
 
 import contextlib
 import dataclasses
-import threading
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,11 +27,11 @@ from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Foreign, Location, Site
 from devplace._core.survey import Trait
 from devplace._run import emit, propagate, routes
+from devplace._run.emit import emit_with_kernels
 from devplace._run.executables import Options
-from devplace._run.kernels import emit_with_kernels
 from devplace._run.orchestrator import Loader
 from devplace._run.stage import Stager
-from devplace._split.cut.steps import Call, Run, Step, walk
+from devplace._split.cut.steps import Call, Run, Step, bodies_in, walk
 from devplace._split.graph import Node, Reason
 from devplace._split.policy import Policy
 from devplace._split.split import split
@@ -41,17 +44,9 @@ aborts the process.
 """
 
 
-class _Thread(threading.local):
-    caller: Site | None = None
-    """The home of the foreign program in whose callback this thread is."""
-
-
-_thread = _Thread()
-
-
 def reachable(site: Site, source: Source | None = None) -> Site:
     """A site that this thread can use in place of another. JAX can deadlock in a callback."""
-    if _thread.caller is None:
+    if routes.thread.caller is None:
         return site
     refuse_caller(site, source)
     return sites.private_cpu() if site.is_cpu and not site.is_mesh and not site.is_remote else site
@@ -59,7 +54,7 @@ def reachable(site: Site, source: Source | None = None) -> Site:
 
 def refuse_caller(site: Site, source: Source | None = None) -> None:
     """In a callback, refuse the accelerator that waits for it."""
-    caller = _thread.caller
+    caller = routes.thread.caller
     if caller is not None and site.platform == caller.platform and not site.is_cpu:
         raise error(
             f"under a jax.jit, this code runs in a host callback, which cannot use {site.name} as"
@@ -110,9 +105,8 @@ def lower(ctx: LoweringContext, *args: object, program: Program, **_: object) ->
     if reducers := [name for name in lowering.enclosing_primitives() if name in _REDUCERS]:
         obstacle = f"XLA cannot call back from the function that {reducers[0]} applies to elements"
         fix = "Annotate the whole operation instead."
-    bridge = program.memo(
-        ("bridge", home, obstacle), lambda: _Bridge(program, home, obstacle, fix, source)
-    )
+    build = functools.partial(_Bridge, program, home, obstacle, fix, source)
+    bridge = program.memo(("bridge", home, obstacle), build)
     with (
         jax.enable_x64(program.x64),
         jax.disable_jit(False),
@@ -136,7 +130,7 @@ class _Bridge:
         self.plan = plan = split(program, policy, arguments, source=source)
         if any(d.site.processor != base.site for d in plan.destinations):
             raise transfer_error(fix, source)
-        for step in walk([*plan.setup.steps, *plan.main.steps]):
+        for step in plan.steps:
             if isinstance(step, Run | Call) and self._calls_back(step):
                 self._check(step, obstacle, fix)
         self._propagates = isinstance(home, Foreign) and home.propagates
@@ -151,8 +145,7 @@ class _Bridge:
 
     def _between_callbacks(self) -> set[int]:
         """The slots that a callback fills and that nothing but callbacks reads."""
-        steps = [*walk(self.plan.main.steps)]
-        bodies = [self.plan.main, *(body for step in steps for body in step.bodies)]
+        steps, bodies = [*walk(self.plan.main.steps)], bodies_in(self.plan.main)
         made = {slot for step in steps if self._calls_back(step) for slot in step.outputs}
         read = {slot for step in steps if not self._calls_back(step) for slot in step.inputs}
         return made - read - {slot for body in bodies for slot in body.results}
@@ -164,10 +157,8 @@ class _Bridge:
     def _check(self, step: Run | Call, obstacle: str | None, fix: str) -> None:
         site, source = step.site, (step.node if isinstance(step, Call) else step.segment).source
         if obstacle is not None:
-            raise error(
-                f"this runs on {site.name} through a host callback, but {obstacle}. {fix}",
-                source,
-            )
+            problem = f"this runs on {site.name} through a host callback, but {obstacle}."
+            raise error(f"{problem} {fix}", source)
         own_backend = site.platform == self._home.platform and not site.is_cpu
         if own_backend and isinstance(step, Call):
             raise error(
@@ -217,12 +208,9 @@ class _Bridge:
         effects = step.segment.effects if isinstance(step, Run) else frozenset()
         if step not in self._callbacks:
             self._callbacks[step] = self._callback(step, passed, bool(effects))
-        results = lowering.call_host(
-            self._callbacks[step],
-            [self._codec(slot).to_wire(env[slot]) for slot in passed],
-            [codec.wire_type for codec in codecs],
-            effects,
-        )
+        wired = [self._codec(slot).to_wire(env[slot]) for slot in passed]
+        types = [codec.wire_type for codec in codecs]
+        results = lowering.call_host(self._callbacks[step], wired, types, effects)
         # Without this, XLA lifts a callback out of a while_loop whose whole body it is.
         results = lax.optimization_barrier(results)
         return [codec.from_wire(x) for x, codec in zip(results, codecs, strict=True)]
@@ -273,13 +261,12 @@ def keep_on_host(x: Array) -> None:
 
 @contextlib.contextmanager
 def _as_callback(caller: Site) -> Iterator[None]:
-    before = routes.thread.in_callback, _thread.caller
-    routes.thread.in_callback, _thread.caller = True, caller
+    before, routes.thread.caller = routes.thread.caller, caller
     try:
         with traces.top_level(), arrays.separate_effects():
             yield
     finally:
-        routes.thread.in_callback, _thread.caller = before
+        routes.thread.caller = before
 
 
 _ORCHESTRATE = (

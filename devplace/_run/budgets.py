@@ -13,7 +13,7 @@ from typing import NamedTuple
 from devplace._core import avals
 from devplace._core.errors import Source, error
 from devplace._core.program import Program
-from devplace._core.sites import Location, Site
+from devplace._core.sites import Location
 from devplace._core.sizes import AUTO
 from devplace._format.words import short_bytes
 from devplace._run import homes
@@ -41,64 +41,32 @@ class _Outcome(NamedTuple):
     peak: Moment
 
 
-def home_of(program: Program) -> Location:
-    home = homes.of_call(program, ())
-    if not home.site.is_local:
-        raise error(
-            f"max_bytes is a budget for one local device, but home is {home.site.name}. Give"
-            " device= one device, or leave max_bytes out."
-        )
-    return home
+class Search:
+    """For one program and its arguments. `compilable` lets a plan compile itself, for its peak."""
 
-
-def plan_for(
-    program: Program,
-    arguments: Sequence[Location],
-    donated: Collection[int],
-    compilable: Compilable,
-) -> Plan:
-    """The plan of a call. It may want donated arguments elsewhere, which `arrangement` sees to."""
-    search = _Search(program, arguments, donated, compilable)
-    for plan in search.known:
-        if [at.site for at in arguments] == starts_of(plan):
-            return plan
-    # Donated arguments stay put if some of them are at home, as after `place` for another shape.
-    is_placed = not donated or any(search.is_large_at_home(i) for i in donated)
-    return search.plan([(), donated] if is_placed and donated else [() if is_placed else donated])
-
-
-def best_plan(
-    program: Program,
-    arguments: Sequence[Location],
-    donated: Collection[int],
-    movable: Collection[int],
-    compilable: Compilable,
-) -> Plan:
-    """The plan for arguments of which some may be moved first."""
-    return _Search(program, arguments, donated, compilable).plan([movable])
-
-
-def starts_of(plan: Plan) -> list[Site]:
-    """Where a plan wants its arguments."""
-    return [plan.slots[slot].site for slot in plan.main.params]
-
-
-class _Search:
     def __init__(
-        self,
-        program: Program,
-        arguments: Sequence[Location],
-        donated: Collection[int],
-        compilable: Compilable,
+        self, program: Program, arguments: Sequence[Location], compilable: Compilable
     ) -> None:
-        self._program, self._arguments, self._donated = program, arguments, donated
-        self._home, self._compilable = home_of(program), compilable
+        self._program, self._arguments, self._donated = program, arguments, program.donated
+        self._home, self._compilable = homes.of_call(program, ()), compilable
+        if not self._home.site.is_local:
+            raise error(
+                f"max_bytes is a budget for one local device, but home is {self._home.site.name}."
+                " Give device= one device, or leave max_bytes out."
+            )
         self._sizes = [*map(avals.nbytes, program.jaxpr.in_avals)]
-        self.known: list[Plan] = program.memo(("plans within", self._home, *donated), list)
+        self._known: list[Plan] = program.memo(("plans within", self._home), list)
 
-    def is_large_at_home(self, i: int) -> bool:
-        is_large = 64 * self._sizes[i] >= max(self._sizes)
-        return is_large and self._arguments[i].site == self._home.site
+    def for_call(self) -> Plan:
+        """The plan of a call. It may want donated arguments elsewhere, which `placing` sees to."""
+        starts, donated = [at.site for at in self._arguments], self._donated
+        for plan in self._known:
+            if plan.starts == starts:
+                return plan
+        # Donated arguments stay put if some are at home, as after `place` for another shape.
+        large = (i for i in donated if 64 * self._sizes[i] >= max(self._sizes))
+        is_placed = any(starts[i] == self._home.site for i in large)
+        return self.plan([(), donated] if is_placed else [donated])
 
     def _held(self, but: Collection[int] = ()) -> int:
         """The bytes of the arguments that are at home."""
@@ -120,8 +88,8 @@ class _Search:
             found = self._within(limit, movable)
             if found.peak.nbytes <= limit:
                 budget = int(limit) if math.isfinite(limit) else None
-                self.known.append(found.plan.with_budget(budget))
-                return self.known[-1]
+                self._known.append(found.plan.with_budget(budget))
+                return self._known[-1]
         raise self._refusal(limit, movable, found)
 
     @collector_paused()

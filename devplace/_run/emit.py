@@ -1,4 +1,7 @@
-"""Nodes back to JAX: calling these under a trace rebuilds a segment."""
+"""Nodes back to JAX: calling these under a trace rebuilds a segment.
+
+jax.jit(lambda *args: emit(segment, args, keep_mesh=False))    # The segment's executable.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -15,8 +18,21 @@ from devplace._core import avals, support
 from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
 from devplace._core.survey import Trait
-from devplace._split.cut.steps import Segment
-from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Send, Unpack, Value, walk
+from devplace._kernels import rewrite
+from devplace._split.cut.steps import Repeat, Segment, may_use_kernels
+from devplace._split.graph import (
+    Branch,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Pack,
+    Send,
+    Unpack,
+    Value,
+    each_node,
+    walk,
+)
 
 _State = tuple[Array, list[Array]]
 _ONLY_SHARDING = named(Kind.PLACEMENT)
@@ -31,9 +47,8 @@ def emit(segment: Segment, args: Sequence[Array], keep_mesh: bool) -> list[Array
 def _graph(
     graph: Graph, args: Sequence[Array], outer: dict[Value, Array], keep_mesh: bool
 ) -> list[Array]:
-    env = {v: outer[v] for v in graph.free if v in outer} | dict(
-        zip(graph.params, args, strict=True)
-    )
+    env = {v: outer[v] for v in graph.free if v in outer}
+    env.update(zip(graph.params, args, strict=True))
 
     def read(values: Sequence[Value]) -> list[Any]:
         return [env[v] if v.literal is None else v.literal for v in values]
@@ -50,7 +65,7 @@ def _node(
         return lambda *args: _graph(graph, args, env, keep_mesh)
 
     if isinstance(node, Loop):
-        return loop(run(node.body), args, node.length, node.reverse, node.unroll)
+        return loop(run(node.body), args, node, node.unroll)
     if isinstance(node, Branch):
         return lax.switch(args[0], [run(arm) for arm in node.bodies])
     # XLA compiles equal kernels once. Fused with their offsets in a bundle, none would be equal.
@@ -112,23 +127,18 @@ def _is_for_another_mesh(node: Op) -> bool:
     params = node.eqn.params.values()
     meshes = {s.mesh for s in (*types, *params) if isinstance(s, jax.NamedSharding)}
     meshes.add(jax.sharding.get_abstract_mesh())
-    return any(
-        set(mesh.devices.flat) != set(here.devices.flat)
-        if isinstance(mesh, Mesh)
-        else not mesh.empty
-        and (mesh.size, mesh.abstract_device) != (here.size, here.abstract_mesh.abstract_device)
-        for mesh in meshes
-    )
+    for mesh in meshes:
+        if isinstance(mesh, Mesh) and set(mesh.devices.flat) != set(here.devices.flat):
+            return True
+    kinds = {(m.size, m.abstract_device) for m in meshes if not (isinstance(m, Mesh) or m.empty)}
+    return not kinds <= {(here.size, here.abstract_mesh.abstract_device)}
 
 
 def loop(
-    body: Callable[..., list[Array]],
-    init: list[Array],
-    length: int | None,
-    reverse: bool,
-    unroll: int = 1,
+    body: Callable[..., list[Array]], init: list[Array], like: Loop | Repeat, unroll: int = 1
 ) -> list[Array]:
     """A loop of the shape that `graph.Loop` describes, as XLA's."""
+    length, reverse = like.length, like.reverse
     if length is None:
         return lax.while_loop(lambda carry: carry[0], lambda carry: body(*carry), init)
 
@@ -158,3 +168,26 @@ def explaining_failure(segments: Sequence[Segment]) -> Iterator[None]:
                             Source(eqn.source_info, node.source),
                         ) from cause
         raise
+
+
+def emit_with_kernels(segment: Segment, args: Sequence[Array]) -> list[Array]:
+    """The outputs of a segment that is compiled for one device, with vector kernels on a CPU.
+
+    Only work that an annotation placed gets a kernel. Other work that happens to be on a CPU may
+    also run under a plain `jax.jit`, as when a checkpoint repeats it, and must get the same signs.
+    """
+    if not segment.kernels:
+        return emit(segment, args, keep_mesh=False)
+    return rewrite.Rewritten(jaxprs.trace(marked(segment), [*map(jax.typeof, args)]))(*args)
+
+
+def marked(segment: Segment) -> Callable[..., list[Array]]:
+    """The segment as a function, in whose jaxpr the operations of regions can be told."""
+    nodes = each_node(Graph(nodes=segment.nodes, results=()), _marked).nodes
+    return lambda *args: emit(segment.replace(nodes=nodes), args, keep_mesh=False)
+
+
+def _marked(node: Node) -> Node:
+    if isinstance(node, Op) and may_use_kernels(node):
+        return node.replace(eqn=rewrite.in_a_region(node.eqn))
+    return node

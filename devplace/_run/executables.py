@@ -2,14 +2,16 @@
 
 Lowering and compiling are separate steps, and need no arrays. Equal segments share an executable
 for as long as some plan holds it.
+
+    ready = executable(step, options)
+    ready.lower(); ready.compile()    # The second may be on another thread.
+    outputs = ready.call(*inputs)
 """
 
 import contextlib
-import dataclasses
-import functools
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 from jax.stages import Compiled, Lowered
@@ -21,8 +23,7 @@ from devplace._core.cache import Shared
 from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Local, Remote, Sharded, Site
 from devplace._run import meshes, remote, routes, views
-from devplace._run.emit import emit, explaining_failure, mesh_for
-from devplace._run.kernels import emit_with_kernels
+from devplace._run.emit import emit, emit_with_kernels, explaining_failure, mesh_for
 from devplace._split import describe
 from devplace._split.cut.identity import key_of
 from devplace._split.cut.steps import Run, Segment
@@ -31,8 +32,7 @@ Launch = Callable[..., Sequence[Array]]
 """Takes a segment's inputs at its site, and gives its outputs there."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     on_caller: bool = False
     """Whether CPU segments must run on the calling thread, whose heap can keep its pages."""
     compiler: tuple[tuple[str, Hashable], ...] = ()
@@ -81,6 +81,11 @@ class Executable:
         usage = self.compiled and self.compiled.memory_analysis()
         return usage.temp_size_in_bytes if usage else 0
 
+    @contextlib.contextmanager
+    def _as_traced(self) -> Iterator[None]:
+        with jax.enable_x64(self.x64), explaining_failure([self.segment]):
+            yield
+
     def _jit(self, function: Launch) -> jax.stages.Wrapped:
         function.__name__ = function.__qualname__ = label(self.segment)
         options = dict(self.options.compiler) or None
@@ -92,31 +97,25 @@ class OnDevice(Executable):
 
     def lower(self) -> list[Lowered]:
         segment = self.segment
-        self._tokens = {
-            i: codec_for(v.aval) for i, v in enumerate(segment.inputs) if not avals.is_array(v.aval)
+        types = enumerate(v.aval for v in segment.inputs)
+        self._tokens = tokens = {
+            i: codec_for(aval) for i, aval in types if not avals.is_array(aval)
         }
 
         def function(*args: Array) -> list[Array]:
-            given = [
-                self._tokens[i].from_wire(x) if i in self._tokens else x for i, x in enumerate(args)
-            ]
-            return self._emit(given)
+            return self._emit(
+                [tokens[i].from_wire(x) if i in tokens else x for i, x in enumerate(args)]
+            )
 
         if self._lowered is None:
-            types = [*map(self._argument, self._parameters())]
-            self._jitted = self._jit(function)
+            self._jitted, given = self._jit(function), [*map(self._argument, self._parameters())]
             with self._at_its_device():
-                self._lowered = self._jitted.trace(*types).lower()
+                self._lowered = self._jitted.trace(*given).lower()
         return [self._lowered]
 
     @contextlib.contextmanager
     def _at_its_device(self) -> Iterator[None]:
-        with (
-            traces.top_level(),
-            jax.default_device(self.segment.site.devices[0]),
-            jax.enable_x64(self.x64),
-            explaining_failure([self.segment]),
-        ):
+        with traces.top_level(), jax.default_device(self.segment.site.handle), self._as_traced():
             yield
 
     def _parameters(self) -> list[Aval]:
@@ -129,10 +128,7 @@ class OnDevice(Executable):
         site = self.segment.site.keeping(aval)
         if not site.memory:
             return avals.unsharded(aval) if avals.is_array(aval) else codec_for(aval).wire_type
-        sharding = arrays.sharding_on(site.devices[0], site.memory)
-        return jax.ShapeDtypeStruct(
-            aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding
-        )
+        return avals.typed(aval, arrays.sharding_on(site.devices[0], site.memory))
 
     def compile(self) -> None:
         self.compiled = self.lower()[0].compile()
@@ -163,17 +159,11 @@ class OnDevice(Executable):
 class _OnMesh(Executable):
     """The shardings of the arguments are XLA's choice, so `jax.jit` dispatches on them."""
 
-    @functools.cached_property
-    def _own(self) -> Mesh:
-        return cast(Mesh, self.segment.site.mesh)
-
-    @functools.cached_property
-    def _mesh(self) -> Mesh:
-        return mesh_for(self.segment, self._own)
-
-    @functools.cached_property
-    def _jitted(self) -> jax.stages.Wrapped:
-        return self._jit(lambda *args: emit(self.segment, args, keep_mesh=True))
+    def __init__(self, step: Run, options: Options) -> None:
+        super().__init__(step, options)
+        segment, self._own = step.segment, cast(Mesh, step.site.mesh)
+        self._mesh = mesh_for(segment, self._own)
+        self._jitted = self._jit(lambda *args: emit(segment, args, keep_mesh=True))
 
     def lower_for(self, shardings: Sequence[jax.sharding.Sharding | None]) -> list[Lowered]:
         """Once this is compiled, `jax.jit` finds it for arguments with these shardings."""
@@ -181,12 +171,7 @@ class _OnMesh(Executable):
             avals.typed(v.aval, meshes.with_axes_of(self._mesh, sharding)) if sharding else v.aval
             for v, sharding in zip(self.segment.inputs, shardings, strict=True)
         ]
-        with (
-            traces.top_level(),
-            traces.ambient_mesh(self._mesh),
-            jax.enable_x64(self.x64),
-            explaining_failure([self.segment]),
-        ):
+        with traces.top_level(), traces.ambient_mesh(self._mesh), self._as_traced():
             return [self._jitted.trace(*types).lower()]
 
     def scratch_bytes(self) -> int:
@@ -205,11 +190,7 @@ class _OnMesh(Executable):
         return super().scratch_bytes()
 
     def call(self, *args: Array) -> Sequence[Array]:
-        with (
-            traces.ambient_mesh(self._mesh),
-            jax.enable_x64(self.x64),
-            explaining_failure([self.segment]),
-        ):
+        with traces.ambient_mesh(self._mesh), self._as_traced():
             if self._mesh == self._own:
                 return self._jitted(*args)
             outputs = self._jitted(*(meshes.relabelled(x, self._mesh) for x in args))

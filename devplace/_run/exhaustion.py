@@ -9,12 +9,12 @@ that was asked for stay, so those say which step it was.
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 
 from devplace._compat import arrays
-from devplace._compat.types import Device
 from devplace._core import sites
 from devplace._core.errors import PlacementError, Source, printable
 from devplace._format import words
@@ -49,8 +49,8 @@ def raise_if_carried(results: object) -> None:
     """
     first = next((x for x in jax.tree.leaves(results) if type(x) is arrays.Concrete), None)
     try:
-        if first is not None and first.is_ready():
-            first.block_until_ready()
+        if first is not None:
+            arrays.raise_if_failed(first)
     except (jax.errors.JaxRuntimeError, ValueError) as failure:
         if _is_exhaustion(failure):
             raise
@@ -61,7 +61,7 @@ def explain_plain(name: str, failure: Exception) -> None:
     message = str(failure)
     if not _is_exhaustion(failure) or sites.default().is_cpu:
         return
-    if any(_is_allocator_of(message, device) for device in jax.local_devices()):
+    if _is_about(message, jax.local_devices()):
         raise OutOfMemory(
             f"{Source.here()}: {printable(name)} ran out of memory. {_TRY_A_BUDGET} Or try a"
             f" smaller batch, or donate arguments. XLA said: {message.partition(chr(10))[0]}"
@@ -108,11 +108,7 @@ def _culprit(
     message: str, plan: Plan, seen_at: Step, compiled: Mapping[Run, Measured]
 ) -> Run | Move | None:
     """The step that asked for the memory: the one that saw the error, or one that led up to it."""
-    suspects = [
-        step
-        for step in _leading_to(seen_at, plan)
-        if any(_is_allocator_of(message, device) for device in _site_of(step).devices)
-    ]
+    suspects = [s for s in _leading_to(seen_at, plan) if _is_about(message, _site_of(s).devices)]
     asked = _bytes_asked(message)
 
     def asks_for_that(step: Run | Move) -> bool:
@@ -127,18 +123,17 @@ def _culprit(
 
 def _leading_to(last: Step, plan: Plan) -> list[Run | Move]:
     """The segments and moves from one step backwards, and then the rest, for a loop's last trip."""
-    steps = [*walk([*plan.setup.steps, *plan.main.steps])]
+    steps = plan.steps
     end = steps.index([*walk([last])][-1]) + 1
     return [s for s in [*steps[end:], *steps[:end]][::-1] if isinstance(s, Run | Move)]
 
 
-def _is_allocator_of(message: str, device: Device) -> bool:
+def _is_about(message: str, devices: Sequence[Any]) -> bool:
+    """Whether XLA's message may come from the allocator of one of these devices."""
     if gpu := re.search(r"allocator GPU_\w+ on device (\d+)", message):
-        number = device.local_hardware_id  # type: ignore[attr-defined]
-        return device.device_kind != "cpu" and number == int(gpu[1])
-    if re.search(r"Out of (host memory|memory allocating)", message):
-        return device.device_kind == "cpu"
-    return True
+        return any(d.device_kind != "cpu" and d.local_hardware_id == int(gpu[1]) for d in devices)
+    is_the_hosts = re.search(r"Out of (host memory|memory allocating)", message)
+    return any(d.device_kind == "cpu" or not is_the_hosts for d in devices)
 
 
 def _bytes_asked(message: str) -> float:

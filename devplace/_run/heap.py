@@ -3,6 +3,9 @@
 By default glibc maps each large buffer afresh and unmaps it when it is freed, so every call faults
 all of its pages in again. Nothing is reused behind the allocator's back here, so a result that is
 still held is never overwritten.
+
+    held = lease(plan)    # From here on freed pages stay in the process,
+    del held              # and now they go back to the system.
 """
 
 import ctypes
@@ -14,6 +17,7 @@ import threading
 import warnings
 import weakref
 
+from devplace._core.errors import Source
 from devplace._split.plan import Plan
 
 _M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = 1, -1, -3, -4
@@ -78,7 +82,8 @@ def _setting(name: str, default: int) -> int:
 def _glibc() -> ctypes.CDLL | None:
     if platform.libc_ver()[0] == "glibc":
         return ctypes.CDLL(None)
-    warnings.warn("preserve_memory needs glibc, so here it has no effect.", stacklevel=6)
+    message = "preserve_memory needs glibc, so here it has no effect."
+    warnings.warn_explicit(message, UserWarning, *Source.here().line)
     return None
 
 

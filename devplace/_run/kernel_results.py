@@ -15,11 +15,11 @@ import jax
 from devplace._compat import arrays, jaxprs, traces
 from devplace._compat.types import Array, Aval
 from devplace._core import avals
-from devplace._core.sites import PINNED, Site
+from devplace._core.sites import Site
 from devplace._kernels.rewrite import Rewritten
 from devplace._run import pinned
+from devplace._run.emit import marked
 from devplace._run.executables import Launch, OnDevice, Options
-from devplace._run.kernels import marked
 from devplace._split.cut.steps import Move, Run, Segment, walk
 from devplace._split.plan import Plan
 
@@ -30,23 +30,17 @@ _WORTH_PINNING = 2**19
 def uploads(plan: Plan) -> dict[int, Site]:
     """The large slots that are sent to a device with pinned memory, and that device."""
     found = {}
-    for step in walk(plan.main.steps):
-        for slot, t in (
-            zip(step.inputs, step.transfers, strict=True) if isinstance(step, Move) else ()
-        ):
-            if t.nbytes >= _WORTH_PINNING and t.end.is_local and not t.end.memory:
-                (device,) = t.end.devices
-                kinds = {memory.kind for memory in device.addressable_memories()}
-                if device.platform != "cpu" and PINNED in kinds:
-                    found[slot] = t.end
+    for move in (step for step in walk(plan.main.steps) if isinstance(step, Move)):
+        if move.end.is_local and not move.end.memory and pinned.is_used_by(move.end.devices[0]):
+            large = (slot for slot in move.inputs if plan.slots[slot].nbytes >= _WORTH_PINNING)
+            found.update(dict.fromkeys(large, move.end))
     return found
 
 
 def suits(segment: Segment) -> bool:
     types = [v.aval for v in (*segment.inputs, *segment.outputs)]
-    return bool(segment.kernels) and all(
-        avals.is_array(a) and not avals.is_offloaded(a) for a in types
-    )
+    is_odd = any(not avals.is_array(aval) or avals.is_offloaded(aval) for aval in types)
+    return bool(segment.kernels) and not is_odd
 
 
 class WithKernels(OnDevice):

@@ -21,7 +21,7 @@ import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from typing import Any, cast
+from typing import Any
 
 import jax
 import numpy as np
@@ -100,9 +100,7 @@ class Lanes:
         self._unwatched: set[_Task] = set()  # Those that are launched, and that no lane waits for.
         self._marks: dict[Hashable, list[_Task]] = defaultdict(list)
         # For each site, the tasks before the last that writes much there, and those from it on.
-        self._holders: dict[Hashable, tuple[list[_Task], list[_Task]]] = defaultdict(
-            lambda: ([], [])
-        )
+        self._holders: dict[Hashable, tuple[list[_Task], list[_Task]]] = {}
         self._last_effect: _Task | None = None
 
     def __enter__(self) -> "Lanes":
@@ -151,7 +149,7 @@ class Lanes:
         for site in job.fills:
             first.update(self._marks[site][:-1])
         for site in job.holds:
-            older, newer = self._holders[site]
+            older, newer = self._holders.setdefault(site, ([], []))
             if job.writes_much:
                 first.update(older)
                 self._holders[site] = _unfinished([*older, *newer]), [task]
@@ -199,7 +197,7 @@ class Lanes:
             self._launch(task)
         if job.is_slow or job.is_awaited or job.marks or job.holds:
             outputs = [y.value for y in task.outputs if isinstance(y.value, jax.Array)]
-            is_ready = all(cast(Any, arrays.key_data(y)).is_ready() for y in outputs)
+            is_ready = all(map(arrays.is_ready, outputs))
             with self._lock:
                 if not (is_ready or (may_wait and task.is_needed)):
                     self._unwatched.add(task)

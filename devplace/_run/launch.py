@@ -1,21 +1,26 @@
-"""A call that devplace owns: choose the home, load the plan once, and run it."""
+"""A call that devplace owns: choose the home, load the plan once, and run it.
+
+launcher = load(program, args)    # Plans and compiles, unless arguments like these came before.
+results = launcher(args)          # Fills the plan's first slots, runs it, and reads the last.
+"""
 
 import dataclasses
 import functools
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from devplace._compat import arrays, jits, traces
-from devplace._compat.types import Array, Aval
+from devplace._compat.types import Array
 from devplace._core import avals, operations
 from devplace._core.boundary import Shardings
 from devplace._core.errors import Source, error
+from devplace._core.operations import Kind, named
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, locate, of_sharding
 from devplace._run import arguments, budgets, homes, link, placing, propagate, remote
@@ -48,17 +53,15 @@ def _signature(x: Array) -> Hashable:
 _NOT_ON_A_DEVICE = (float, int, np.ndarray, np.generic, complex, traces.Tracer)
 
 
-def plan_for(
-    program: Program, locations: Sequence[Location], donated: tuple[int, ...] = ()
-) -> Plan:
+def plan_for(program: Program, locations: Sequence[Location]) -> Plan:
     def build() -> Plan:
         if program.max_bytes:
-            return budgets.plan_for(program, locations, donated, compilable(program))
+            return budgets.Search(program, locations, compilable(program)).for_call()
         home = homes.of_call(program, locations)
         shared = remote.as_all_see(locations, home, homes.targets_of(program))
-        return compilable(program)(split(program, Policy(home), shared, donated))
+        return compilable(program)(split(program, Policy(home), shared, program.donated))
 
-    return program.memo(("plan", tuple(locations), donated, traces.current_mesh()), build)
+    return program.memo(("plan", tuple(locations), traces.current_mesh()), build)
 
 
 def compilable(program: Program) -> budgets.Compilable:
@@ -75,32 +78,20 @@ def place(program: Program, args: Sequence[Array]) -> list[Array]:
             " it max_bytes=, or move the arrays yourself with devplace.transfer."
         )
     traces.refuse_tracers(args)
-    donated = donated_by(program)
-    movable = placing.movable(args, donated)
     with jax.enable_x64(program.x64):
-        plan = budgets.best_plan(
-            program, [*map(locate, args)], donated, movable, compilable(program)
-        )
-    return placing.placed(plan, args, donated)
+        search = budgets.Search(program, [*map(locate, args)], compilable(program))
+        plan = search.plan([placing.movable(args, program.donated)])
+    return placing.placed(plan, args, program.donated)
 
 
-def options_of(program: Program, options: Options | None = None) -> Options:
-    """Some options, with the `compiler_options` that the program's `jit` was given."""
-    return dataclasses.replace(options or Options(), compiler=program.compiler_options)
+def options_of(program: Program, **others: Any) -> Options:
+    """Options with the `compiler_options` that the program's `jit` was given."""
+    return Options(compiler=program.compiler_options, **others)
 
 
 def plan_of(program: Program, args: Sequence[Array]) -> Plan:
     """The plan of a call, with the shardings and donation that its `jit` asks for."""
-    locations = [locate(x) for x in arguments.as_sharded(program, args)]
-    return plan_for(program, locations, donated_by(program))
-
-
-def donated_by(program: Program) -> tuple[int, ...]:
-    return _donations(program)[0]
-
-
-def _donations(program: Program) -> tuple[tuple[int, ...], list[Aval]]:
-    return program.memo("donations", lambda: program.boundary.donations(program.jaxpr))
+    return plan_for(program, [locate(x) for x in arguments.as_sharded(program, args)])
 
 
 class Launcher:
@@ -125,10 +116,8 @@ class Launcher:
         # An executable leaves its results uncommitted, unless it names a sharding or a kind of
         # memory. A primitive that the table does not know may do that, as `compute_on` does.
         names = {name for segment in plan.segments for name in segment.contents.primitives}
-        is_unsure = any(slot.site.memory for slot in plan.slots) or bool(
-            not all(map(operations.has_row, names))
-            or names & operations.named(operations.Kind.PLACEMENT)
-        )
+        is_known = all(map(operations.has_row, names)) and names.isdisjoint(named(Kind.PLACEMENT))
+        is_unsure = not is_known or any(slot.site.memory for slot in plan.slots)
         self._commits = [
             (i, d.committed or is_shared or d.site.memory is not None)
             for i, d in enumerate(plan.destinations)
@@ -188,15 +177,12 @@ class Launcher:
 
     def _debug(self, args: Sequence[Array]) -> list[Array]:
         """As under `jax.jit`, only results are checked: a NaN between two segments is no error."""
-        checks = {
-            "nan": jax.config.jax_debug_nans and jnp.isnan,
-            "inf": jax.config.jax_debug_infs and jnp.isinf,
-        }
+        nans, infs = jax.config.jax_debug_nans, jax.config.jax_debug_infs
         with traces.not_debugging():
             results = self(args)
             floats = [x for x in results if jax.dtypes.issubdtype(x.dtype, jnp.inexact)]
-            for kind, check in checks.items():
-                if check and any(check(x).any() for x in floats):
+            for kind, check, is_on in (("nan", jnp.isnan, nans), ("inf", jnp.isinf, infs)):
+                if is_on and any(check(x).any() for x in floats):
                     raise FloatingPointError(
                         f"{Source.here()}: invalid value ({kind}) encountered in"
                         f" {self.loader.plan.name}"
@@ -228,7 +214,7 @@ def launcher_for(
     options: Options,
     arrange: arguments.Arrangement | None = None,
 ) -> Launcher:
-    donated, unusable = _donations(program)
+    donated, unusable = program.donations
     if unusable:
         types = ", ".join(map(avals.describe, unusable))
         message = f"Some donated buffers were not usable: {types}. No result has their size."
@@ -237,18 +223,15 @@ def launcher_for(
     return Launcher(loader, args, donated, program.boundary.out_shardings, arrange)
 
 
-def load(program: Program, args: Sequence[Array], options: Options | None = None) -> Launcher:
+def load(program: Program, args: Sequence[Array], on_caller: bool = False) -> Launcher:
     """The launcher for arguments like these, which is made once."""
 
     def build() -> Launcher:
         wanted, plan = arguments.wanted(program), plan_of(program, args)
         arrange = arguments.arrangement(args, wanted) if wanted else None
-        return launcher_for(
-            program,
-            plan,
-            arguments.as_sharded(program, args),
-            options_of(program, options),
-            placing.arrangement(plan, args) if program.max_bytes else arrange,
-        )
+        if program.max_bytes:
+            arrange = placing.arrangement(plan, args)
+        options = options_of(program, on_caller=on_caller)
+        return launcher_for(program, plan, arguments.as_sharded(program, args), options, arrange)
 
-    return program.memo(("launcher", *signatures(args), traces.current_mesh(), options), build)
+    return program.memo(("launcher", *signatures(args), traces.current_mesh(), on_caller), build)

@@ -53,21 +53,14 @@ def onto(
             return x if spec is None else jax.device_put(x, named(end.mesh, spec))
         target = named(end.mesh, _spec_of(x, aval, end.mesh) if spec is None else spec)
         wanted = [*map(str, target.addressable_devices_indices_map(aval.shape).values())]
-        held = (
-            {str(shard.index): shard.data for shard in x.addressable_shards}
-            if start.is_mesh
-            else {}
-        )
+        held = {str(s.index): s.data for s in (x.addressable_shards if start.is_mesh else ())}
         if not held.keys() >= set(wanted):
             whole = download(plain, start)(x) if start.is_local else gather(x)
             return sharding.scatter(np.asarray(whole, aval.dtype), plain, target)
         shards = {index: held[index] for index in wanted}
         if start.devices[0].client is not end.devices[0].client:
             routes = {i: download(jax.typeof(x), sites.locate(x).site) for i, x in shards.items()}
-            started = {
-                i: route.start(shards[i]) if route.start else shards[i]
-                for i, route in routes.items()
-            }
+            started = {i: r.start(shards[i]) if r.start else shards[i] for i, r in routes.items()}
             shards = {i: routes[i].finish(x) for i, x in started.items()}
         return sharding.assemble([shards[index] for index in wanted], plain, target)
 

@@ -1,6 +1,10 @@
-"""Running a plan from the host. Loading turns its steps into one function, which a call runs."""
+"""Running a plan from the host. Loading turns its steps into one function, which a call runs.
 
-import dataclasses
+loader = Loader(plan, Options())
+run, env = loader.main(), loader.constants()    # `env` is the list of slots.
+env[span(plan.main.params)] = args; run(env)    # The results are now in their slots.
+"""
+
 import functools
 import operator
 from collections import Counter
@@ -9,11 +13,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.stages import Lowered
 
 from devplace._compat import arrays, traces
 from devplace._compat.types import Array
-from devplace._core import sites, tables
+from devplace._core import avals, sites, tables
 from devplace._run import (
     compiling,
     exhaustion,
@@ -28,7 +31,18 @@ from devplace._run.executables import Executable, Options, executable
 from devplace._run.lanes import Action, Env, Job, Lanes, value_of
 from devplace._run.script import Line
 from devplace._run.waits import Waits
-from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Step, Switch, walk
+from devplace._split.cut.steps import (
+    Body,
+    Call,
+    Free,
+    Move,
+    Repeat,
+    Run,
+    Step,
+    Switch,
+    bodies_in,
+    walk,
+)
 from devplace._split.plan import Plan
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.tune import overlap
@@ -55,23 +69,20 @@ class Loader:
 
     def executable(self, step: Run) -> Executable:
         if step not in self.executables:
-            is_divided = step.segment.slices > 1 and not self.options.is_inner
-            kind = _Divided if is_divided else slices.kind_for(step.segment)
-            options = self.options
-            if kind is None and kernel_results.suits(step.segment):
-                bound = [
+            options, kind = self.options, slices.kind_for(step.segment)
+            if step.segment.slices > 1 and not options.is_inner:
+                kind = _Divided
+            elif kind is None and kernel_results.suits(step.segment):
+                bound = (
                     (i, self._uploads[s]) for i, s in enumerate(step.outputs) if s in self._uploads
-                ]
-                kind = kernel_results.WithKernels
-                options = dataclasses.replace(options, uploads=tuple(bound))
+                )
+                kind, options = kernel_results.WithKernels, options._replace(uploads=tuple(bound))
             self.executables[step] = executable(step, options, kind)
         return self.executables[step]
 
     def parts(self) -> list[Executable]:
         """All that the plan compiles."""
-        runs = (
-            s for s in walk([*self.plan.setup.steps, *self.plan.main.steps]) if isinstance(s, Run)
-        )
+        runs = (step for step in self.plan.steps if isinstance(step, Run))
         return list(dict.fromkeys(part for step in runs for part in self.executable(step).parts()))
 
     def main(self) -> Action:
@@ -100,10 +111,8 @@ class Loader:
         """Lines that hand steps to the lanes, which are in the last slot."""
 
         def hand_over(step: Step) -> list[Line]:
-            if isinstance(step, Free):
-                return script.free(step.slots)
-            if isinstance(step, Repeat | Switch) and overlap.overlaps_inside(step):
-                return _BUILDERS[type(step)](self, step, self._on_lanes)
+            if isinstance(step, Free) or overlap.overlaps_inside(step):
+                return self._lines_of(step, self._on_lanes)
             return [Line("env[-1].submit({}, env)", self._job(step))]
 
         return [line for step in steps for line in hand_over(step)]
@@ -142,19 +151,13 @@ class Loader:
                 if not isinstance(step, Move):
                     self.action(step)(env)
                     continue
-                for old, new, transfer in zip(
-                    step.inputs, step.outputs, step.transfers, strict=True
-                ):
-                    table = plan.slots[old].value.table
-                    if table is None:
-                        env[new] = routes.route(transfer.aval, transfer.start, transfer.end)(
-                            env[old]
-                        )
-                        continue
-                    placed = placed_tables.place(table, transfer.aval, transfer.end)
-                    env[new] = placed.array
-                    if new in plan.setup.results:
-                        self._tables.append(placed)
+                for old, new, t in zip(step.inputs, step.outputs, step.transfers, strict=True):
+                    if (table := plan.slots[old].value.table) is None:
+                        env[new] = routes.route(t.aval, t.start, t.end)(env[old])
+                    else:
+                        placed = placed_tables.place(table, t.aval, t.end)
+                        env[new] = placed.array
+                        self._tables += [placed] if new in plan.setup.results else []
         return env
 
     def action(self, step: Step) -> Action:
@@ -172,24 +175,20 @@ class Loader:
         return script.function(lines, self._explain)
 
     def _lines_of(self, step: Step, build: Builder) -> list[Line]:
+        """A step as lines. `build` makes those of the steps inside it."""
         if isinstance(step, Free):
             return script.free(step.slots)
-        if isinstance(step, Call) and step.site.is_remote:
-            return self._skip(step)
-        if isinstance(step, Repeat | Switch):
-            return _BUILDERS[type(step)](self, step, build)
-        lines = _BUILDERS[type(step)](self, step)
-        if self.observe is None:
-            return lines
-        return [script.do(self.observe(step, self._function(lines)))]
-
-    def _skip(self, step: Call) -> list[Line]:
-        types = [self.plan.slots[slot].aval for slot in step.outputs]
-
-        def skip(env: Env) -> None:
-            env[span(step.outputs)] = [remote.handle(aval, step.site) for aval in types]
-
-        return [script.do(skip)]
+        if isinstance(step, Repeat):
+            return self._repeat(step, build)
+        if isinstance(step, Switch):
+            return self._switch(step, build)
+        leaves: dict[type, Callable[[Any], list[Line]]] = {
+            Run: self._run,
+            Move: self._move,
+            Call: self._call,
+        }
+        lines = leaves[type(step)](step)
+        return [script.do(self.observe(step, self._function(lines)))] if self.observe else lines
 
     def _run(self, step: Run) -> list[Line]:
         ready = self.executable(step)
@@ -203,31 +202,28 @@ class Loader:
             if new in self._read_once and new not in self.specs:
                 route = routes.into_executable(t.aval, t.start, t.end)
             else:
-                route = routes.route(
-                    t.aval,
-                    t.start,
-                    t.end,
-                    t.copy,
-                    self.specs.get(new) if t.spec is None else t.spec,
-                )
+                spec = self.specs.get(new) if t.spec is None else t.spec
+                route = routes.route(t.aval, t.start, t.end, t.copy, spec)
             # A move that is under way waits in its destination's slot.
             starts += [script.hop(new, route.start, old, step)] if route.start else []
             finishes.append(script.hop(new, route.finish, new if route.start else old, step))
         return starts + finishes
 
     def _call(self, step: Call) -> list[Line]:
-        node, outputs = step.node, span(step.outputs)
-        # The annotations inside the one that placed the call have `only=`, and apply within it.
-        tags, home = tuple(tag for tag in node.inner_tags if not tag.is_total), self.plan.home.site
+        node, outputs, types = step.node, span(step.outputs), [v.aval for v in step.node.outputs]
+        # The annotations with `only=` inside the one that placed the call apply within it.
+        tags, home = [tag for tag in node.inner_tags if not tag.is_total], self.plan.home.site
 
         def call(env: Env) -> None:
             results = node.function(node.site, tags, home, [env[slot] for slot in step.inputs])
             env[outputs] = [
-                routes.bring(x, v.aval, node.site)
-                for x, v in zip(results, node.outputs, strict=True)
+                routes.bring(*pair, node.site) for pair in zip(results, types, strict=True)
             ]
 
-        return [script.do(call)]
+        def skip(env: Env) -> None:
+            env[outputs] = [remote.handle(aval, node.site) for aval in types]
+
+        return [script.do(skip if node.site.is_remote else call)]
 
     def _switch(self, step: Switch, build: Builder) -> list[Line]:
         arms, (index,) = [], step.inputs
@@ -258,58 +254,30 @@ class Loader:
         return [script.do(self._function(lines))]
 
 
-_BUILDERS: dict[type, Callable[..., list[Line]]] = {
-    Run: Loader._run,
-    Move: Loader._move,
-    Call: Loader._call,
-    Switch: Loader._switch,
-    Repeat: Loader._repeat,
-}
-
-
 class _Divided(Executable):
     """A CPU segment with a heavy batch, run as a plan of its own in which some parts are sliced."""
 
     def __init__(self, step: Run, options: Options) -> None:
         super().__init__(step, options)
-        self._loader = Loader(slices.divide(step), dataclasses.replace(options, is_inner=True))
+        self._loader = Loader(slices.divide(step), options._replace(is_inner=True))
 
     def parts(self) -> list[Executable]:
         return self._loader.parts()
 
-    def lower(self) -> list[Lowered]:
-        return [lowered for part in self.parts() for lowered in part.lower()]
-
     def scratch_bytes(self) -> int:
         plan, device = self._loader.plan, self.segment.site.devices[0]
         inner = plan.replay.peak(device, lambda step: self._loader.executable(step).scratch_bytes())
-        return max(
-            0, inner.nbytes - sum(v.nbytes for v in (*self.segment.inputs, *self.segment.outputs))
-        )
+        return max(0, inner.nbytes - avals.total([*self.segment.inputs, *self.segment.outputs]))
 
     def compile(self) -> None:
-        main, run = self._loader.plan.main, self._loader.main()
-        constants, params, results = (
-            self._loader.constants(),
-            span(main.params),
-            reader(main.results),
-        )
-        # An argument may come as a NumPy array, which only a launch can take as it is.
-        handled = {
-            *main.results,
-            *(s for x in main.steps if not isinstance(x, Run) for s in x.reads),
-        }
-        uploads = [
-            (slot, routes.route(value.aval, sites.HOST, self.segment.site))
-            for slot, value in zip(main.params, self.segment.inputs, strict=True)
-            if slot in handled
-        ]
+        run, constants, main = self._loader.main(), self._loader.constants(), self._loader.plan.main
+        site, params, results = self.segment.site, span(main.params), reader(main.results)
+        uploads = [routes.route(value.aval, sites.HOST, site) for value in self.segment.inputs]
 
         def call(*args: Array) -> Sequence[Array]:
-            env = constants.copy()
-            env[params] = args
-            for slot, upload in uploads:
-                env[slot] = upload(env[slot]) if isinstance(env[slot], np.ndarray) else env[slot]
+            # An argument may come as a NumPy array, which only a launch can take as it is.
+            env, pairs = constants.copy(), zip(uploads, args, strict=True)
+            env[params] = [upload(x) if isinstance(x, np.ndarray) else x for upload, x in pairs]
             run(env)
             return results(env)
 
@@ -349,16 +317,12 @@ def _read_once(plan: Plan) -> Iterator[int]:
 
     A large upload is not left to it, so as to be under way while the launch waits for the last.
     """
-    bodies = [plan.main, *(body for step in walk(plan.main.steps) for body in step.bodies)]
-    for body in bodies:
+    for body in bodies_in(plan.main):
         readers = Counter([*body.results, *(slot for step in body.steps for slot in step.reads)])
-        local = {slot for step in body.steps for slot in step.outputs}
-        for step in body.steps:
-            if isinstance(step, Run) and step.site.is_local:
-                for slot in local.intersection(step.inputs):
-                    is_small = plan.slots[slot].nbytes < LARGE_BYTES
-                    if readers[slot] == 1 and (is_small or step.site.is_cpu):
-                        yield slot
+        made = body.own.difference(body.params)
+        for step in (step for step in body.steps if isinstance(step, Run) and step.site.is_local):
+            once = (slot for slot in made.intersection(step.inputs) if readers[slot] == 1)
+            yield from (s for s in once if step.site.is_cpu or plan.slots[s].nbytes < LARGE_BYTES)
 
 
 def _locals(body: Body) -> list[int]:

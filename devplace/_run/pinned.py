@@ -68,13 +68,17 @@ def _pool(device: Device) -> _Pool:
     return _Pool()
 
 
+def is_used_by(device: Device) -> bool:
+    return device.platform != "cpu" and any(m.kind == PINNED for m in device.addressable_memories())
+
+
 def download(
     aval: Aval, device: Device
 ) -> tuple[Callable[[Array], Array], Callable[[Array], HostArray]]:
     """The two halves of a download: one starts the copy, and the other waits for it."""
     pool, size = _pool(device), avals.nbytes(aval)
-    can_pin = any(memory.kind == PINNED for memory in device.addressable_memories())
-    pin = arrays.copier(avals.unsharded(aval), device, PINNED) if can_pin else None
+
+    pin = arrays.copier(avals.unsharded(aval), device, PINNED) if is_used_by(device) else None
 
     def start(x: Array) -> Array:
         pinned = pool.attempt(pin, x, size) if pin else None

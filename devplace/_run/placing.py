@@ -16,7 +16,6 @@ from devplace._core import avals, sites, tables
 from devplace._core.sites import HOST, Location, Site
 from devplace._run import kernel_results, pinned, routes
 from devplace._run.arguments import Arrangement, is_ref
-from devplace._run.budgets import starts_of
 from devplace._split.cut.steps import Run, walk
 from devplace._split.plan import Plan
 
@@ -36,7 +35,7 @@ def movable(args: Sequence[Any], donated: Collection[int]) -> set[int]:
 
 
 def _moves(plan: Plan, args: Sequence[Any]) -> list[tuple[int, Site]]:
-    moves = [(i, site) for i, site in enumerate(starts_of(plan)) if not is_ref(args[i])]
+    moves = [(i, site) for i, site in enumerate(plan.starts) if not is_ref(args[i])]
     return sorted(moves, key=lambda move: move[1] == plan.home.site)
 
 

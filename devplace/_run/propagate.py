@@ -7,10 +7,11 @@ That program is lowered but never compiled.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from devplace._compat import sharding, traces
@@ -48,23 +49,12 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.NamedSharding
         """XLA mixes meshes of the same devices in one program, so nothing moves between them."""
         return site.is_mesh and site.devices == home.devices
 
-    if (
-        all(is_home(slot.site) or slot.site == HOST for slot in plan.slots)
-        and len(plan.segments) == 1
-    ):
+    is_one_program = len(plan.segments) == 1
+    if is_one_program and all(is_home(slot.site) or slot.site == HOST for slot in plan.slots):
         return {}
-    moves = [step for step in plan.main.steps if isinstance(step, Move)]
-    returning = [
-        slot
-        for move in moves
-        for slot, transfer in zip(move.outputs, move.transfers, strict=True)
-        if not is_home(transfer.start)
-    ]
-    slots = [
-        s
-        for s in (*plan.main.results, *returning)
-        if plan.slots[s].site == home and avals.size(plan.slots[s].aval) > 1
-    ]
+    moves = (step for step in plan.main.steps if isinstance(step, Move) and not is_home(step.start))
+    slots = [*plan.main.results, *(slot for move in moves for slot in move.outputs)]
+    slots = [s for s in slots if plan.slots[s].site == home and avals.size(plan.slots[s].aval) > 1]
 
     def zeros(slot: int) -> Array:
         return codec_for(plan.slots[slot].aval).zeros()
@@ -72,11 +62,8 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.NamedSharding
     def compute(step: Run | Call, args: Sequence[Array | None]) -> Sequence[Array]:
         if isinstance(step, Call):
             return [zeros(slot) for slot in step.outputs]
-        return emit.emit(
-            step.segment,
-            stager.filled(step, args),
-            keep_mesh=step.site == home or not step.site.is_mesh,
-        )
+        keep_mesh = step.site == home or not step.site.is_mesh
+        return emit.emit(step.segment, stager.filled(step, args), keep_mesh)
 
     def whole(*args: Array) -> list[Array]:
         return stager.body(plan.main, args, {}, slots)[len(plan.main.results) :]
@@ -87,11 +74,8 @@ def plan_specs(plan: Plan, args: Sequence[Array]) -> dict[int, jax.NamedSharding
         for x, slot in zip(args, plan.main.params, strict=True)
     ]
     with traces.top_level(), traces.ambient_mesh(mesh):
-        specs = _propagate(whole, types, len(slots))
-    return {
-        slot: _named(spec, plan.slots[slot].aval.shape, mesh)
-        for slot, spec in zip(slots, specs, strict=True)
-    }
+        specs = zip(slots, _propagate(whole, types, len(slots)), strict=True)
+    return {slot: _named(spec, plan.slots[slot].aval.shape, mesh) for slot, spec in specs}
 
 
 def _named(spec: sharding.Spec, shape: tuple[int, ...], home: Mesh) -> jax.NamedSharding:
@@ -116,65 +100,60 @@ def replicated(x: Array, like: Array | None = None) -> Array:
     aval = jax.typeof(x if like is None else like)
     if not avals.is_meshed(aval) or x.dtype == jax.dtypes.float0:
         return x
-    return lax.with_sharding_constraint(
-        lax.optimization_barrier(x), aval.sharding.update(spec=jax.P())
-    )
+    whole = aval.sharding.update(spec=jax.P())
+    return lax.with_sharding_constraint(lax.optimization_barrier(x), whole)
 
 
 def tie_shardings(
     segment: Segment, args: Sequence[Array | None], results: Sequence[Array]
 ) -> list[Array]:
-    """In a foreign program, have XLA split a callback's results as it would have the segment's.
-
-    The shardings of the arguments are not known yet. So each result is selected, against itself,
-    by a mask that has the dimensions which the segment carries through from an argument. XLA
-    propagates through that select, which costs a pass over both arrays and changes no value.
-    """
+    """In a foreign program, have XLA split a callback's results as it would have the segment's."""
     meshed = next((x for x in args if x is not None and avals.is_meshed(jax.typeof(x))), None)
     results = [replicated(y, meshed) for y in results]
     for i, x in enumerate(args):
-        if x is None or not x.ndim or avals.is_key(jax.typeof(x)) or x.dtype == jax.dtypes.float0:
-            continue
-        for j, carried in enumerate(_carried_dimensions(segment, i)):
-            if carried and not avals.is_key(jax.typeof(results[j])):
-                kept = sorted(carried)
-                seed = jnp.any(x != x, axis=[d for d in range(x.ndim) if d not in carried])
-                order = sorted(range(len(kept)), key=lambda k: carried[kept[k]])
-                mask = lax.broadcast_in_dim(
-                    seed.transpose(order), results[j].shape, sorted(carried.values())
-                )
-                results[j] = lax.select(mask, results[j], lax.optimization_barrier(results[j]))
+        if x is not None and x.ndim and can_tie(x):
+            for j, carried in enumerate(_carried_dimensions(segment, i)):
+                results[j] = tied(results[j], x, carried)
     return results
+
+
+def can_tie(x: Array) -> bool:
+    return not (avals.is_key(jax.typeof(x)) or avals.is_float0(jax.typeof(x)))
+
+
+def tied(y: Array, x: Array, carried: Mapping[int, int]) -> Array:
+    """`y`, which XLA will split as it does `x`. `carried` maps dimensions of `x` to those of `y`.
+
+    The sharding of `x` is not known yet. So `y` is selected, against itself, by a mask made from
+    `x`. XLA propagates through that, which costs a pass over both arrays and changes no value.
+    """
+    if not (carried and can_tie(y)):
+        return y
+    seed = jnp.any(x != x, axis=[d for d in range(x.ndim) if d not in carried])
+    order = np.argsort([carried[d] for d in sorted(carried)])
+    mask = lax.broadcast_in_dim(seed.transpose(order), y.shape, sorted(carried.values()))
+    return lax.select(mask, y, lax.optimization_barrier(y))
 
 
 def _carried_dimensions(segment: Segment, which: int) -> list[dict[int, int]]:
     """For each output, the dimensions of one input whose sharding reaches it, and where."""
     shape = segment.inputs[which].aval.shape
     names = tuple(map(str, range(len(shape))))
-    mesh = jax.sharding.AbstractMesh(
-        (2,) * len(shape), names, axis_types=(jax.sharding.AxisType.Auto,) * len(shape)
-    )
-    split = jax.NamedSharding(
-        mesh, jax.P(*(name if n > 1 else None for name, n in zip(names, shape, strict=True)))
-    )
+    auto = (jax.sharding.AxisType.Auto,) * len(shape)
+    mesh = jax.sharding.AbstractMesh((2,) * len(shape), names, axis_types=auto)
+    spec = jax.P(*(name if n > 1 else None for name, n in zip(names, shape, strict=True)))
 
     def probe(*args: Array) -> list[Array]:
-        marked = [
-            lax.with_sharding_constraint(x, split) if i == which else x for i, x in enumerate(args)
-        ]
-        return emit.emit(segment, marked, keep_mesh=False)
+        marked = lax.with_sharding_constraint(args[which], jax.NamedSharding(mesh, spec))
+        return emit.emit(segment, [*args[:which], marked, *args[which + 1 :]], keep_mesh=False)
 
     types: list[Aval | jax.ShapeDtypeStruct] = [avals.unsharded(v.aval) for v in segment.inputs]
-    types[which] = jax.ShapeDtypeStruct(
-        shape, types[which].dtype, sharding=split.update(spec=jax.P())
-    )
+    whole = jax.NamedSharding(mesh, jax.P())
+    types[which] = jax.ShapeDtypeStruct(shape, types[which].dtype, sharding=whole)
     with traces.top_level():
         specs = _propagate(probe, types, len(segment.outputs))
-    return [
-        {
-            int(axes[0]): d
-            for d, (axes, n) in enumerate(zip(spec.dimensions, v.aval.shape, strict=False))
-            if axes and shape[int(axes[0])] == n
-        }
-        for spec, v in zip(specs, segment.outputs, strict=True)
-    ]
+    found = []
+    for output, (dimensions, _) in zip(segment.outputs, specs, strict=True):
+        split = ((int(axes[0]), d) for d, axes in enumerate(dimensions) if axes)
+        found.append({old: new for old, new in split if shape[old] == output.aval.shape[new]})
+    return found

@@ -3,6 +3,9 @@
 Between two clients, JAX itself goes through a NumPy array. Doing that here skips the Python in
 `jax.device_put`, and lets an accelerator's array land in pinned memory, which the CPU reads in
 place. Within one client the copy is direct and asynchronous.
+
+    move = route(aval, gpu, cpu)    # Chosen once, when a plan is loaded.
+    move.finish(move.start(x))      # Or `move(x)`, if nothing else can start in between.
 """
 
 import functools
@@ -26,8 +29,8 @@ Hop = Callable[[Any], Any]
 
 
 class _Thread(threading.local):
-    in_callback = False
-    """Whether an accelerator waits for this thread, which must then give it no work."""
+    caller: Site | None = None
+    """The home of the program in whose callback this thread is. It must be given no work."""
 
 
 thread = _Thread()
@@ -104,7 +107,7 @@ def _download(r: Request) -> Route:
         return Route(np.asarray)
     if avals.nbytes(r.aval) >= LARGE_BYTES:
         return _staged(r.aval, device)
-    way = _as_any_array if thread.in_callback else _quickest_way(device)
+    way = _as_any_array if thread.caller else _quickest_way(device)
     return way(r.aval, device)
 
 
@@ -121,7 +124,7 @@ def _staged(aval: Aval, device: Device) -> Route:
     begin, finish = pinned.download(aval, device)
 
     def start(x: Array) -> Array:
-        if type(x) is not arrays.Concrete or arrays.has_host_copy(x) or thread.in_callback:
+        if type(x) is not arrays.Concrete or arrays.has_host_copy(x) or thread.caller:
             return x
         return begin(x)
 
@@ -151,9 +154,8 @@ def _between_devices(r: Request) -> Route:
 
 
 def _onto_mesh(r: Request) -> Route:
-    return Route(
-        meshes.onto(r.aval, r.start, r.end, r.spec, lambda aval, start: route(aval, start, HOST))
-    )
+    download = functools.partial(route, end=HOST)
+    return Route(meshes.onto(r.aval, r.start, r.end, r.spec, download))
 
 
 def _off_mesh(r: Request) -> Route:

@@ -3,25 +3,30 @@
 Each thread calls one executable of a private client that has no threads of its own, and BLAS is
 held to one thread meanwhile, so the cores are never oversubscribed. The size of a slice depends on
 the program alone, so the results are the same on any number of cores.
+
+    eigh f32[256,64,64]    runs as    32 calls of eigh f32[8,64,64], which share one result
 """
 
 import dataclasses
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.stages import Lowered
 
 from devplace._compat import arrays, jaxprs, lowering, traces
-from devplace._compat.types import Array, HostArray
-from devplace._core import avals, cores, sites, tables
+from devplace._compat.types import AnyArray, Array, HostArray
+from devplace._core import avals, cores, operations, sites, tables
+from devplace._core.operations import Kind
 from devplace._core.program import Program
-from devplace._core.sites import HOST, Location
+from devplace._core.sites import HOST, Location, Site
 from devplace._run import blas, routes, workers
+from devplace._run.emit import emit_with_kernels
 from devplace._run.executables import Executable, Launch, OnDevice, Options
-from devplace._run.kernels import emit_with_kernels
 from devplace._split.cut.steps import Run, Segment
+from devplace._split.graph import Value
 from devplace._split.plan import Plan
 from devplace._split.split import split
 from devplace._split.tune import batches, hazards
@@ -36,13 +41,10 @@ def divide(step: Run) -> Plan:
     types = [avals.unsharded(v.aval) for v in segment.inputs]
     with traces.top_level(), jax.enable_x64(segment.needs_x64):
         jaxpr = jaxprs.trace(lambda *args: emit_with_kernels(segment, args), types)
-        program = Program(jaxpr, "slices")
-    home = Location(segment.site)
+        program, policy = Program(jaxpr, "slices"), batches.SlicingPolicy(Location(segment.site))
     arguments = [Location(segment.site.keeping(aval)) for aval in types]
     with traces.top_level():
-        return split(
-            program, batches.SlicingPolicy(home), arguments, step.donated, source=segment.source
-        )
+        return split(program, policy, arguments, step.donated, segment.source)
 
 
 class OnOneThread(Executable):
@@ -61,18 +63,18 @@ class OnOneThread(Executable):
         self._inner.compile()
         self.compiled, site, worker = self._inner.compiled, self.segment.site, self._worker
         inward, outward = (
-            [routes.route(v.aval, a.keeping(v.aval), b.keeping(v.aval)) for v in values]
-            for values, a, b in (
-                (self._part.inputs, site, worker),
-                (self._part.outputs, worker, site),
-            )
+            _hops(self._part.inputs, site, worker),
+            _hops(self._part.outputs, worker, site),
         )
+        self.call = lambda *args: outward(self._inner.call(*inward(args)))
 
-        def call(*args: Array) -> Sequence[Array]:
-            results = self._inner.call(*(hop(x) for hop, x in zip(inward, args, strict=True)))
-            return [hop(y) for hop, y in zip(outward, results, strict=True)]
 
-        self.call = call
+def _hops(
+    values: Sequence[Value], start: Site, end: Site, route: Callable[..., Any] = routes.route
+) -> Callable[[Iterable[AnyArray]], list[Array]]:
+    """A function that moves an array for each of some values."""
+    hops = [route(v.aval, start.keeping(v.aval), end.keeping(v.aval)) for v in values]
+    return lambda xs: [hop(x) for hop, x in zip(hops, xs, strict=True)]
 
 
 class InSlices(OnOneThread):
@@ -92,36 +94,28 @@ class InSlices(OnOneThread):
     def compile(self) -> None:
         self._inner.compile()
         self.compiled, segment = self._inner.compiled, self.segment
-        self._inward = [
-            routes.into_executable(v.aval, HOST, self._worker) for v in self._part.inputs
-        ]
-        self._outward = [routes.route(v.aval, HOST, segment.site) for v in segment.outputs]
-        self.call = self._call
+        self._inward = _hops(self._part.inputs, HOST, self._worker, routes.into_executable)
+        self._outward, self.call = _hops(segment.outputs, HOST, segment.site), self._call
 
     def _call(self, *args: Array) -> Sequence[Array]:
         segment, rows, last = self.segment, self._rows, self._starts.stop - self._rows
-        inputs = [
-            (np.asarray(x), self._axes.get(v)) for x, v in zip(args, segment.inputs, strict=True)
-        ]
-        outputs = [
-            (tables.empty(v.aval.shape, v.aval.dtype), self._axes[v]) for v in segment.outputs
-        ]
+        inputs = [*zip(map(np.asarray, args), map(self._axes.get, segment.inputs), strict=True)]
+        outputs = {v: tables.empty(v.aval.shape, v.aval.dtype) for v in segment.outputs}
 
         def run(start: int) -> None:
             # The last slice reaches back into the one before, so that all have one shape.
             first = min(start, last)
             pieces = (_rows(x, axis, first, first + rows) for x, axis in inputs)
             with arrays.explicit_transfers(), blas.one_thread():
-                results = self._inner.call(
-                    *(hop(x) for hop, x in zip(self._inward, pieces, strict=True))
-                )
-                for (whole, axis), y in zip(outputs, results, strict=True):
+                results = self._inner.call(*self._inward(pieces))
+                for (value, whole), y in zip(outputs.items(), results, strict=True):
+                    axis = self._axes[value]
                     piece = _rows(np.asarray(y), axis, start - first, rows)
                     _rows(whole, axis, start, first + rows)[...] = piece
 
         with blas.one_thread():  # Otherwise the limit would be lifted between two slices.
             workers.for_each(self.watch(run) if self.watch else run, self._starts, cores.threads())
-        return [hop(whole) for hop, (whole, _) in zip(self._outward, outputs, strict=True)]
+        return self._outward(outputs.values())
 
 
 def _rows(x: HostArray, axis: int | None, start: int, stop: int) -> HostArray:
@@ -135,18 +129,12 @@ class OneAtATime(OnDevice):
 
     def _guarded(self, launch: Launch) -> Launch:
         def call(*args: Array) -> Sequence[Array]:
-            _wait_for(args)  # Whatever makes them may need the lock too.
+            arrays.wait(*args)  # Whatever makes them may need the lock too.
             with self._lock:
-                return _wait_for(launch(*args))
+                arrays.wait(*(results := launch(*args)))
+            return results
 
         return call
-
-
-def _wait_for(values: Sequence[Array]) -> Sequence[Array]:
-    for x in values:
-        if isinstance(x, jax.Array):
-            x.block_until_ready()
-    return values
 
 
 def kind_for(segment: Segment) -> type[Executable] | None:
@@ -156,5 +144,6 @@ def kind_for(segment: Segment) -> type[Executable] | None:
     if not (lowering.BATCHES_CAN_DEADLOCK and segment.site.is_local_cpu):
         return None
     waiting = hazards.pooled_calls(segment)
-    has_python = any("callback" in name or "debug" in name for name in segment.primitives)
-    return None if not waiting else OnOneThread if waiting > 1 or has_python else OneAtATime
+    if waiting > 1 or (waiting and segment.primitives & operations.named(Kind.CALLBACK)):
+        return OnOneThread
+    return OneAtATime if waiting else None

@@ -1,5 +1,11 @@
-"""A whole plan as one traced program, in which moves do nothing."""
+"""A whole plan as one traced program, in which moves do nothing.
 
+    segment 1; move; segment 2    becomes    compute(segment 2, compute(segment 1, args))
+
+The bridge needs that inside a foreign jit, and `propagate.py` in order to ask XLA for shardings.
+"""
+
+import functools
 from collections.abc import Callable, Sequence
 
 from jax import lax
@@ -32,9 +38,8 @@ class Stager:
 
     def filled(self, step: Step, args: Sequence[Array | None]) -> list[Array]:
         """A step's arguments with the constants among them."""
-        return [
-            self._constant(s) if x is None else x for s, x in zip(step.inputs, args, strict=True)
-        ]
+        pairs = zip(step.inputs, args, strict=True)
+        return [self._constant(slot) if x is None else x for slot, x in pairs]
 
     def _read(self, slots: Sequence[int], env: dict[int, Array]) -> list[Array]:
         return [env[slot] if slot in env else self._constant(slot) for slot in slots]
@@ -44,11 +49,8 @@ class Stager:
             return self._compute(step, [env.get(slot) for slot in step.inputs])
         args = self._read(step.inputs, env)
         if isinstance(step, Repeat):
-            return emit.loop(
-                lambda *xs: self.body(step.body, xs, env), args, step.length, step.reverse
-            )
+            return emit.loop(lambda *xs: self.body(step.body, xs, env), args, step)
         if isinstance(step, Switch):
-            return lax.switch(
-                args[0], [lambda arm=arm: self.body(arm, (), env) for arm in step.bodies]
-            )
+            arms = [functools.partial(self.body, arm, (), env) for arm in step.bodies]
+            return lax.switch(args[0], arms)
         return args if isinstance(step, Move) else ()

@@ -16,10 +16,7 @@ those before.
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-
 from devplace._compat import arrays
-from devplace._compat.types import Array
 from devplace._core.codec import codec_for
 from devplace._core.sites import Site
 from devplace._run.script import Line
@@ -50,12 +47,12 @@ class Waits:
         if receipt is not None:
             if step in self._marks:
                 text = f"{{}}(env[{receipt}], env[{self._marks[step]}])"
-                before.append(Line(text, _wait, step))
+                before.append(Line(text, arrays.wait, step))
             before.append(Line(f"env[{receipt}] = None"))
         if result is not None and receipt is not None:
             after.append(Line(f"env[{receipt}] = env[{result}]"))
         if result is not None and self._may_run_out(step):
-            after.append(Line(f"{{}}(env[{result}])", _raise_if_failed, step))
+            after.append(Line(f"{{}}(env[{result}])", arrays.raise_if_failed, step))
         return [*before, *lines, *after]
 
     def _after_download(self, step: Move) -> list[Line]:
@@ -95,17 +92,3 @@ class Waits:
 
 def _sites(found: Sequence[Site | None]) -> list[Site]:
     return [site for site in dict.fromkeys(found) if site and site.devices]
-
-
-def _wait(*values: object) -> None:
-    for x in values:
-        # A `nojit` function is free to donate what it is given.
-        if isinstance(x, jax.Array) and not x.is_deleted():
-            x.block_until_ready()
-
-
-def _raise_if_failed(result: Array) -> None:
-    """A launch that finds no memory returns as usual, with results that hold the error at once."""
-    data: Any = arrays.key_data(result)  # In JAX 0.10.2 a key cannot say whether it is ready.
-    if data.is_ready():
-        result.block_until_ready()

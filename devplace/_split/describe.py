@@ -1,4 +1,9 @@
-"""A plan as plain data: version 1 of `plan.to_dict()`."""
+"""A plan as plain data: version 1 of `plan.to_dict()`.
+
+    Move(...)    becomes    {"kind": "transfer", "source": "gpu:0", "destination": "cpu:0", ...}
+
+`_format/plans.py` prints such data.
+"""
 
 import itertools
 from collections import defaultdict

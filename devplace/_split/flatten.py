@@ -1,4 +1,10 @@
-"""Jaxpr to graph: open the calls and control flow that hold placements or tables, and no others."""
+"""Jaxpr to graph: open the calls and control flow that hold placements or tables, and no others.
+
+    jit { a = tanh x; placed[on("cpu") { log a }] }    becomes    tanh;  log, with the tag on("cpu")
+    jit { a = tanh x; log a }                          stays one node
+
+A scan that is opened becomes a loop over an index, which takes and fills in the rows of stacks.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence

@@ -1,4 +1,9 @@
-"""The form that the passes work on: nodes in program order, nested only in control flow."""
+"""The form that the passes work on: nodes in program order, nested only in control flow.
+
+    Graph(params=(x,), nodes=(Op(sin: x -> a), Send(a -> b)), results=(b,))
+
+All of it is frozen. A pass makes a new graph, whose values are the same objects where it can.
+"""
 
 import dataclasses
 import enum

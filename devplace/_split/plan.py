@@ -1,4 +1,9 @@
-"""The splitter's result."""
+"""The splitter's result.
+
+plan = devplace.jit(f).plan(x)
+plan.segments, plan.transfers, plan.peak_bytes    # What users ask of it.
+plan.setup, plan.main, plan.slots                 # What the runners carry out.
+"""
 
 import copy
 import functools
@@ -16,7 +21,7 @@ from devplace._format import plans, words
 from devplace._format.traffic import Speed
 from devplace._split import describe
 from devplace._split.cut.peak import Moment, Replay
-from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Transfer, walk
+from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Step, Transfer, walk
 from devplace._split.graph import Record
 from devplace._split.place.assign import Destination
 
@@ -60,6 +65,16 @@ class Plan(Record):
     """Measures the link to a device within a budget, which is also for the layer above."""
     max_bytes: int | None = None
     """The budget that the plan was made for, if any. Its peak at home is within that."""
+
+    @property
+    def steps(self) -> list[Step]:
+        """All of them, at any depth, with the setup's first."""
+        return [*walk([*self.setup.steps, *self.main.steps])]
+
+    @property
+    def starts(self) -> list[Site]:
+        """Where it takes its arguments."""
+        return [self.slots[slot].site for slot in self.main.params]
 
     @property
     def segments(self) -> tuple[Segment, ...]:

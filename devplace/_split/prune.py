@@ -1,4 +1,8 @@
-"""Dead code: drop the nodes, loop carries and branch outputs that no result or effect needs."""
+"""Dead code: drop the nodes, loop carries and branch outputs that no result or effect needs.
+
+h, ys = loop(h, zeros): h = tanh(h); ys[i] = h        becomes        h = loop(h): h = tanh(h)
+return h
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -4,6 +4,9 @@ A segment's outputs are owned, unless a move, a `nojit` call or a view reads the
 share their memory. Loops and branches hand a buffer from slot to slot, and it stays owned only if
 the giver has no more use for it. Where a buffer must be owned and is not, it is copied: a result
 that might alias, and a large carry that a loop would otherwise copy on each trip.
+
+    for i in range(n):                      buffer = copy(argument)
+        buffer = update(buffer, i)    ->    for i in range(n): buffer = update(buffer, i)
 """
 
 from collections import Counter, defaultdict

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from devplace._core.sites import Site
-from devplace._split.cut.steps import Body, Move, Repeat, Run, Slot, Step, walk
+from devplace._split.cut.steps import Body, Move, Repeat, Run, Slot, Step, bodies_in, walk
 from devplace._split.policy import LARGE_BYTES
 
 _LEAST_IN_A_TRIP = 2048
@@ -51,7 +51,7 @@ def marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
         arriving.update([param for param, result in carries if result in arriving])
 
     found: set[Run] = set()
-    for body in [main, *(body for step in steps for body in step.bodies)]:
+    for body in bodies_in(main):
         unmarked, last_reader, marked = Counter[Site](), dict[Site, Run](), set[Site]()
         for step in body.steps:
             if not isinstance(step, Run) or arriving.isdisjoint(step.inputs):

@@ -1,8 +1,11 @@
-"""Mechanism: cut a graph's nodes into groups, one site each, in an order that has no cycle.
+"""Cut a graph's nodes into groups, one site each, in an order that has no cycle.
 
 A node's *wave* is the number of changes of site on the longest path to it. Nodes of one wave and
 site form a group. Light groups are then merged for as long as nothing waits for them, and heavy
 ones that share a wave are launched together.
+
+    a = sin(x) at home; b = log(a) on the CPU; c = cos(x) at home; d = b + c at home
+    [a, c]    [b]    [d]
 """
 
 import dataclasses

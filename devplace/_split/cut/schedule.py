@@ -1,4 +1,8 @@
-"""Groups to steps: build each segment, and move each value once to every site that reads it."""
+"""Groups to steps: build each segment, and move each value once to every site that reads it.
+
+home: a = sin(x) | cpu: b = log(a) | home: a + b
+Run(sin); Move(a to cpu); Run(log); Move(b to home); Run(add)
+"""
 
 import dataclasses
 import itertools

@@ -1,4 +1,9 @@
-"""The steps of a plan. They read and write numbered slots, each of which holds one array."""
+"""The steps of a plan. They read and write numbered slots, each of which holds one array.
+
+Run(inputs=(0,), outputs=(1,))     # A segment at home.
+Move(inputs=(1,), outputs=(2,))    # Slot 2 holds the same value on the CPU.
+Free(slots=(1,))
+"""
 
 import dataclasses
 import functools
@@ -251,3 +256,8 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
         yield step
         for body in step.bodies:
             yield from walk(body.steps)
+
+
+def bodies_in(main: Body) -> list[Body]:
+    """A body, and all that are inside it."""
+    return [main, *(body for step in walk(main.steps) for body in step.bodies)]

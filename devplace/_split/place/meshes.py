@@ -1,4 +1,8 @@
-"""Operations that make sense only on a mesh, inside a region that is not on it."""
+"""Operations that make sense only on a mesh, inside a region that is not on it.
+
+shard_map(lambda x: on("cpu")(jnp.sin)(x))               # Each shard goes to the CPU by itself.
+shard_map(lambda x: on("cpu")(lax.psum)(x, "rows"))      # Refused: a shard is alone there.
+"""
 
 from devplace._compat import jaxprs
 from devplace._core import survey

@@ -3,6 +3,8 @@
 Whatever a segment reads is moved to it anyway. So a small transfer to where its value is read can
 be left to that, which lets it join a bundle or move out of a loop. Any other stays a node, and is
 carried out where it stands.
+
+    y = transfer(x, "cpu"); on("cpu")(f)(y)     becomes     on("cpu")(f)(x), if `x` is small
 """
 
 import functools

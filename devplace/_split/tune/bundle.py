@@ -2,6 +2,8 @@
 
 Five results of type `f32[3]` that one CPU segment reads cross as one `f32[15]`: their maker joins
 them, and their reader takes them apart again.
+
+    maker: ...; Pack(a, b, c, d, e)    |    one hop    |    reader: a, b, c, d, e = Unpack; ...
 """
 
 from collections import Counter, defaultdict

@@ -4,6 +4,9 @@ The backward pass of a scan stacks its gradients, and the update reads the finis
 updates treat the layers independently. This pass moves such operations into the loop, where they
 work on one *row* of each stack in each trip, and so run beside the trips that follow. The stack of
 gradients is then never made. `updates.py` does the like for layers that are not in a loop.
+
+    for i in reversed(range(n)): gs[i] = g        ->        for i in reversed(range(n)):
+    ws = ws - 0.1 * gs                                          ws[i] = ws[i] - 0.1 * g
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -2,6 +2,9 @@
 
 There a batched LAPACK call shares its matrices out to XLA's thread pool and waits for them, often
 from a thread of that same pool. If as many such calls wait as the pool has threads, none ends.
+
+    eigh(batch), svd(other)     # Two could wait at once, so the segment runs with no pool.
+    svd(eigh(batch)[1])         # One at most, so it only takes turns with other such segments.
 """
 
 import math
