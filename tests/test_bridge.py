@@ -83,3 +83,14 @@ def queue_many_calls():
 @pytest.mark.slow
 def test_no_deadlock_with_a_long_queue():
     in_child(queue_many_calls)
+
+
+def test_a_transpose_between_two_regions_does_not_part_them():
+    def f(x):
+        with devplace.on("cpu"):
+            y = jnp.log1p(x)
+        y = y.T
+        with devplace.on("cpu"):
+            return jnp.sin(y)
+
+    assert callbacks(f, normal(2, 3)) == 1

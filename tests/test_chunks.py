@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import platform
 
@@ -227,3 +228,17 @@ def test_in_axes_is_a_prefix_of_the_arguments():
     assert_same(got, f(rows, weights))
     with refused("does not match the 2 positional arguments"):
         devplace.chunked(f, size=2, in_axes=(0,))(rows, weights)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Checked:
+    rows: jax.Array
+
+    def __post_init__(self):
+        assert self.rows.ndim == 2
+
+
+def test_a_pytree_that_checks_its_fields_only_ever_holds_arrays():
+    f = devplace.chunked(lambda x, w: x.rows @ w.rows, size=2, in_axes=(0, None))
+    assert_same(f(Checked(jnp.ones((5, 3))), Checked(jnp.eye(3))), jnp.ones((5, 3)))

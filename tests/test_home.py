@@ -44,3 +44,21 @@ def test_peak_bytes_takes_any_target(home, cpu):
     assert peaks["cpu"] == peaks[cpu] > peaks["cpu:1"] == 0
     with refused("no device 'tpu'"):
         peaks["tpu"]
+
+
+FETCHES = {
+    "unused": lambda fetch, w, i, x: (fetch(w), x)[1],
+    "a bias": lambda fetch, w, i, x: jax.grad(lambda w: (x + fetch(w)[0]).sum())(w),
+    "an index": lambda fetch, w, i, x: x + fetch(w[i]),
+    "after a loop": lambda fetch, w, i, x: x + fetch(jax.lax.map(jnp.negative, w)),
+}
+
+
+@pytest.mark.parametrize("form", FETCHES)
+def test_home_does_not_depend_on_what_becomes_of_a_fetch(form, home, cpu):
+    def f(*args):
+        return FETCHES[form](lambda w: devplace.transfer(w, "default"), *args)
+
+    w, i = jax.device_put((np.ones((3, 4), np.float32), 1), cpu)
+    plan = devplace.jit(f).plan(w, i if form == "an index" else 1, np.ones(4, np.float32))
+    assert plan.home.site.handle == home

@@ -232,3 +232,33 @@ def test_a_plan_shows_a_decomposition_only_where_it_runs():
     for only in ("svd", None):
         plan = devplace.jit(jax.grad(devplace.on("cpu", only=only)(f))).plan(jnp.ones((32, 6)))
         assert sum("svd" in line for line in str(plan).splitlines()) == 1
+
+
+def test_a_checkpoint_computes_again_only_when_its_cotangent_is_there(cpu):
+    def loss(x):
+        return jnp.tanh(jax.checkpoint(lambda x: jnp.tanh(away(x)))(x)).sum()
+
+    plan = devplace.jit(jax.grad(loss)).plan(X)
+    assert [s.device for s in plan.segments if "log1p" in s.primitives] == [cpu, cpu]
+
+
+def test_a_loop_whose_work_is_all_on_the_cpu_stays_xlas(cpu):
+    plan = devplace.jit(lambda x: lax.fori_loop(0, 9, lambda _, x: away(x), x)).plan(X)
+    assert [(s.device, "scan" in s.primitives) for s in plan.segments] == [(cpu, True)]
+
+
+def test_the_next_layer_of_a_fori_loop_waits_for_nothing_at_home(home):
+    def f(ws, x):
+        return lax.fori_loop(0, 5, lambda i, h: h @ devplace.transfer(ws[i], "home"), x)
+
+    plan = devplace.jit(f).plan(devplace.transfer(jnp.ones((5, 4, 4)), "cpu"), X)
+    assert [t.destination for t in plan.transfers] == [home]
+
+
+def test_an_argument_that_one_arm_passes_through_stays_where_it_is(home):
+    def f(x, state):
+        state = lax.cond(x[0] > 0, lambda: away(x[0]) * jnp.ones(99), lambda: state)
+        return devplace.transfer(state, "cpu")
+
+    plan = devplace.jit(f, device=home).plan(X, devplace.transfer(jnp.ones(99), "cpu"))
+    assert not [t for t in plan.transfers if t.destination == home and t.aval.shape == (99,)]

@@ -163,3 +163,17 @@ def test_a_backward_pass_of_its_own_fetches_each_weight_when_it_is_needed(home, 
     jax.grad(devplace.jit(loss), 1)(ws, normal(2, 128))
     forward, backward = (plan.peak_bytes[home] / ws[0].nbytes for plan in plans)
     assert forward < 4 and backward < 4
+
+
+def test_an_activation_of_a_layers_size_is_not_taken_for_its_gradient(cpu):
+    def loss(ws, h):
+        skips = []
+        for w in ws[:5]:
+            skips.append(h := jnp.tanh(h @ devplace.transfer(w, "home")))
+        for w in ws[5:]:
+            h = jnp.tanh((h + skips.pop()) @ devplace.transfer(w, "home"))
+        return h.sum()
+
+    ws = jax.device_put([normal(WIDTH, WIDTH)] * 10, cpu)
+    plan = devplace.jit(jax.grad(loss)).plan(ws, normal(WIDTH, WIDTH))
+    assert sum(t.destination == cpu for t in plan.transfers) == len(ws)

@@ -17,6 +17,7 @@ from devplace._compat import lowering
 from devplace._core import cores, costs, operations
 from devplace._kernels import limits
 from devplace._run import slices, workers
+from devplace._split.tune import hazards
 
 on_cpu = devplace.on("cpu")
 
@@ -210,3 +211,13 @@ def test_many_batches_at_once_never_deadlock():
     """)
         == "ended\n"
     )
+
+
+def test_batches_that_could_wait_at_once_are_counted_and_those_in_turn_are_not():
+    def waiting(f):
+        (segment,) = devplace.jit(devplace.on("cpu")(f)).plan(np.ones((2, 64, 64))).segments
+        return hazards.pooled_calls(segment)
+
+    factor = lambda a: jax.lax.linalg.cholesky(a, symmetrize_input=False)  # noqa: E731
+    assert waiting(lambda a: factor(factor(a))) == 1
+    assert waiting(lambda a: factor(a) + factor(-a)) == 2

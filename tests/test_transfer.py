@@ -217,3 +217,13 @@ def test_an_effect_with_no_results_runs_beside_a_transfer_when_home_is_the_cpu(x
     jax.effects_barrier()
     assert seen == [X[0]]
     assert xla.where(TANH) == {home}
+
+
+def test_under_vmap_a_transfer_in_one_arm_draws_no_work_from_another(xla):
+    def f(flag, x):
+        there = devplace.transfer(flag, "cpu")
+        return lax.cond(there, lambda x: x, jnp.tanh, x)
+
+    flags, x = jnp.array([True, False, True, False]), jnp.asarray(X)
+    assert_same(devplace.jit(jax.vmap(f))(flags, x), np.where(flags, X, np.tanh(X)))
+    assert xla.at_home()

@@ -123,14 +123,19 @@ def _moved(x: AnyArray, source: int, destination: int) -> AnyArray:
 def _batch_axes(in_axes: object, args: tuple[object, ...]) -> dict[int, int]:
     """The batch axis of each leaf that has one, by the leaf's position."""
     prefix = tuple(in_axes) if isinstance(in_axes, list) else in_axes
-    try:
-        whole = jax.tree.broadcast(prefix, args, is_leaf=lambda x: x is None)
+    per_leaf: list[object] = []
+
+    def spread(axis: object, part: object) -> None:
+        per_leaf.extend([axis] * len(jax.tree.leaves(part)))
+
+    try:  # `jax.tree.broadcast` would build the user's own classes around axes.
+        jax.tree.map(spread, prefix, args, is_leaf=lambda x: x is None)
     except ValueError as cause:
         raise error(
             f"in_axes={in_axes!r} does not match the {len(args)} positional arguments: {cause}"
         ) from None
     axes, sizes = {}, {}
-    per_leaf = jax.tree.structure(args).flatten_up_to(whole)
+
     for i, ((path, x), axis) in enumerate(
         zip(jax.tree.leaves_with_path(args), per_leaf, strict=True)
     ):

@@ -75,7 +75,7 @@ def linearization(
     outputs: list[Any], nonzero: Sequence[bool], residuals: list[Any], linear: Callable[..., Any]
 ) -> tuple[Any, ...]:
     """What a linearization rule returns. `linear` takes the residuals, then the tangents."""
-    if jax.__version_info__ >= (0, 11):  # There is a place for structured residuals.
+    if jax.__version_info__ >= (0, 11, 1):  # There is a place for structured residuals.
         return outputs, nonzero, residuals, None, lambda res, _, *tangents: linear(res, *tangents)
     return outputs, nonzero, residuals, linear
 

@@ -79,8 +79,8 @@ class Boundary:
         """
         if not self.donated:
             return (), []
-        read = jaxprs.used_inputs(jaxpr)
-        given = {i: jaxpr.in_avals[i] for i in self.donated if read[i] or self.keep_unused}
+        types, read = jaxpr.in_avals, jaxprs.used_inputs(jaxpr)
+        given = {i: types[i] for i in self.donated if read[i] or self.keep_unused}
         left = {i: aval for i, aval in given.items() if avals.is_array(aval)}
         results, taken = [*filter(avals.is_array, jaxpr.out_avals)], list[int]()
         kinds: list[Callable[[Aval], Hashable]] = [lambda a: (a.shape, a.dtype), avals.size]

@@ -1,6 +1,6 @@
 """The program that the `placed` primitive carries.
 
-program = Program(jaxpr, "sin",  tag=Tag(cpu))
+program = Program(jaxpr, "sin", tag=Tag(cpu))
 program(x)    # Binds `placed`: this runs a plan, or adds one equation to the current trace.
 """
 

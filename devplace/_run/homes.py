@@ -4,17 +4,19 @@ f = devplace.jit(lambda w, x: jnp.sin(x) @ devplace.transfer(w, "gpu"))
 f(weights_on_the_cpu, numpy_batch)    # `jax.jit` would pick the CPU, but `w` only waits there.
 """
 
+import functools
 from collections.abc import Collection, Sequence
 
 from devplace._compat import traces
-from devplace._core import boundary, sites, survey
-from devplace._core.errors import Source, error
+from devplace._compat.types import Atom, Jaxpr
+from devplace._core import boundary, operations, sites, survey
+from devplace._core.device_puts import puts_of
+from devplace._core.errors import error
+from devplace._core.primitives import transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.survey import Trait
-from devplace._split.place import waiting
-from devplace._split.policy import Policy
-from devplace._split.split import flattened
+from devplace._keep.fetches import is_fetch
 
 
 def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Location:
@@ -54,10 +56,11 @@ def of_call(program: Program, arguments: Sequence[Location]) -> Location:
     asked = [Location(site, True) for site in demanded if site not in targets]
     if Trait.TRANSFERS not in survey.survey(program.jaxpr).traits:
         return choose([*arguments, *asked], targets)
+    fetched = program.memo("fetched", lambda: _fetched(program.jaxpr))
 
     def counted(i: int, at: Location) -> Location:
         """What is on its way to an accelerator counts as an uncommitted array there."""
-        is_fetched = at.site.is_cpu and i in program.memo("fetched", lambda: _fetched(program))
+        is_fetched = at.site.is_cpu and i in fetched
         # The program fetches to home, so a NumPy batch must not leave the CPU as home.
         is_batch = at.site == HOST and HOME in targets
         return Location(sites.default()) if is_fetched or is_batch else at
@@ -65,12 +68,38 @@ def of_call(program: Program, arguments: Sequence[Location]) -> Location:
     return choose([*(counted(i, at) for i, at in enumerate(arguments)), *asked], targets)
 
 
-def _fetched(program: Program) -> set[int]:
-    """The arguments that reach a fetch by way of light work alone."""
-    policy = Policy(Location(sites.default()))
-    graph = flattened(program, policy, Source.here())[0]
-    bound = waiting.bound_for_fetches(graph, policy)
-    return {i for i, value in enumerate(graph.params) if value in bound}
+def _fetched(jaxpr: Jaxpr) -> set[int]:
+    """The arguments that reach a transfer to an accelerator by way of light work alone."""
+
+    def fetches_to(site: Site | None) -> bool:
+        return is_fetch(None, sites.default() if site is HOME else site)
+
+    @functools.cache
+    def inputs_of(jaxpr: Jaxpr, outputs: frozenset[int]) -> set[int]:
+        """Those inputs that are fetched inside a jaxpr, or lead to `outputs`, which are later."""
+        if not outputs and Trait.TRANSFERS not in survey.survey(jaxpr).traits:
+            return set()
+        found = {id(jaxpr.outvars[i]) for i in outputs}
+        for eqn in reversed(jaxpr.eqns):
+            wanted = frozenset(i for i, v in enumerate(eqn.outvars) if id(v) in found)
+            sources: list[Atom] = []
+            if eqn.primitive is transfer_p:
+                sources += eqn.invars[:1] if fetches_to(eqn.params["to"]) else []
+            elif any(puts := puts_of(eqn)):
+                pairs = zip(eqn.invars, puts, strict=True)
+                sources += [v for v, put in pairs if put and fetches_to(put.site)]
+            elif bodies := survey.bodies(eqn):
+                # A call, a loop or a branch gives its last operands to its body.
+                for body in bodies:
+                    skipped = len(eqn.invars) - len(body.invars)
+                    if skipped >= 0 and len(body.outvars) == len(eqn.outvars):
+                        sources += [eqn.invars[skipped + i] for i in inputs_of(body, wanted)]
+            elif wanted and operations.of(eqn.primitive.name).is_light:
+                sources += eqn.invars
+            found.update(map(id, sources))
+        return {i for i, v in enumerate(jaxpr.invars) if id(v) in found}
+
+    return inputs_of(jaxpr, frozenset())
 
 
 def targets_of(program: Program) -> frozenset[Site]:

@@ -5,7 +5,7 @@ Between two clients, JAX itself goes through a NumPy array. Doing that here skip
 place. Within one client the copy is direct and asynchronous.
 
     move = route(aval, gpu, cpu)    # Chosen once, when a plan is loaded.
-    move.finish(move.start(x))      # Or `move(x)`, if nothing else can start in between.
+    move(x)                         # For a large array: into pinned memory, and a view of that.
 """
 
 import functools

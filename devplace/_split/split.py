@@ -1,8 +1,4 @@
-"""The passes, in order. `docs/internals.md` carries one program through them.
-
-drafted = draft(program, policy, arguments, source)    # Flatten, and follow the annotations.
-plan = finish(drafted, arguments, donated)             # Settle the other sites, tune, and cut.
-"""
+"""The passes, in order. `docs/internals.md` carries one program through them."""
 
 import contextlib
 import gc
@@ -65,15 +61,10 @@ def split(
     return finish(draft(program, policy, arguments, source or Source.here()), arguments, donated)
 
 
-def flattened(program: Program, policy: Policy, source: Source) -> tuple[Graph, tuple[int, ...]]:
-    """A program's graph, and the positions of the `Ref`s that it writes to."""
+def draft(program: Program, policy: Policy, arguments: Sequence[Location], source: Source) -> Draft:
     with jax.disable_jit(False), jax.enable_x64(program.x64):
         jaxpr, written = _purify(program.jaxpr)
-        return flatten(program, jaxpr, policy, source), written
-
-
-def draft(program: Program, policy: Policy, arguments: Sequence[Location], source: Source) -> Draft:
-    graph, written = flattened(program, policy, source)
+        graph = flatten(program, jaxpr, policy, source)
     return Draft(program, policy, source, graph, *annotated(graph, policy, arguments), written)
 
 

@@ -11,14 +11,15 @@ A second derivative has two cotangents for each layer, which it adds up much lat
 made again, so the first is parked on the CPU meanwhile.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from devplace._core import avals
 from devplace._core.sites import UNPLACED
+from devplace._keep import fetches
 from devplace._keep.chooser import Cost, Options
 from devplace._split import rows
 from devplace._split.fetched import Fetched
-from devplace._split.graph import Graph, Loop, Node, Send, Value, walk
+from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, upstream, walk
 from devplace._split.place import rebuild
 from devplace._split.place.follow import Found, Pull
 from devplace._split.place.origins import Instance
@@ -41,21 +42,28 @@ def refetch(graph: Graph, policy: Policy, found: Found) -> Graph:
 class _Refetcher(Remaker):
     def __init__(self, graph: Graph, policy: Policy, found: Found) -> None:
         super().__init__(graph, found)
-        self._fetched, makers = Fetched(policy, lambda v: found[v].site), self.origins.makers
+        self._fetched = Fetched(policy, lambda value: found[value].site)
         self._fetched.note_all(graph)
 
-        sent = (
-            v for v, node in makers.items() if isinstance(node, Send) and v.nbytes >= LARGE_BYTES
-        )
-        self._returned = {avals.size(v.aval) for v in sent if found[v].pull is Pull.RETURNED}
-        """The sizes of the large gradients that go back to the CPU."""
+        self._terms = self._find_terms(graph)
 
-    def _is_term(self, value: Value) -> bool:
-        """Whether a value may be a term of such a gradient, going by its size and its pass."""
-        maker = self.origins.makers.get(value)
-        if not (maker and maker.backward and avals.size(value.aval) in self._returned):
-            return False
-        return not (self.found[value].site.is_cpu or self._fetched[value].fetches)
+    def _find_terms(self, graph: Graph) -> set[Value]:
+        """The large cotangents that light work makes into a gradient which returns to the CPU."""
+        sends = (node for node in walk(graph.nodes) if isinstance(node, Send))
+        returned = [n.inputs[0] for n in sends if self.found[n.outputs[0]].pull is Pull.RETURNED]
+        sizes = {avals.size(value.aval) for value in returned if value.nbytes >= LARGE_BYTES}
+
+        def through(node: Node) -> Sequence[Value]:
+            is_light = isinstance(node, Op) and fetches.is_light(node.eqn, node.contents)
+            return node.inputs if node.backward and (is_light or isinstance(node, Send)) else ()
+
+        def is_term(value: Value) -> bool:
+            maker = self.origins.makers.get(value)
+            if not (maker and maker.backward and avals.size(value.aval) in sizes):
+                return False
+            return not (self.found[value].site.is_cpu or self._fetched[value].fetches)
+
+        return set(filter(is_term, upstream(graph, returned, through))) if sizes else set()
 
     def wanted(self, graph: Graph) -> list[Wanted]:
         self._hoisted = self._hoisted_from(self.path[-1][0]) if self.path else set()
@@ -66,7 +74,7 @@ class _Refetcher(Remaker):
                 if value in self.names or value in inside:
                     continue
                 origin = self.origin(value, {})
-                if self._is_term(origin.value) and (value in idle or origin.trips):
+                if origin.value in self._terms and (value in idle or origin.trips):
                     is_wanted = True
                     self._to_park.add(origin)
                 elif origin.value is not value:
@@ -119,7 +127,7 @@ class _Refetcher(Remaker):
                     used_at[value] = streamed
             yield idle
             for value in node.outputs:
-                is_term = self._is_term(value)
+                is_term = value in self._terms
                 if value.nbytes >= LARGE_BYTES and (is_term or self.is_fetch(node)):
                     streamed, largest = streamed + value.nbytes, max(largest, value.nbytes)
                     streamed_forward = streamed_forward if node.backward else streamed
