@@ -177,3 +177,14 @@ def test_an_activation_of_a_layers_size_is_not_taken_for_its_gradient(cpu):
     ws = jax.device_put([normal(WIDTH, WIDTH)] * 10, cpu)
     plan = devplace.jit(jax.grad(loss)).plan(ws, normal(WIDTH, WIDTH))
     assert sum(t.destination == cpu for t in plan.transfers) == len(ws)
+
+
+def test_the_gradients_of_a_layer_with_many_weights_cross_once(cpu):
+    def loss(ws, h):
+        for w in devplace.transfer(ws, "home"):
+            h = jnp.tanh(h @ w)
+        return h.sum()
+
+    ws = jax.device_put([normal(WIDTH, WIDTH)] * 12, cpu)
+    plan = devplace.jit(jax.grad(loss)).plan(ws, normal(64, WIDTH))
+    assert sum(t.destination == cpu for t in plan.transfers) == len(ws)

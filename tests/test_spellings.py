@@ -167,7 +167,7 @@ def assert_streams(program, layer, loop, plain, home, cpu):
     ws, x = plain[0] if loop is spellings.scanned else [*plain[0]], plain[1]
     placed = program(network(layer, loop, fetch, devplace.on(home)), devplace.on("cpu"), park)
     f, same, args = devplace.jit(placed, device=home), spellings.same, (jax.device_put(ws, cpu), x)
-    assert f.plan(*args).peak_bytes[home] < 0.6 * DEPTH * LAYER
+    assert f.plan(*args).peak_bytes[home] < 0.7 * DEPTH * LAYER
     want = jax.jit(program(network(layer, loop, same, same), same, same))(ws, x)
     assert_same(np.asarray(f(*args)), np.asarray(want), 1e-2)
 

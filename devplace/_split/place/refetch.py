@@ -45,9 +45,12 @@ class _Refetcher(Remaker):
         self._fetched = Fetched(policy, lambda value: found[value].site)
         self._fetched.note_all(graph)
 
-        self._terms = self._find_terms(graph)
+        self._cotangents = self._find_cotangents(graph)
+        read = (self._cotangents.intersection(node.inputs) for node in walk(graph.nodes))
+        self._terms = {value for together in read if len(together) > 1 for value in together}
+        """Those that must wait for another, to which they are added."""
 
-    def _find_terms(self, graph: Graph) -> set[Value]:
+    def _find_cotangents(self, graph: Graph) -> set[Value]:
         """The large cotangents that light work makes into a gradient which returns to the CPU."""
         sends = (node for node in walk(graph.nodes) if isinstance(node, Send))
         returned = [n.inputs[0] for n in sends if self.found[n.outputs[0]].pull is Pull.RETURNED]
@@ -57,13 +60,13 @@ class _Refetcher(Remaker):
             is_light = isinstance(node, Op) and fetches.is_light(node.eqn, node.contents)
             return node.inputs if node.backward and (is_light or isinstance(node, Send)) else ()
 
-        def is_term(value: Value) -> bool:
+        def is_cotangent(value: Value) -> bool:
             maker = self.origins.makers.get(value)
             if not (maker and maker.backward and avals.size(value.aval) in sizes):
                 return False
             return not (self.found[value].site.is_cpu or self._fetched[value].fetches)
 
-        return set(filter(is_term, upstream(graph, returned, through))) if sizes else set()
+        return set(filter(is_cotangent, upstream(graph, returned, through))) if sizes else set()
 
     def wanted(self, graph: Graph) -> list[Wanted]:
         self._hoisted = self._hoisted_from(self.path[-1][0]) if self.path else set()
@@ -74,7 +77,7 @@ class _Refetcher(Remaker):
                 if value in self.names or value in inside:
                     continue
                 origin = self.origin(value, {})
-                if origin.value in self._terms and (value in idle or origin.trips):
+                if origin.value in self._cotangents and (value in idle or origin.trips):
                     is_wanted = True
                     self._to_park.add(origin)
                 elif origin.value is not value:
