@@ -11,7 +11,7 @@ A second derivative has two cotangents for each layer, which it adds up much lat
 made again, so the first is parked on the CPU meanwhile.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 
 from devplace._core import avals
 from devplace._core.sites import UNPLACED
@@ -19,7 +19,7 @@ from devplace._keep import fetches
 from devplace._keep.chooser import Cost, Options
 from devplace._split import rows
 from devplace._split.fetched import Fetched
-from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, upstream, walk
+from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, walk
 from devplace._split.place import rebuild
 from devplace._split.place.follow import Found, Pull
 from devplace._split.place.origins import Instance
@@ -45,28 +45,30 @@ class _Refetcher(Remaker):
         self._fetched = Fetched(policy, lambda value: found[value].site)
         self._fetched.note_all(graph)
 
-        self._cotangents = self._find_cotangents(graph)
-        read = (self._cotangents.intersection(node.inputs) for node in walk(graph.nodes))
-        self._terms = {value for together in read if len(together) > 1 for value in together}
-        """Those that must wait for another, to which they are added."""
+        self._terms = self._find_terms(graph)
 
-    def _find_cotangents(self, graph: Graph) -> set[Value]:
-        """The large cotangents that light work makes into a gradient which returns to the CPU."""
-        sends = (node for node in walk(graph.nodes) if isinstance(node, Send))
-        returned = [n.inputs[0] for n in sends if self.found[n.outputs[0]].pull is Pull.RETURNED]
-        sizes = {avals.size(value.aval) for value in returned if value.nbytes >= LARGE_BYTES}
-
-        def through(node: Node) -> Sequence[Value]:
+    def _find_terms(self, graph: Graph) -> set[Value]:
+        """The large cotangents that wait for another, and go back to the CPU as part of the sum."""
+        sent, terms = set[Value](), set[Value]()
+        for node in reversed([*walk(graph.nodes)]):
+            if isinstance(node, Send) and self.found[node.outputs[0]].pull is Pull.RETURNED:
+                sent.update(v for v in node.inputs if v.nbytes >= LARGE_BYTES)
             is_light = isinstance(node, Op) and fetches.is_light(node.eqn, node.contents)
-            return node.inputs if node.backward and (is_light or isinstance(node, Send)) else ()
+            if sent.isdisjoint(node.outputs) or not (is_light or isinstance(node, Send)):
+                continue
+            size = avals.size(node.outputs[0].aval)
+            sent.update(alike := [v for v in node.inputs if avals.size(v.aval) == size])
+            parts = [*filter(self._is_cotangent, alike)]
+            if rows.is_take(node):
+                terms.update(node.outputs)
+            elif len(parts) > 1:
+                terms.update(parts)
+        return terms
 
-        def is_cotangent(value: Value) -> bool:
-            maker = self.origins.makers.get(value)
-            if not (maker and maker.backward and avals.size(value.aval) in sizes):
-                return False
-            return not (self.found[value].site.is_cpu or self._fetched[value].fetches)
-
-        return set(filter(is_cotangent, upstream(graph, returned, through))) if sizes else set()
+    def _is_cotangent(self, value: Value) -> bool:
+        maker = self.origins.makers.get(value)
+        is_weight = self.found[value].site.is_cpu or self._fetched[value].fetches
+        return bool(maker and maker.backward and not is_weight)
 
     def wanted(self, graph: Graph) -> list[Wanted]:
         self._hoisted = self._hoisted_from(self.path[-1][0]) if self.path else set()
@@ -77,7 +79,8 @@ class _Refetcher(Remaker):
                 if value in self.names or value in inside:
                     continue
                 origin = self.origin(value, {})
-                if origin.value in self._cotangents and (value in idle or origin.trips):
+                is_term = value in self._terms and self._is_cotangent(origin.value)
+                if is_term and (value in idle or origin.trips):
                     is_wanted = True
                     self._to_park.add(origin)
                 elif origin.value is not value:
