@@ -188,3 +188,19 @@ def test_the_gradients_of_a_layer_with_many_weights_cross_once(cpu):
     ws = jax.device_put([normal(WIDTH, WIDTH)] * 12, cpu)
     plan = devplace.jit(jax.grad(loss)).plan(ws, normal(64, WIDTH))
     assert sum(t.destination == cpu for t in plan.transfers) == len(ws)
+
+
+def test_a_trip_with_a_few_weights_and_parked_values_is_one_segment_at_home(home, cpu):
+    @parked
+    def layer(h, ws):
+        for w in devplace.transfer(ws, "home"):
+            h = jnp.sin(h @ w) * jnp.sin(h @ w[:, :1])
+        return jnp.cumsum(h, 0), None
+
+    ws = jax.device_put([normal(3, WIDTH, WIDTH)] * 3, cpu)
+    f = devplace.jit(jax.grad(lambda x, ws: lax.scan(layer, x, ws)[0].sum()))
+    plan = f.plan(normal(WIDTH, WIDTH), ws)
+    loops = [row["bodies"][0] for row in plan.to_dict()["steps"] if row["kind"] == "loop"]
+    devices = [[row["device"] for row in body if row["kind"] == "segment"] for body in loops]
+    there, here = "cpu:0", plan.home.site.name
+    assert devices == [[there, here, there], [there, here]]

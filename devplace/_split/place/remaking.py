@@ -72,6 +72,9 @@ class Remaker:
         # If they are few, all of a trip's fetches come first, so that its work is one segment.
         again = (origin.value for origin, way in self._ways.items() if way is Way.AGAIN)
         come_first = are_few(v for v in again if self.is_fetch(self.origins.makers[v]))
+        if come_first and self.path:  # Nor is anything fetched again that the trip has already.
+            sent = (node.outputs[0] for node in graph.nodes if isinstance(node, Send))
+            self._ways |= {o: Way.KEEP for o in map(Instance, sent) if o in self._ways}
         for node, origins in zip(graph.nodes, wanted, strict=True):
             taken = {v: origins.pop(v) for v in node.outputs if v in origins}
             self._nodes.append(self._reading(node, self._remade(origins, node)))

@@ -39,12 +39,15 @@ def shelve(graph: Graph) -> Graph:
 
     moved: dict[Value, Site] = {}  # The first, the updated and the final value of each shelf.
     for loop in loops:
+        found, is_worthwhile = dict[Value, Site](), False
         for i, site in enumerate(loop.sites):
             if site.is_local_cpu and _is_filled_by_rows(loop, i, makers, readers):
-                host = Host(site.devices[0])
-                if all(_takes_a_row(node, host) for node in readers[loop.outputs[i]]):
-                    shelf = loop.inputs[i], loop.body.results[i], loop.outputs[i]
-                    moved.update(dict.fromkeys(shelf, host))
+                host, stack = Host(site.devices[0]), loop.outputs[i]
+                if all(_takes_a_row(node, host) for node in readers[stack]):
+                    found |= dict.fromkeys((loop.inputs[i], loop.body.results[i], stack), host)
+                    is_worthwhile |= stack.nbytes >= LARGE_BYTES * (loop.length or 0)
+        # Small rows join the large ones, or they would need a segment of their own in each trip.
+        moved |= found if is_worthwhile else {}
 
     def move(node: Node) -> Node:
         if moved.keys().isdisjoint(node.outputs):
@@ -61,7 +64,7 @@ def shelve(graph: Graph) -> Graph:
 def _is_filled_by_rows(
     loop: Loop, i: int, makers: Mapping[Value, Node], readers: Mapping[Value, Sequence[Node | None]]
 ) -> bool:
-    """Whether a carry is a new stack, in which each trip puts a large row from another device."""
+    """Whether a carry is a new stack, in which each trip puts a row from another device."""
     first, carry, updated = loop.inputs[i], loop.carries[i], loop.body.results[i]
     put = makers.get(updated)
     if not (rows.is_put(put) and readers[carry] == [put] and readers[updated] == [None]):
@@ -73,7 +76,7 @@ def _is_filled_by_rows(
         return False
     maker = makers.get(expand.inputs[0])
     is_made_there = isinstance(maker, Op) and (maker.site.is_cpu or maker.role is Role.REBUILT)
-    return avals.is_numpy(row.aval) and row.nbytes >= LARGE_BYTES and not is_made_there
+    return avals.is_numpy(row.aval) and not is_made_there
 
 
 def _takes_a_row(node: Node | None, host: Site) -> bool:
