@@ -52,6 +52,8 @@ WRAPPERS = {
     "checkpoint": jax.checkpoint,
     "on home": devplace.on("home"),
     "cond": lambda f: lambda h, *rest: lax.cond(h.sum() < 1e9, f, lambda h, *_: -h, h, *rest),
+    "by rows": lambda f: lambda h, *rest: lax.map(lambda row: f(row[None], *rest)[0], h),
+    "parking": devplace.on("home", residuals="cpu"),
 }
 
 
@@ -87,6 +89,9 @@ PENALTIES = {
     "vdot": lambda w: jnp.vdot(w, w),
     "norm": lambda w: jnp.linalg.norm(w.ravel()) ** 2,
     "mean": lambda w: jnp.mean(jnp.square(abs(w))) * w.size,
+    "map": lambda w: lax.map(lambda row: (row**2).sum(), w).sum(),
+    "loop": lambda w: lax.fori_loop(0, len(w), lambda i, total: total + (w[i] ** 2).sum(), 0.0),
+    "by row": lambda w: jnp.exp(jnp.log((w**2).reshape(len(w), -1).sum(1))) @ jnp.ones(len(w)),
 }
 
 
@@ -99,10 +104,12 @@ class Spelling(NamedTuple):
     penalty: str
     argnum: int
     """0 to train the weights, 1 to leave them frozen."""
+    inner: str = "nothing"
+    """A wrapper around the use of a fetched layer, where `wrapper` is around its fetch too."""
 
     @classmethod
     def drawn(cls, seed):
-        choices = LOOPS, INDEXING, LIGHT, ANY_WORK, WRAPPERS, PENALTIES, (0, 1)
+        choices = LOOPS, INDEXING, LIGHT, ANY_WORK, WRAPPERS, PENALTIES, (0, 1), WRAPPERS
         draw = random.Random(seed)
         return cls(*(draw.choice([*names]) for names in choices))
 
@@ -110,10 +117,13 @@ class Spelling(NamedTuple):
         return [*stack] if self.loop.startswith("listed") else stack
 
     def loss(self, ws, x):
+        def use(h, w):
+            return jnp.tanh(h @ ANY_WORK[self.after](w))
+
         def layer(index, *args):
             def apply(h, *where):
                 w = devplace.transfer(LIGHT[self.before](index(*where)), "home")
-                return jnp.tanh(h @ ANY_WORK[self.after](w))
+                return WRAPPERS[self.inner](use)(h, w)
 
             return WRAPPERS[self.wrapper](apply)(*args)
 

@@ -1,5 +1,7 @@
 """Streaming does not depend on how a program is spelt."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from support import assert_same, normal
 
 import devplace
 from devplace._split.place import follow, settle
+from devplace.testing import assert_runs_on
 
 SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(12)]
 
@@ -190,6 +193,92 @@ def test_a_gradient_penalty_streams_with_work_after_the_fetch(loop, plain, home,
         return jax.grad(lambda ws, x: (jax.grad(loss, 1)(ws, x) ** 2).sum())
 
     assert_streams(penalty, UNUSUAL["work after"], loop, plain, home, cpu)
+
+
+def by_rows(layer):
+    return spellings.WRAPPERS["by rows"](layer)
+
+
+def fetching(layer):
+    return lambda h, w: layer(h, fetch(w))
+
+
+def dense(h, w):
+    return jnp.tanh(h @ w)
+
+
+def in_turn(layer):
+    return lambda h, ws: functools.reduce(layer, ws, h)
+
+
+def test_a_loop_in_each_layer_has_its_fetch_in_front_of_it(plain, home, cpu):
+    ws, x = jax.device_put([*plain[0]], cpu), plain[1]
+    f = devplace.jit(in_turn(by_rows(fetching(dense))))
+    plan = f.plan(x, ws)
+    assert plan.peak_bytes[home] < 5 * LAYER
+    assert sum(t.destination == home and t.nbytes == LAYER for t in plan.transfers) == DEPTH
+    assert_same(f(x, ws), in_turn(dense)(x, plain[0]), 1e-2)
+
+
+NESTINGS = {
+    "checkpoint": in_turn(fetching(jax.checkpoint(dense))),
+    "two checkpoints": jax.checkpoint(in_turn(fetching(jax.checkpoint(dense)))),
+    "a branch": in_turn(
+        fetching(spellings.WRAPPERS["cond"](lambda h, w: dense(h, jnp.flip(w)[::-1, ::-1])))
+    ),
+    "a loop that parks": in_turn(fetching(devplace.on("home", residuals="cpu")(by_rows(dense)))),
+}
+
+
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_a_layer_is_fetched_again_for_whatever_reads_it_later(nesting, plain, home, cpu):
+    ws, x = jax.device_put([*plain[0][:12]], cpu), plain[1]
+    f = devplace.jit(jax.grad(lambda x, ws: NESTINGS[nesting](x, ws).sum()))
+    assert f.plan(x, ws).peak_bytes[home] < 6 * LAYER
+    assert_same(f(x, ws), jax.grad(lambda x: in_turn(dense)(x, plain[0][:12]).sum())(x), 1e-2)
+
+
+def scanned_loss(ws, x):
+    return lax.scan(lambda h, w: (dense(h, fetch(w)), None), x, ws)[0].sum()
+
+
+def test_heavy_work_before_the_fetches_in_a_loop_takes_one_layer_at_a_time(plain, home, cpu):
+    ws, x = jax.device_put([*plain[0]], cpu), plain[1]
+    f = devplace.jit(by_rows(in_turn(lambda h, w: dense(h, fetch(w @ w.T)))), device=home)
+    assert f.plan(x, ws).peak_bytes[home] < DEPTH * LAYER / 2
+    assert_same(f(x, ws), in_turn(lambda h, w: dense(h, w @ w.T))(x, plain[0]), 1e-2)
+
+
+def test_a_gradient_between_two_jits_streams(plain, home, cpu):
+    plan = devplace.jit(jax.grad(devplace.jit(scanned_loss), 1)).plan(park(plain[0]), plain[1])
+    assert plan.peak_bytes[home] < 5 * LAYER
+
+
+ON_THE_STACK = {
+    "a map first": lambda ws, x: scanned_loss(lax.map(jnp.sin, ws), x),
+    "a loop beside": lambda ws, x: scanned_loss(ws, x) + spellings.PENALTIES["loop"](ws),
+    "a factor for each": lambda ws, x: scanned_loss(ws, x) + (ws**2).sum((1, 2)) @ x[0, :DEPTH],
+}
+
+
+@pytest.mark.parametrize("loss", ON_THE_STACK)
+def test_light_work_on_a_whole_stack_runs_where_it_waits(loss, plain, xla, home, cpu):
+    ws, x = park(plain[0]), plain[1]
+    xla.forget()
+    gradient = devplace.jit(jax.grad(ON_THE_STACK[loss]))(ws, x)
+    assert xla.at_home() and xla.where(f"{DEPTH}x{WIDTH}x{WIDTH}") == {cpu}
+    assert gradient.device == cpu
+
+
+def test_a_long_loop_or_a_batch_does_not_follow_the_weights_to_the_cpu(home):
+    def f(w, h):
+        long = lax.fori_loop(0, 10_000, lambda _, total: total + jnp.tanh(w * total).sum(), 1.0)
+        return h @ fetch(w), long, jnp.arctan2(h[:, :, None], w).sum(1)
+
+    args = park(normal(WIDTH, WIDTH) / 99), normal(2, WIDTH)
+    plan = devplace.jit(f, device=home).plan(*args)
+    assert_runs_on(plan, "scan", home)
+    assert_runs_on(plan, "atan2", home)
 
 
 def test_fetches_that_jax_moves_out_of_a_loop_go_back_in(plain, home, cpu):

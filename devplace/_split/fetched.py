@@ -20,6 +20,15 @@ from devplace._keep.fetches import FREE, Makeup
 from devplace._split.graph import Graph, Loop, Node, Op, Send, Value
 from devplace._split.policy import LARGE_BYTES, Policy
 
+PATIENCE = 4
+"""A copy serves later readers until this many times the largest fetch has arrived since its use."""
+
+
+def are_few(values: Iterable[Value]) -> bool:
+    """Whether some values can be held at once, as the weights of one layer can."""
+    sizes = [v.nbytes for v in values]
+    return sum(sizes) <= max(LARGE_BYTES, PATIENCE * max(sizes, default=0))
+
 
 class Fetched:
     """The makeup of values, learned from one node at a time in program order.

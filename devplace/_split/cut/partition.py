@@ -50,7 +50,7 @@ def _stretches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
             stretch, sent, stage = [], 0, node.stage or stage
         if isinstance(node, Send):
             sent, has_worked = sent + node.inputs[0].nbytes, False
-        has_worked |= not (isinstance(node, Send) or node.site.makes_views)
+        has_worked |= node.is_driven or not (isinstance(node, Send) or node.site.makes_views)
         stretch.append(node)
     yield stretch
 

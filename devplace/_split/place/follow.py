@@ -17,7 +17,7 @@ from devplace._core import avals, sites
 from devplace._core.errors import error
 from devplace._core.operations import Kind
 from devplace._core.sites import HOST, UNPLACED, Location, Site
-from devplace._keep import fetches
+from devplace._split.fetched import are_few
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value
 from devplace._split.place import rebuild, waiting
 from devplace._split.policy import LARGE_BYTES, Policy
@@ -85,7 +85,9 @@ class _Follower:
     def graph(self, graph: Graph) -> Graph:
         nodes = list(self._nodes(graph))
         if self._bound and self._can_wait:
-            given = graph.params if graph is self._whole else ()
+            given = graph.params if graph is self._whole else graph.free
+            if graph is not self._whole and are_few(filter(self._is_streamed, given)):
+                given = ()  # They cross once, and serve all of a loop's trips.
             nodes = list(waiting.with_fetches(nodes, given, self._is_streamed))
             fetched = (n for n in nodes if isinstance(n, Send) and n.outputs[0] not in self.found)
             self.found.update({send.outputs[0]: Whereabouts(send.site) for send in fetched})
@@ -226,7 +228,8 @@ class _Follower:
             self.found[node.outputs[0]] = Whereabouts(place.site)
             return node.replace(inputs=(value,), site=UNPLACED)
         self.found[node.outputs[0]] = there
-        return node.replace(inputs=(value,), site=there.site)
+        stays = beside == [value] and there.site == here.site  # It only makes work follow it.
+        return node.replace(inputs=(value,), site=UNPLACED if stays else there.site)
 
     def _loop(self, node: Loop) -> Node:
         """A carry pulls as its first value does, unless the body leaves it otherwise."""
@@ -277,7 +280,7 @@ def _undoes_light_work(node: Op) -> bool:
     # A sum over the cotangent is the gradient of something else, such as a scale at home.
     written = max((avals.size(v.aval) for v in node.outputs), default=0)
     is_sum = written < avals.size(node.inputs[0].aval) and node.kind is not Kind.VIEW
-    return fetches.is_light(node.eqn, node.contents) and not is_sum
+    return waiting.is_light(node) and not is_sum
 
 
 def _is_join(node: Node) -> bool:

@@ -10,6 +10,7 @@ reads what the same arm gave before. This looks through both, to the value that 
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from devplace._core.sites import UNPLACED
 from devplace._split import rows
 from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value, makers_of, walk
 
@@ -69,6 +70,8 @@ class Origins:
             found = self._of_output(node, value, trips, reader)
         elif node and rows.is_take(node):
             found = self._of_slice(node, trips, reader)
+        elif isinstance(node, Send) and node.site is UNPLACED and not node.parking:
+            found = self.of(node.inputs[0], trips, reader)  # It goes nowhere.
         if found and found.value.aval == value.aval:
             return found
         if not trips:

@@ -41,7 +41,8 @@ _LONGEST_CHAIN = 4
 def fills(graph: Graph) -> dict[Value, int]:
     """The values that any site can fill in for itself, each with the bytes that it needs for that.
 
-    Those are broadcasts and, for a few steps, large results of elementwise work on one scalar's.
+    Those are broadcasts and, for a few steps, large views of them, and large results of elementwise
+    work on one scalar's.
     """
     needs, steps = dict[Value, int](), dict[Value, int]()
     for node in walk(graph.nodes):
@@ -54,7 +55,7 @@ def fills(graph: Graph) -> dict[Value, int]:
                 continue
         needed = sum(needs.get(v, v.nbytes) for v in operands)
         chain, output = 1 + max((steps.get(v, 0) for v in operands), default=0), node.outputs[0]
-        is_cheap = needed <= SCALAR_BYTES and chain <= _LONGEST_CHAIN
+        is_cheap = (needed <= SCALAR_BYTES or row.keeps_elements) and chain <= _LONGEST_CHAIN
         if row.kind is Kind.FILL or (is_cheap and output.nbytes >= LARGE_BYTES):
             needs[output], steps[output] = needed, chain
     return needs

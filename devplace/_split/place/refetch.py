@@ -14,16 +14,17 @@ made again, so the first is parked on the CPU meanwhile.
 from collections.abc import Iterator, Mapping
 
 from devplace._core import avals
+from devplace._core.errors import Source
 from devplace._core.sites import UNPLACED
 from devplace._keep import fetches
 from devplace._keep.chooser import Cost, Options
 from devplace._split import rows
-from devplace._split.fetched import Fetched
+from devplace._split.fetched import PATIENCE, Fetched, are_few
 from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, walk
 from devplace._split.place import rebuild
 from devplace._split.place.follow import Found, Pull
 from devplace._split.place.origins import Instance
-from devplace._split.place.remaking import PATIENCE, Remaker, Wanted, are_few
+from devplace._split.place.remaking import Remaker, Wanted
 from devplace._split.place.saving import can_be_saved
 from devplace._split.policy import LARGE_BYTES, Policy
 from devplace._split.prune import prune
@@ -34,9 +35,14 @@ _ROOM_ON_CPU = 8
 
 def refetch(graph: Graph, policy: Policy, found: Found) -> Graph:
     has_moves = any(isinstance(n, Send) and n.site is not UNPLACED for n in walk(graph.nodes))
-    if has_moves and policy.holds_values:
-        return _Refetcher(graph, policy, found).applied(graph)
-    return prune(graph)
+    if not (has_moves and policy.holds_values):
+        return prune(graph)
+    refetcher = _Refetcher(graph, policy, found)
+    rewritten = refetcher.applied(graph)
+    if refetcher.read_inside(rewritten) <= refetcher.read_inside(graph):
+        return rewritten
+    # A loop or an arm now reads a fetch in place of a residual. That fetch may be long past.
+    return _Refetcher(rewritten, policy, found).applied(rewritten)
 
 
 class _Refetcher(Remaker):
@@ -44,8 +50,12 @@ class _Refetcher(Remaker):
         super().__init__(graph, found)
         self._fetched = Fetched(policy, lambda value: found[value].site)
         self._fetched.note_all(graph)
-
         self._terms = self._find_terms(graph)
+
+    def read_inside(self, graph: Graph) -> set[tuple[Value, Source]]:
+        """The large fetches that each loop or branch, known by its source, takes from outside."""
+        reads = ((v, n.source) for n in walk(graph.nodes) if n.bodies for v in n.reads)
+        return {(value, source) for value, source in reads if self._fetched.is_large(value)}
 
     def _find_terms(self, graph: Graph) -> set[Value]:
         """The large cotangents that wait for another, and go back to the CPU as part of the sum."""
@@ -119,17 +129,20 @@ class _Refetcher(Remaker):
         last layer is kept and the others are not. What a backward pass makes has more patience.
         """
         results, used_at = set(graph.results), dict[Value, int]()
-        streamed = streamed_forward = largest = 0
+        streamed = streamed_forward = passed = largest = 0
         for node in graph.nodes:
+            if node.backward:  # From here on, all are later readers, such as a `checkpoint`'s work.
+                passed = streamed_forward
             idle = set()
             for value in filter(used_at.__contains__, node.reads):
-                if not self.origins.makers[value].backward:
-                    is_idle = node.backward and streamed_forward > used_at[value]
+                maker = self.origins.makers[value]
+                if not maker.backward:
+                    is_idle = passed > used_at[value]
                 else:
                     is_idle = streamed - used_at[value] > PATIENCE * largest
                 if is_idle:
                     idle.add(value)
-                elif node.backward == self.origins.makers[value].backward:
+                elif node.backward == maker.backward:
                     used_at[value] = streamed
             yield idle
             for value in node.outputs:

@@ -10,21 +10,19 @@ streamed weights, and `budget/thinning.py` for activations.
 """
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from devplace._core import sites
 from devplace._core.sites import UNPLACED
 from devplace._keep import fetches
 from devplace._keep.chooser import LAST_RESORT, Cost, Options, Step, Way, choose
+from devplace._split.fetched import PATIENCE, are_few
 from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value, renamed
 from devplace._split.place.follow import Found
 from devplace._split.place.origins import Instance, Origins, Path
 from devplace._split.place.saving import Saver, can_be_saved
-from devplace._split.policy import LARGE_BYTES
 from devplace._split.prune import prune
 
-PATIENCE = 4
-"""A copy serves later readers until this many times the largest fetch has arrived since its use."""
 Wanted = dict[Value, Instance]
 """Some values that one node reads, or takes from a stack, each with its origin."""
 
@@ -158,9 +156,3 @@ class Remaker:
             self.found[value] = self.found[old]
             self._copies[instance._replace(value=old)] = value, self._arrived
         return self._copies[instance][0]
-
-
-def are_few(values: Iterable[Value]) -> bool:
-    """Whether some values can be held at once, as the weights of one layer can."""
-    sizes = [v.nbytes for v in values]
-    return sum(sizes) <= max(LARGE_BYTES, PATIENCE * max(sizes, default=0))

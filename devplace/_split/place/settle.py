@@ -63,7 +63,17 @@ class _Settler:
         return found.site if found.pull else self.made_at.get(value, self._home)
 
     def graph(self, graph: Graph) -> Graph:
-        return graph.having(map(self._node, graph.nodes))
+        nodes: list[Node] = []
+        for node in map(self._node, graph.nodes):
+            if isinstance(node, Loop) and not node.is_driven:
+                # Nothing moves in XLA's own loop. So its fetch stands in front of it, where it
+                # takes its turn among the other layers'.
+                first = [s for s in self._fetches(node.body) if s.inputs[0] in node.body.free]
+                body = node.body.having(n for n in node.body.nodes if n not in first)
+                nodes += [*first, node.replace(graphs=(body,))]
+            else:
+                nodes.append(node)
+        return graph.having(nodes)
 
     def _node(self, node: Node) -> Node:
         if isinstance(node, Loop):
@@ -109,7 +119,8 @@ class _Settler:
             changes = zip(node.carries, before, guess, strict=True)
             self._moved_carries.update({c: new for c, old, new in changes if new != old})
         used = _sites_used(body)
-        if len(used) <= 1 and HOST not in used and self._fetches(body) < 2:
+        is_streaming = _is_paced(body) or len(self._fetches(body)) > 1
+        if len(used) <= 1 and HOST not in used and not is_streaming:
             return self._in_one_segment(node, [body], used.pop() if used else node.site)
         if self._policy.holds_values:
             return self._driven(node, [body], [*map(self._waits_at, body.results)])
@@ -127,7 +138,7 @@ class _Settler:
         arms = [*map(self.graph, node.bodies)]
         waits = [self._meeting_place(node, arms, i) for i in range(len(node.outputs))]
         is_one_site = set().union(*map(_sites_used, arms), waits) <= {node.site}
-        if is_one_site and not any(map(self._fetches, arms)):
+        if is_one_site and not any(_is_paced(arm) or self._fetches(arm) for arm in arms):
             return self._in_one_segment(node, arms, node.site)
         return self._driven(node, arms, waits)
 
@@ -145,16 +156,16 @@ class _Settler:
             return first
         return away[0] if away and self._policy.holds_values else node.site
 
-    def _fetches(self, body: Graph) -> int:
-        """How many large arrays a body fetches. XLA's own control flow would need all at once."""
+    def _fetches(self, body: Graph) -> list[Send]:
+        """The fetches of large arrays in a body. XLA's own control flow would need all at once."""
+
+        def is_large_fetch(send: Send) -> bool:
+            value = send.inputs[0]
+            is_large = value.nbytes >= LARGE_BYTES and value.table is None
+            return is_large and fetches.is_fetch(self._found[value].site, send.site)
+
         sends = (n for n in body.nodes if isinstance(n, Send) and n.site is not UNPLACED)
-        if any(isinstance(n, Send) and n.is_paced for n in body.nodes):
-            return 2
-        fetched = (
-            n.inputs[0] for n in sends if fetches.is_fetch(self._found[n.inputs[0]].site, n.site)
-        )
-        large = [value for value in fetched if value.nbytes >= LARGE_BYTES and value.table is None]
-        return len(large) if self._policy.holds_values else 0
+        return [*filter(is_large_fetch, sends)] if self._policy.holds_values else []
 
     def _in_one_segment(self, node: Control, bodies: list[Graph], site: Site) -> Node:
         self.record(node.outputs, site)
@@ -171,3 +182,8 @@ def _sites_used(body: Graph) -> set[Site]:
     """The sites of the work in a body, and of its transfers."""
     working = (node for node in body.nodes if node.role is Role.WORK)
     return {HOST if node.is_driven else node.site for node in working} - {UNPLACED}
+
+
+def _is_paced(body: Graph) -> bool:
+    """Whether a budget added transfers to a body, which must then happen where they stand."""
+    return any(isinstance(n, Send) and n.is_paced for n in body.nodes)

@@ -12,13 +12,24 @@ of it. Light work on such arrays runs where they are, and its results wait too:
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from devplace._core import avals
+from devplace._core import avals, costs, operations
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep import fetches
 from devplace._split.graph import Graph, Node, Op, Send, Value, renamed, upstream, walk
 from devplace._split.policy import LARGE_BYTES, Policy
+
+_FAR_SMALLER = 16
+"""Another operand goes to a waiting array only if it is this many times smaller."""
+
+
+def is_light(node: Op) -> bool:
+    """Whether a node is light work, or a loop of it that is quicker than moving its arrays."""
+    if node.contents.primitives - operations.LIGHT != {"scan"} or node.effects:
+        return fetches.is_light(node.eqn, node.contents)
+    nbytes = sum(value.nbytes for value in (*node.inputs, *node.outputs))
+    return node.contents.cost <= costs.FLOPS_PER_BYTE * nbytes
 
 
 def bound_for_fetches(graph: Graph, policy: Policy, by_any_work: bool = False) -> set[Value]:
@@ -32,7 +43,7 @@ def bound_for_fetches(graph: Graph, policy: Policy, by_any_work: bool = False) -
     def through(node: Node) -> Sequence[Value]:
         if isinstance(node, Send):
             return node.inputs[:1] if node.to is None or node.parking else ()
-        if isinstance(node, Op) and (by_any_work or fetches.is_light(node.eqn, node.contents)):
+        if isinstance(node, Op) and (by_any_work or is_light(node)):
             return node.inputs[:1] if node.kind is Kind.VIEW else node.inputs
         return ()
 
@@ -46,8 +57,8 @@ def with_fetches(
     """A graph's nodes, with a fetch before each that reads a waiting value on an accelerator.
 
     So a layer is taken from its stack, and later fetched again, even if the work before its
-    transfer is heavy, or an annotation keeps that off the CPU. `given` are the program's arguments.
-    Anything else from outside the graph moves as a whole.
+    transfer is heavy, or an annotation keeps that off the CPU. Of the values from outside the
+    graph, that holds for those that are `given`. Any other moves as a whole.
     """
     stored, copies = set(filter(waits, given)), dict[tuple[Value, Site], Value]()
     for node in nodes:
@@ -76,9 +87,14 @@ def can_run_there(
         return False
     largest = max(v.nbytes for v in waiting)
     brought = max((crossing(v) for v in node.inputs if v not in waiting), default=0)
-    is_light = fetches.is_light(node.eqn, node.contents)
-    if is_bound and is_light:
+    if is_bound and is_light(node):
         return brought <= largest
     # A product that only sums over its factors, as `vdot` does, is as light as a sum.
     is_sum = node.name == "dot_general" and node.contents.cost <= 2 * avals.size(waiting[0].aval)
-    return (is_light or is_sum) and largest >= LARGE_BYTES and brought <= fetches.SCALAR_BYTES
+    if largest < LARGE_BYTES or not (is_light(node) or is_sum):
+        return False
+    if brought <= fetches.SCALAR_BYTES:
+        return True
+    # A factor for each layer comes to the weights. A batch that they are spread over does not.
+    grows = max(avals.size(v.aval) for v in node.outputs) > max(avals.size(v.aval) for v in waiting)
+    return _FAR_SMALLER * brought <= largest and not grows
