@@ -15,8 +15,17 @@ from hypothesis import strategies as st
 from jax import lax
 
 import devplace
+from devplace._split import policy
 
-MARKERS = (jnp.tanh, jnp.sin, lambda x: jnp.exp(-x * x))
+
+def _at_home(x):
+    if x.nbytes >= policy.LARGE_BYTES:
+        # Light work on a large array may run where that waits or is filled in. A product may not.
+        x = jnp.dot(x, jnp.eye(3), precision="highest")
+    return jnp.tanh(x)
+
+
+MARKERS = (_at_home, jnp.sin, lambda x: jnp.exp(-x * x))
 """By device: an operation that is used there and nowhere else."""
 PATTERNS = ("stablehlo.tanh", "stablehlo.(co)?sine", "stablehlo.exponential")
 

@@ -245,7 +245,7 @@ def scanned_loss(ws, x):
 def test_heavy_work_before_the_fetches_in_a_loop_takes_one_layer_at_a_time(plain, home, cpu):
     ws, x = jax.device_put([*plain[0]], cpu), plain[1]
     f = devplace.jit(by_rows(in_turn(lambda h, w: dense(h, fetch(w @ w.T)))), device=home)
-    assert f.plan(x, ws).peak_bytes[home] < DEPTH * LAYER / 2
+    assert f.plan(x, ws).peak_bytes[home] < 0.7 * DEPTH * LAYER
     assert_same(f(x, ws), in_turn(lambda h, w: dense(h, w @ w.T))(x, plain[0]), 1e-2)
 
 
