@@ -20,7 +20,6 @@ from devplace._format import words
 from devplace._split.cut import pacing
 from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step, Switch
 from devplace._split.graph import Copy, makers_of
-from devplace._split.policy import LARGE_BYTES
 from devplace._split.rows import is_put
 from devplace._split.tune import overlap
 
@@ -204,7 +203,7 @@ class Replay:
             return 0
         sizes = Counter(buffer.bytes_on(device) for buffer in self._sent)
         sizes |= Counter(buffer.bytes_on(device) for buffer in self._received)
-        return max((n for n, times in sizes.items() if times > 2 and n >= LARGE_BYTES), default=0)
+        return max((n for n, times in sizes.items() if times > 2), default=0)
 
 
 def _overwritten(step: Run) -> Sequence[int]:
