@@ -17,6 +17,7 @@ from devplace._core import avals, sites
 from devplace._core.errors import error
 from devplace._core.operations import Kind
 from devplace._core.sites import HOST, UNPLACED, Location, Site
+from devplace._keep import fetches
 from devplace._split.fetched import are_few
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value
 from devplace._split.place import rebuild, waiting
@@ -56,6 +57,12 @@ Found = dict[Value, Whereabouts]
 """What has been learned of each value. A pass that makes new values adds them."""
 
 
+def is_fetch(node: Node, found: Found) -> bool:
+    """Whether a node that has its site takes a value from the CPU to an accelerator."""
+    is_move = isinstance(node, Send) and node.site is not UNPLACED
+    return is_move and fetches.is_fetch(found[node.inputs[0]].site, node.site)
+
+
 def is_view(node: Op, whole: Whereabouts) -> bool:
     """Whether a node only picks out elements of an array, and may do so where that is kept."""
     is_free = node.reason is not Reason.TAG or node.is_left_home or node.stacks
@@ -85,9 +92,12 @@ class _Follower:
     def graph(self, graph: Graph) -> Graph:
         nodes = list(self._nodes(graph))
         if self._bound and self._can_wait:
-            given = graph.params if graph is self._whole else graph.free
-            if graph is not self._whole and are_few(filter(self._is_streamed, given)):
+            if graph is self._whole:
+                given = graph.params
+            elif are_few(filter(self._is_streamed, graph.free)):
                 given = ()  # They cross once, and serve all of a loop's trips.
+            else:
+                given = graph.free
             nodes = list(waiting.with_fetches(nodes, given, self._is_streamed))
             fetched = (n for n in nodes if isinstance(n, Send) and n.outputs[0] not in self.found)
             self.found.update({send.outputs[0]: Whereabouts(send.site) for send in fetched})

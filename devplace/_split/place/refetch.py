@@ -22,7 +22,7 @@ from devplace._split import rows
 from devplace._split.fetched import PATIENCE, Fetched, are_few
 from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, walk
 from devplace._split.place import rebuild
-from devplace._split.place.follow import Found, Pull
+from devplace._split.place.follow import Found, Pull, is_fetch
 from devplace._split.place.origins import Instance
 from devplace._split.place.remaking import Remaker, Wanted
 from devplace._split.place.saving import can_be_saved
@@ -147,7 +147,7 @@ class _Refetcher(Remaker):
             yield idle
             for value in node.outputs:
                 is_term = value in self._terms
-                if value.nbytes >= LARGE_BYTES and (is_term or self.is_fetch(node)):
+                if value.nbytes >= LARGE_BYTES and (is_term or is_fetch(node, self.found)):
                     streamed, largest = streamed + value.nbytes, max(largest, value.nbytes)
                     streamed_forward = streamed_forward if node.backward else streamed
                 if (is_term or self._fetched.is_large(value)) and value not in results:

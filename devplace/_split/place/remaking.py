@@ -13,12 +13,10 @@ import copy
 from collections.abc import Mapping
 
 from devplace._core import sites
-from devplace._core.sites import UNPLACED
-from devplace._keep import fetches
 from devplace._keep.chooser import LAST_RESORT, Cost, Options, Step, Way, choose
 from devplace._split.fetched import PATIENCE, are_few
 from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value, renamed
-from devplace._split.place.follow import Found
+from devplace._split.place.follow import Found, is_fetch
 from devplace._split.place.origins import Instance, Origins, Path
 from devplace._split.place.saving import Saver, can_be_saved
 from devplace._split.prune import prune
@@ -55,10 +53,6 @@ class Remaker:
     def origin(self, value: Value, trips: Mapping[Loop, Instance]) -> Instance:
         return self.origins.of(value, trips, self.path)
 
-    def is_fetch(self, node: Node) -> bool:
-        is_move = isinstance(node, Send) and node.site is not UNPLACED
-        return is_move and fetches.is_fetch(self.found[node.inputs[0]].site, node.site)
-
     def applied(self, graph: Graph) -> Graph:
         return prune(self._saver.finished(self._rewritten(graph)))
 
@@ -69,7 +63,7 @@ class Remaker:
         self._ways = choose((o for origins in wanted for o in origins.values()), self._options)
         # If they are few, all of a trip's fetches come first, so that its work is one segment.
         again = (origin.value for origin, way in self._ways.items() if way is Way.AGAIN)
-        come_first = are_few(v for v in again if self.is_fetch(self.origins.makers[v]))
+        come_first = are_few(v for v in again if is_fetch(self.origins.makers[v], self.found))
         if come_first and self.path:  # Nor is anything fetched again that the trip has already.
             sent = (node.outputs[0] for node in graph.nodes if isinstance(node, Send))
             self._ways |= {o: Way.KEEP for o in map(Instance, sent) if o in self._ways}
@@ -90,7 +84,10 @@ class Remaker:
         if offer.park or not self.can_repeat(value):
             return offer
         node = self.origins.makers[value]
-        cost = Cost(moved=value.nbytes) if self.is_fetch(node) else Cost(flops=node.contents.cost)
+        if is_fetch(node, self.found):
+            cost = Cost(moved=value.nbytes)
+        else:
+            cost = Cost(flops=node.contents.cost)
         operands = [o for o in self._operands(instance) if o.value.literal is None]
         return offer._replace(again=Step((node, instance.trips), operands, cost))
 
@@ -149,7 +146,7 @@ class Remaker:
         node = self.origins.makers[instance.value]
         inputs = [self._make(operand, reader) for operand in self._operands(instance)]
         self._nodes.append(new := node.again(inputs, backward=reader.backward))
-        if self.is_fetch(node):
+        if is_fetch(node, self.found):
             self._arrived += instance.value.nbytes
             self._largest = max(self._largest, instance.value.nbytes)
         for old, value in zip(node.outputs, new.outputs, strict=True):

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from devplace._core import sites
 from devplace._core.sites import HOST, UNPLACED, Location, Site
-from devplace._keep import fetches
 from devplace._split.graph import (
     Branch,
     Control,
@@ -25,7 +24,7 @@ from devplace._split.graph import (
     Send,
     Value,
 )
-from devplace._split.place.follow import Found
+from devplace._split.place.follow import Found, is_fetch
 from devplace._split.place.stacks import stack_sites
 from devplace._split.policy import LARGE_BYTES, Policy
 
@@ -156,16 +155,12 @@ class _Settler:
             return first
         return away[0] if away and self._policy.holds_values else node.site
 
-    def _fetches(self, body: Graph) -> list[Send]:
+    def _fetches(self, body: Graph) -> list[Node]:
         """The fetches of large arrays in a body. XLA's own control flow would need all at once."""
-
-        def is_large_fetch(send: Send) -> bool:
-            value = send.inputs[0]
-            is_large = value.nbytes >= LARGE_BYTES and value.table is None
-            return is_large and fetches.is_fetch(self._found[value].site, send.site)
-
-        sends = (n for n in body.nodes if isinstance(n, Send) and n.site is not UNPLACED)
-        return [*filter(is_large_fetch, sends)] if self._policy.holds_values else []
+        if not self._policy.holds_values:
+            return []
+        sent = ((node, node.inputs[0]) for node in body.nodes if is_fetch(node, self._found))
+        return [node for node, value in sent if value.nbytes >= LARGE_BYTES and value.table is None]
 
     def _in_one_segment(self, node: Control, bodies: list[Graph], site: Site) -> Node:
         self.record(node.outputs, site)

@@ -87,11 +87,12 @@ def can_run_there(
         return False
     largest = max(v.nbytes for v in waiting)
     brought = max((crossing(v) for v in node.inputs if v not in waiting), default=0)
-    if is_bound and is_light(node):
+    light = is_light(node)
+    if is_bound and light:
         return brought <= largest
     # A product that only sums over its factors, as `vdot` does, is as light as a sum.
     is_sum = node.name == "dot_general" and node.contents.cost <= 2 * avals.size(waiting[0].aval)
-    if largest < LARGE_BYTES or not (is_light(node) or is_sum):
+    if largest < LARGE_BYTES or not (light or is_sum):
         return False
     if brought <= fetches.SCALAR_BYTES:
         return True
