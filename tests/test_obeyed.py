@@ -33,8 +33,9 @@ from support import (
 import devplace
 from devplace._core import sites
 from devplace._split import split
-from devplace._split.graph import Reason, each_node
+from devplace._split.graph import Reason
 from devplace._split.place import obey
+from devplace._split.walks import each_node
 
 
 def test_a_pass_that_loses_a_tag_is_caught():

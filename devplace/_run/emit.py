@@ -20,19 +20,8 @@ from devplace._core.operations import Kind, named
 from devplace._core.survey import Trait
 from devplace._kernels import rewrite
 from devplace._split.cut.steps import Repeat, Segment, may_use_kernels
-from devplace._split.graph import (
-    Branch,
-    Graph,
-    Loop,
-    Node,
-    Op,
-    Pack,
-    Send,
-    Unpack,
-    Value,
-    each_node,
-    walk,
-)
+from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Send, Unpack, Value
+from devplace._split.walks import each_node, walk
 
 _State = tuple[Array, list[Array]]
 _ONLY_SHARDING = named(Kind.PLACEMENT)

@@ -14,7 +14,7 @@ from devplace._core import avals, operations
 from devplace._core.sites import UNPLACED, Site
 from devplace._format import plans, traffic
 from devplace._format.plans import Data
-from devplace._split import graph
+from devplace._split import graph, walks
 from devplace._split.cut.steps import (
     Body,
     Call,
@@ -104,7 +104,7 @@ def _transfer(transfer: Transfer) -> Data:
 
 
 def _segment(segment: Segment, number: int) -> Data:
-    leaves = [n for n in graph.walk(segment.nodes) if isinstance(n, Op)]
+    leaves = [n for n in walks.walk(segment.nodes) if isinstance(n, Op)]
     return {
         "kind": "segment",
         "number": number,
@@ -145,7 +145,7 @@ def name_of_op(node: Op) -> str:
 
 def _real_work(segment: Segment) -> Sequence[Node]:
     """A segment's nodes without JAX's bookkeeping, unless it has nothing else."""
-    return [n for n in graph.walk(segment.nodes) if n.role is Role.WORK] or segment.nodes
+    return [n for n in walks.walk(segment.nodes) if n.role is Role.WORK] or segment.nodes
 
 
 def main_operations(segment: Segment, count: int = 3) -> list[str]:

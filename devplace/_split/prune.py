@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from itertools import compress
 
 from devplace._core import liveness
-from devplace._split.graph import Control, Graph, Loop, Node, Value, walk
+from devplace._split.graph import Control, Graph, Loop, Node, Value
+from devplace._split.walks import walk
 
 
 def prune(graph: Graph) -> Graph:

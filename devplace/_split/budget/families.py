@@ -15,20 +15,9 @@ from typing import TypeGuard
 from devplace._core import avals, operations
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
-from devplace._split.graph import (
-    Graph,
-    Loop,
-    Node,
-    Op,
-    Reason,
-    Send,
-    Value,
-    joins,
-    upstream,
-    variables,
-    walk,
-)
+from devplace._split.graph import Graph, Loop, Node, Op, Reason, Send, Value, variables
 from devplace._split.place.follow import Found
+from devplace._split.walks import joins, upstream, walk
 
 _LONGEST_CHAIN = 8
 """The most operations that a lazy value takes, since each reader repeats them."""

@@ -25,10 +25,11 @@ from devplace._split.budget.pieces import in_pieces
 from devplace._split.budget.stages import in_stages
 from devplace._split.budget.thinning import thin
 from devplace._split.budget.visits import Layout, Visits
-from devplace._split.graph import Graph, Loop, Send, Value, walk
+from devplace._split.graph import Graph, Loop, Send, Value
 from devplace._split.plan import Plan
 from devplace._split.policy import LARGE_BYTES, Policy
 from devplace._split.prune import prune
+from devplace._split.walks import walk
 
 
 @dataclasses.dataclass(frozen=True)

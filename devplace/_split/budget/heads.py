@@ -16,19 +16,9 @@ from jax import lax
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import (
-    Graph,
-    Loop,
-    Node,
-    Role,
-    Send,
-    Value,
-    inside,
-    makers_of,
-    recipe,
-    renamed,
-)
+from devplace._split.graph import Graph, Loop, Node, Role, Send, Value
 from devplace._split.place.follow import Found, Whereabouts
+from devplace._split.walks import inside, makers_of, recipe, renamed
 
 
 def with_heads(graph: Graph, found: Found, home: Site, room: float) -> tuple[Graph, int]:

@@ -17,8 +17,9 @@ from devplace._core import operations
 from devplace._core.axes import Alignment
 from devplace._core.operations import Kind
 from devplace._split import rows
-from devplace._split.graph import Graph, Node, Op, Reason, Value, inside, makers_of, walk
+from devplace._split.graph import Graph, Node, Op, Reason, Value
 from devplace._split.prune import prune
+from devplace._split.walks import inside, makers_of, walk
 
 _MOST_PIECES = 128
 _LONGEST_CHAIN = 8

@@ -14,7 +14,8 @@ import math
 from devplace._core import avals
 from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import Graph, Node, Op, Role, Send, Value, inside, renamed
+from devplace._split.graph import Graph, Node, Op, Role, Send, Value
+from devplace._split.walks import inside, renamed
 
 _FETCH, _WORK, _PARK = range(3)
 _FEW = 3

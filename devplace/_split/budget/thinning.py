@@ -12,10 +12,11 @@ from devplace._core.sites import Site
 from devplace._keep import fetches
 from devplace._keep.chooser import Cost, Options
 from devplace._split import rows
-from devplace._split.graph import Graph, Node, Op, Value, variables, walk
+from devplace._split.graph import Graph, Node, Op, Value, variables
 from devplace._split.place.follow import Found
 from devplace._split.place.origins import Instance
 from devplace._split.place.remaking import Remaker, Wanted
+from devplace._split.walks import walk
 
 
 def thin(graph: Graph, found: Found, home: Site, large: int) -> Graph:

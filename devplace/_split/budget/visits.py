@@ -17,8 +17,9 @@ from devplace._core.errors import Source
 from devplace._core.operations import Kind
 from devplace._core.sites import HOST, Site
 from devplace._split.budget.families import Families, is_light
-from devplace._split.graph import Loop, Node, Op, Reason, Role, Send, Value, renamed
+from devplace._split.graph import Loop, Node, Op, Reason, Role, Send, Value
 from devplace._split.place.follow import Found, Pull, Whereabouts
+from devplace._split.walks import renamed
 
 _PATIENCE = 1
 """A copy stays at home across this many products that do not read it."""

@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Sequence
 
 from devplace._core import fingerprint
 from devplace._split.cut.steps import Segment, may_use_kernels
-from devplace._split.graph import Loop, Op, Value, walk
+from devplace._split.graph import Loop, Op, Value
+from devplace._split.walks import walk
 
 
 def _of_literal(value: Value) -> Hashable:

@@ -15,8 +15,9 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from devplace._compat import jaxprs
 from devplace._core import liveness
 from devplace._core.costs import HEAVY
-from devplace._split.graph import Node, Role, Send, Value, recipe
+from devplace._split.graph import Node, Role, Send, Value
 from devplace._split.policy import LARGE_BYTES
+from devplace._split.walks import recipe
 
 SLACK_BYTES = 32 * 2**20
 """How much memory running ahead of program order may hold, even in a program that needs little."""

@@ -19,9 +19,10 @@ from devplace._core.sites import Site
 from devplace._format import words
 from devplace._split.cut import pacing
 from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step, Switch
-from devplace._split.graph import Copy, makers_of
+from devplace._split.graph import Copy
 from devplace._split.rows import is_put
 from devplace._split.tune import overlap
+from devplace._split.walks import makers_of
 
 _DEEPEST_REPLAY = 3
 _MOST_LISTED = 8

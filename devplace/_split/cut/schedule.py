@@ -26,23 +26,14 @@ from devplace._split.cut.steps import (
     Switch,
     Transfer,
 )
-from devplace._split.graph import (
-    Branch,
-    Graph,
-    Loop,
-    Node,
-    Python,
-    Send,
-    Value,
-    rebuilt_values,
-    recipe,
-)
+from devplace._split.graph import Branch, Graph, Loop, Node, Python, Send, Value
 from devplace._split.policy import Policy
 from devplace._split.tune.bundle import bundle
 from devplace._split.tune.crossing import cross_in_slices
 from devplace._split.tune.scalars import share_scalars
 from devplace._split.tune.shelves import shelve
 from devplace._split.tune.updates import start_updates_early
+from devplace._split.walks import rebuilt_values, recipe
 
 
 @dataclasses.dataclass(eq=False)

@@ -4,8 +4,9 @@ from collections import ChainMap
 from collections.abc import Mapping, Sequence
 
 from devplace._split.cut.steps import Segment
-from devplace._split.graph import Node, Send, Value, recipe
+from devplace._split.graph import Node, Send, Value
 from devplace._split.tune.recompute import recomputed
+from devplace._split.walks import recipe
 
 
 def segments(

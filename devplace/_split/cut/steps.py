@@ -18,7 +18,7 @@ from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep.fetches import is_fetch
 from devplace._kernels import limits
-from devplace._split import graph
+from devplace._split import walks
 from devplace._split.graph import Node, Op, Python, Record, Role, Value
 
 Slots = tuple[int, ...]
@@ -81,14 +81,14 @@ class Segment(Record):
         """The decompositions and products in it that run on vector kernels."""
         if not (self.site.is_local_cpu):
             return ()
-        return tuple(eqn for node in graph.walk(self.nodes) for eqn in kernels_of(node))
+        return tuple(eqn for node in walks.walk(self.nodes) for eqn in kernels_of(node))
 
     @functools.cached_property
     def slices(self) -> int:
         """Into how many slices the heaviest of its batches that stay with LAPACK is cut."""
         if not (self.site.is_local_cpu and self.contents.slices > 1):
             return 1
-        nodes = (node for node in graph.walk(self.nodes) if isinstance(node, Op))
+        nodes = (node for node in walks.walk(self.nodes) if isinstance(node, Op))
         found = (eqn for node in nodes for eqn in limits.linear_algebra_in(node.eqn))
         on_kernels = set(map(id, self.kernels))
         rest = (eqn for eqn in found if id(eqn) not in on_kernels)

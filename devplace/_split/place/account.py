@@ -18,9 +18,10 @@ from devplace._core.errors import Source, error
 from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.sites import HOME, Site
 from devplace._core.survey import Trait
-from devplace._split.graph import Graph, Node, Op, Reason, Role, Send, walk
+from devplace._split.graph import Graph, Node, Op, Reason, Role, Send
 from devplace._split.place import obey
 from devplace._split.policy import Policy
+from devplace._split.walks import walk
 
 
 def account(written: Graph, placed: Graph, ends: Sequence[Site], policy: Policy) -> None:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from devplace._core import support
 from devplace._core.sites import Site
 from devplace._core.tags import UNSUPPORTED, Tag
-from devplace._split.graph import Graph, Node, Op, Reason, Role, Send, Value, each_node, walk
+from devplace._split.graph import Graph, Node, Op, Reason, Role, Send, Value
 from devplace._split.policy import Policy
+from devplace._split.walks import each_node, walk
 
 
 class Refuge:

@@ -9,8 +9,9 @@ from devplace._core import survey
 from devplace._core.errors import error
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
-from devplace._split.graph import Graph, Node, Op, Reason, each_node
+from devplace._split.graph import Graph, Node, Op, Reason
 from devplace._split.policy import Policy
+from devplace._split.walks import each_node
 
 
 def tag_each_shard(node: Node) -> Node:

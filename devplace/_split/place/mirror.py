@@ -6,8 +6,9 @@ transposed transfer, and give its site to the operations that feed it.
 """
 
 from devplace._core.sites import Site
-from devplace._split.graph import Graph, Node, Op, Reason, Send, Value, each_node
+from devplace._split.graph import Graph, Node, Op, Reason, Send, Value
 from devplace._split.policy import Policy
+from devplace._split.walks import each_node
 
 
 def mirror(graph: Graph, policy: Policy) -> Graph:

@@ -11,9 +11,10 @@ from devplace._compat.types import Eqn
 from devplace._core import support
 from devplace._core.sites import Site
 from devplace._core.tags import UNSUPPORTED, Tag
-from devplace._split.graph import Graph, Node, Op, Reason, Send, each_node, walk
+from devplace._split.graph import Graph, Node, Op, Reason, Send
 from devplace._split.place import meshes
 from devplace._split.policy import Policy
+from devplace._split.walks import each_node, walk
 
 
 def obey_tags(graph: Graph, policy: Policy) -> Graph:

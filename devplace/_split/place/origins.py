@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from devplace._core.sites import UNPLACED
 from devplace._split import rows
-from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value, makers_of, walk
+from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value
+from devplace._split.walks import makers_of, walk
 
 Path = tuple[tuple[Control, int], ...]
 """The loops and branches around something, outermost first, each with the number of its body."""

@@ -12,23 +12,10 @@ from collections.abc import Sequence
 from devplace._core.errors import error
 from devplace._core.operations import Kind
 from devplace._split import rows
-from devplace._split.graph import (
-    Graph,
-    Loop,
-    Node,
-    Op,
-    Send,
-    Value,
-    each_node,
-    inside,
-    readers_of,
-    upstream,
-    variables,
-    walk,
-    without,
-)
+from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, variables
 from devplace._split.place.origins import Origins
 from devplace._split.policy import Policy
+from devplace._split.walks import each_node, inside, readers_of, upstream, walk, without
 
 
 def drop_pointless(graph: Graph, policy: Policy) -> Graph:

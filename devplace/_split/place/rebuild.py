@@ -26,12 +26,10 @@ from devplace._split.graph import (
     Role,
     Send,
     Value,
-    each_node,
-    rebuilt_values,
     variables,
-    walk,
 )
 from devplace._split.policy import LARGE_BYTES
+from devplace._split.walks import each_node, rebuilt_values, walk
 
 _AS_IN_EYE = ("add", "eq", "convert_element_type")
 """What `jnp.eye` does to two `iota`s."""

@@ -20,7 +20,7 @@ from devplace._keep import fetches
 from devplace._keep.chooser import Cost, Options
 from devplace._split import rows
 from devplace._split.fetched import PATIENCE, Fetched, are_few
-from devplace._split.graph import Graph, Loop, Node, Op, Send, Value, walk
+from devplace._split.graph import Graph, Loop, Node, Op, Send, Value
 from devplace._split.place import rebuild
 from devplace._split.place.follow import Found, Pull, is_fetch
 from devplace._split.place.origins import Instance
@@ -28,6 +28,7 @@ from devplace._split.place.remaking import Remaker, Wanted
 from devplace._split.place.saving import can_be_saved
 from devplace._split.policy import LARGE_BYTES, Policy
 from devplace._split.prune import prune
+from devplace._split.walks import walk
 
 _ROOM_ON_CPU = 8
 """A byte that is held on the CPU counts for this many times less than one on an accelerator."""

@@ -15,11 +15,12 @@ from collections.abc import Mapping
 from devplace._core import sites
 from devplace._keep.chooser import LAST_RESORT, Cost, Options, Step, Way, choose
 from devplace._split.fetched import PATIENCE, are_few
-from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value, renamed
+from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value
 from devplace._split.place.follow import Found, is_fetch
 from devplace._split.place.origins import Instance, Origins, Path
 from devplace._split.place.saving import Saver, can_be_saved
 from devplace._split.prune import prune
+from devplace._split.walks import renamed
 
 Wanted = dict[Value, Instance]
 """Some values that one node reads, or takes from a stack, each with its origin."""

@@ -16,9 +16,10 @@ from devplace._compat import arrays
 from devplace._core import avals
 from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import Control, Graph, Loop, Node, Op, Reason, Role, Send, Value, inside
+from devplace._split.graph import Control, Graph, Loop, Node, Op, Reason, Role, Send, Value
 from devplace._split.place.follow import Found, Pull, Whereabouts
 from devplace._split.place.origins import Origins, Path
+from devplace._split.walks import inside
 
 _TAKING = dict(role=Role.REBUILT, stacks=True)
 

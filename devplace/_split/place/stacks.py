@@ -12,8 +12,9 @@ from collections import defaultdict
 
 from devplace._core import avals
 from devplace._core.sites import UNPLACED, Site
-from devplace._split.graph import Graph, Loop, Op, Role, Value, walk
+from devplace._split.graph import Graph, Loop, Op, Role, Value
 from devplace._split.policy import LARGE_BYTES
+from devplace._split.walks import walk
 
 
 def stack_sites(graph: Graph) -> dict[Value, Site]:

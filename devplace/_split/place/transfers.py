@@ -12,19 +12,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from devplace._core.sites import UNPLACED, Site
-from devplace._split.graph import (
-    Control,
-    Graph,
-    Loop,
-    Node,
-    Role,
-    Send,
-    Value,
-    inside,
-    rebuilt_values,
-    renamed,
-)
+from devplace._split.graph import Control, Graph, Loop, Node, Role, Send, Value
 from devplace._split.policy import LARGE_BYTES, Policy
+from devplace._split.walks import inside, rebuilt_values, renamed
 
 
 def drop_needless(

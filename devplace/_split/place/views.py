@@ -12,20 +12,10 @@ from collections.abc import Iterator
 
 from devplace._core import avals, sites
 from devplace._core.sites import HOST, UNPLACED, Host, Site
-from devplace._split.graph import (
-    Graph,
-    Node,
-    Op,
-    Reason,
-    Role,
-    Send,
-    Value,
-    each_node,
-    makers_of,
-    walk,
-)
+from devplace._split.graph import Graph, Node, Op, Reason, Role, Send, Value
 from devplace._split.place.follow import Found, is_view
 from devplace._split.policy import LARGE_BYTES
+from devplace._split.walks import each_node, makers_of, walk
 
 
 def slice_at_source(graph: Graph, found: Found) -> Graph:

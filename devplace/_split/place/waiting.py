@@ -17,8 +17,9 @@ from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep import fetches
-from devplace._split.graph import Graph, Node, Op, Send, Value, renamed, upstream, walk
+from devplace._split.graph import Graph, Node, Op, Send, Value
 from devplace._split.policy import LARGE_BYTES, Policy
+from devplace._split.walks import renamed, upstream, walk
 
 _FAR_SMALLER = 16
 """Another operand goes to a waiting array only if it is this many times smaller."""

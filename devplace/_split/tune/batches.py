@@ -20,20 +20,9 @@ from devplace._core.sites import HOST
 from devplace._core.survey import Contents
 from devplace._split import rows
 from devplace._split.cut.steps import Segment
-from devplace._split.graph import (
-    Batch,
-    Branch,
-    Control,
-    Graph,
-    Node,
-    Op,
-    Role,
-    Value,
-    inside,
-    readers_of,
-    variables,
-)
+from devplace._split.graph import Batch, Branch, Control, Graph, Node, Op, Role, Value, variables
 from devplace._split.policy import Policy
+from devplace._split.walks import inside, readers_of
 
 _TINY_BYTES = 64
 

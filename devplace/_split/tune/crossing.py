@@ -23,8 +23,9 @@ from devplace._core import avals, operations, survey
 from devplace._core.sites import UNPLACED, Site
 from devplace._split import rows
 from devplace._split.cut.steps import Segment, kernels_of
-from devplace._split.graph import Node, Op, Role, Send, Value, recipe
+from devplace._split.graph import Node, Op, Role, Send, Value
 from devplace._split.tune.batches import align, axes_in, part_of
+from devplace._split.walks import recipe
 
 SLICE_BYTES = 16 * 2**20
 """How much a slice should move. At 30 GB/s that takes a few times as long as handing it over."""

@@ -14,20 +14,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from devplace._compat.types import Array
 from devplace._core import avals, axes, liveness, operations
 from devplace._split import rows
-from devplace._split.graph import (
-    Graph,
-    Loop,
-    Node,
-    Op,
-    Role,
-    Value,
-    inside,
-    makers_of,
-    recipe,
-    variables,
-)
+from devplace._split.graph import Graph, Loop, Node, Op, Role, Value, variables
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.prune import prune
+from devplace._split.walks import inside, makers_of, recipe
 
 Aligned = Mapping[Op, axes.Alignment]
 

@@ -5,8 +5,9 @@ def f(x):
 """
 
 from devplace._core import avals, operations
-from devplace._split.graph import Graph, Loop, Node, Role, Send, Value, inside, variables
+from devplace._split.graph import Graph, Loop, Node, Role, Send, Value, variables
 from devplace._split.policy import Policy
+from devplace._split.walks import inside
 
 _AT_EACH_CALL = operations.named(operations.Kind.CALLBACK) | operations.UNREPEATABLE
 """Such as a draw from XLA's own generator, which each call must make anew."""

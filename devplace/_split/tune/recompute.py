@@ -16,7 +16,8 @@ from devplace._core import operations
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._keep.chooser import Cost, Options, Step, Way, choose
-from devplace._split.graph import Node, Op, Role, Send, Value, recipe
+from devplace._split.graph import Node, Op, Role, Send, Value
+from devplace._split.walks import recipe
 
 _WORTHWHILE_BYTES = 16 * 1024
 _FUSED = operations.named(Kind.ELEMENTWISE, Kind.FILL, Kind.CALL) | {"transpose"}

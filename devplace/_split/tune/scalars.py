@@ -11,7 +11,8 @@ import numpy as np
 from devplace._core import avals, fingerprint
 from devplace._split.cut.identity import key_of
 from devplace._split.cut.steps import Segment
-from devplace._split.graph import Node, Value, renamed
+from devplace._split.graph import Node, Value
+from devplace._split.walks import renamed
 
 _FEWEST = 4
 

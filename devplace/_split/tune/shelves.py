@@ -13,20 +13,9 @@ from collections.abc import Mapping, Sequence
 from devplace._core import avals
 from devplace._core.sites import Host, Site
 from devplace._split import rows
-from devplace._split.graph import (
-    Copy,
-    Graph,
-    Loop,
-    Node,
-    Op,
-    Role,
-    Value,
-    each_node,
-    makers_of,
-    readers_of,
-    walk,
-)
+from devplace._split.graph import Copy, Graph, Loop, Node, Op, Role, Value
 from devplace._split.policy import LARGE_BYTES
+from devplace._split.walks import each_node, makers_of, readers_of, walk
 
 
 def shelve(graph: Graph) -> Graph:

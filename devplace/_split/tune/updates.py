@@ -12,8 +12,9 @@ from devplace._core import avals
 from devplace._core.costs import HEAVY
 from devplace._core.sites import Site
 from devplace._keep.fetches import is_fetch
-from devplace._split.graph import Node, Role, Send, Value, makers_of, recipe
+from devplace._split.graph import Node, Role, Send, Value
 from devplace._split.policy import LARGE_BYTES
+from devplace._split.walks import makers_of, recipe
 
 _MOST_BUCKETS = 8
 
