@@ -20,7 +20,7 @@ from common import Race, assert_close, case, on_cpu, run
 
 import devplace
 from devplace._cli import demo
-from devplace._kernels import code, limits
+from devplace._kernels import code, decompositions, limits
 from devplace._report.timing import interleaved
 
 REST = 0.12
@@ -138,7 +138,7 @@ def at_the_limits(names):
         return f"{times['kernel'].median / times['lapack'].median:.2f}"
 
     sides, table = [16, 32, 48], []
-    for name in names or limits.LONGEST_SIDE:
+    for name in names or decompositions.LONGEST_SIDE:
         for dtype in ("float32", "float64", "complex64", "complex128"):
             ratios = [ratio(name, (max(2**18 // n**2, 256), n, n), dtype) for n in sides]
             table.append([name, dtype, *ratios])

@@ -2,7 +2,7 @@
 
     svd f32[4096,7,64]     a kernel
     svd f32[16,7,64]       LAPACK: there is too little work to repay compiling one
-    svd f32[4096,64,64]    LAPACK: it needs fewer operations than Jacobi's method, and they are long
+    svd f32[4096,200,200]  LAPACK: `decompositions` has the sizes up to which a kernel wins
 
 The answer follows from an equation's types and parameters alone. So a decomposition that is
 computed again, as under `jax.checkpoint`, goes the same way and gets the same signs.
@@ -16,7 +16,7 @@ from devplace._compat import jaxprs
 from devplace._compat.types import Eqn, Jaxpr
 from devplace._core import cores, operations, survey
 from devplace._core.operations import Kind
-from devplace._kernels import rules
+from devplace._kernels import decompositions, rules
 
 FEWEST_ROWS = 64
 """The smallest batch. It must fill a block, which has up to 16 lanes."""
@@ -26,13 +26,6 @@ FEWEST_FLOPS = 1e6
 
 MOST_ENTRIES = 4096
 """The most numbers that an array may have for one matrix, so that a block stays in cache."""
-
-LONGEST_SIDE = {"svd": 32, "eigh": 32, "qr": 32, "lu": 32, "cholesky": 32, "triangular_solve": 32}
-"""The most that a matrix's shorter side may be. Up to it a kernel takes at most about two thirds of
-LAPACK's time with AVX2, which leaves a margin for narrower registers."""
-
-_LONGEST_WIDE_SIDE = {("svd", 8): 24, ("svd", 16): 16, ("eigh", 8): 16, ("eigh", 16): 16}
-"""By the bytes of a number. Jacobi's method does more arithmetic, so it suffers from few lanes."""
 
 _MOST_REUSE = 6
 """A product's multiplications for each number that it reads or writes. XLA is good at more."""
@@ -49,7 +42,7 @@ def batch_axes(eqn: Eqn) -> list[int]:
     if eqn.primitive.name == "dot_general":
         count = len(eqn.params["dimension_numbers"][1][0])
     else:
-        count = eqn.invars[0].aval.ndim - 2
+        count = decompositions.batch_rank(eqn)
     return [axis for axis in range(count) if shape[axis] > 1]
 
 
@@ -61,6 +54,8 @@ def fits_a_kernel(eqn: Eqn) -> bool:
     """Whether an equation is a batch of linear algebra that a kernel could do."""
     if eqn.primitive.name not in _LINEAR_ALGEBRA or not rules.has_rule(eqn):
         return False
+    if eqn.primitive.name in decompositions.ALGORITHMS:
+        return _rows(eqn) >= FEWEST_ROWS
     largest = max(v.aval.size for v in (*eqn.invars, *eqn.outvars))
     return _rows(eqn) >= FEWEST_ROWS and largest <= _rows(eqn) * MOST_ENTRIES
 
@@ -71,9 +66,7 @@ def is_worth_a_kernel(eqn: Eqn) -> bool:
         return False
     if name == "dot_general":
         return flops / 2 <= _MOST_REUSE * sum(v.aval.size for v in (*eqn.invars, *eqn.outvars))
-    matrix = eqn.invars[0].aval
-    longest = _LONGEST_WIDE_SIDE.get((name, matrix.dtype.itemsize), LONGEST_SIDE[name])
-    return min(matrix.shape[-2:]) <= longest
+    return decompositions.is_small(eqn)
 
 
 def threads_for(flops: float) -> int:

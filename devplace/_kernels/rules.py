@@ -19,7 +19,7 @@ import numpy as np
 from jax import lax
 
 from devplace._compat.types import Eqn, Params
-from devplace._kernels import code, elimination, householder, jacobi, vector
+from devplace._kernels import code, decompositions, vector
 from devplace._kernels.code import Whole
 from devplace._kernels.matrix import Array, Cell, Dense, fold, sort, stored
 from devplace._kernels.products import multiply
@@ -79,59 +79,15 @@ def _settled(a: Array) -> Array:
     return stored(a) if a.computes else a
 
 
-# Decompositions. An explicit `algorithm=` asks for LAPACK's.
+def _decomposed(call: Call, name: str) -> Results:
+    results = decompositions.write(name, call.params, call.needed, call.operands)
+    return [y and y.reshape(shape) for y, shape in zip(results, call.shapes, strict=False)]
 
 
-def _is_plain(eqn: Eqn) -> bool:
-    chosen = (eqn.params.get(name) for name in ("algorithm", "subset_by_index", "pivoting"))
-    return not any(x is not None and x is not False for x in chosen)
-
-
-def _decomposition(name: str) -> Callable[[Callable[..., Results]], None]:
-    def register(algorithm: Callable[..., Results]) -> None:
-        @_rule(name, kinds="fc", accepts=_is_plain)
-        def write(call: Call) -> Results:
-            results = algorithm(call, *(a.reshape(a.shape[-2:]) for a in call.operands))
-            return [y and y.reshape(shape) for y, shape in zip(results, call.shapes, strict=False)]
-
-    return register
-
-
-@_decomposition("svd")
-def _(call: Call, a: Array) -> Results:
-    return jacobi.svd(a, call.params["full_matrices"], any(call.needed[1:]))
-
-
-@_decomposition("eigh")
-def _(call: Call, a: Array) -> Results:
-    return jacobi.eigh(a, call.params["lower"], call.needed[0])
-
-
-@_decomposition("qr")
-def _(call: Call, a: Array) -> Results:
-    return householder.qr(a, call.params["full_matrices"], call.needed[0])
-
-
-@_decomposition("lu")
-def _(call: Call, a: Array) -> Results:
-    return elimination.lu(a)
-
-
-@_decomposition("cholesky")
-def _(call: Call, a: Array) -> Results:
-    return [elimination.cholesky(a)]
-
-
-@_decomposition("triangular_solve")
-def _(call: Call, a: Array, b: Array) -> Results:
-    params, lower = call.params, call.params["lower"]
-    a = _settled(a).conj() if params["conjugate_a"] else _settled(a)
-    # `x @ a = b` is `a.T @ x.T = b.T`.
-    if params["transpose_a"] == params["left_side"]:
-        a, lower = a.T, not lower
-    if params["left_side"]:
-        return [elimination.solve_triangular(a, b, lower, params["unit_diagonal"])]
-    return [elimination.solve_triangular(a, b.T, lower, params["unit_diagonal"]).T]
+for _name in decompositions.ALGORITHMS:
+    _rule(_name, kinds="fc", accepts=decompositions.is_plain)(
+        functools.partial(_decomposed, name=_name)
+    )
 
 
 # Products and sums.
