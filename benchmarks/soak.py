@@ -46,7 +46,7 @@ def model(place):
 
 
 def heavy_model(place, fetch):
-    """Streamed weights beside two batches, so that a call uses lanes, slices and kernels."""
+    """Streamed weights beside two batches, so that a call uses lanes, LAPACK and kernels."""
 
     def f(ws, x):
         h = lax.scan(lambda h, w: (jnp.tanh(h @ fetch(w)), None), x, ws)[0]
@@ -62,8 +62,6 @@ def heavy_call():
     f = devplace.jit(heavy_model(on_cpu, lambda w: devplace.transfer(w, "home")))
     want = jax.jit(heavy_model(lambda f: f, lambda w: w))(ws, x)
     ws = devplace.transfer(ws, "cpu")
-    if not any(segment.slices > 1 for segment in f.plan(ws, x).segments):
-        raise RuntimeError("the heavy model's batch is too light to be sliced")
     return functools.partial(f, ws, x), jax.device_get(want)
 
 
@@ -137,7 +135,7 @@ def main(seconds):
     common.start()
     leaks = {
         "100,000 warm calls": warm_calls(),
-        "2,000 calls with lanes, slices, kernels and streaming": warm_heavy_calls(),
+        "2,000 calls with lanes, kernels and streaming": warm_heavy_calls(),
         "1,000 dropped functions, 1 MB table each": dropped_functions(),
     }
     rows = [[work, f"{megabytes:+.1f} MB"] for work, megabytes in leaks.items()]

@@ -1,4 +1,4 @@
-"""The random programs again, with lanes, slices and streaming switched on for their tiny arrays."""
+"""The random programs again, with lanes and streaming switched on for their tiny arrays."""
 
 import contextlib
 import dataclasses
@@ -12,15 +12,9 @@ import test_random_programs as plain
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devplace._core import costs, operations
-from devplace._run import lanes, slices
+from devplace._run import lanes
 from devplace._split.place import views
 from devplace._split.tune import fold, overlap, recompute
-
-
-def two_slices(eqn, cost):
-    is_batch = eqn.primitive.name in operations.DECOMPOSITIONS and eqn.invars[0].aval.ndim > 2
-    return 2 if is_batch and eqn.invars[0].aval.shape[costs.batch_axis(eqn)] > 1 else 1
 
 
 def noted(labels, owner, name, label):
@@ -35,11 +29,10 @@ def as_if_large():
     used = set()
     ours = [module for name, module in sys.modules.items() if name.startswith("devplace.")]
     changes = [(module, "LARGE_BYTES", 1) for module in ours if "LARGE_BYTES" in vars(module)]
-    changes += [(recompute, "_WORTHWHILE_BYTES", 0), (costs, "slices_of", two_slices)]
+    changes += [(recompute, "_WORTHWHILE_BYTES", 0)]
     changes += [(overlap, "_gain", lambda body, trips: 1), (overlap, "_HAND_OFF", 0)]
     changes += [
         noted(used, lanes.Lanes, "__enter__", "runs on lanes"),
-        noted(used, slices.InSlices, "__init__", "has slices"),
         noted(used, views, "_slicer", "streams"),
         noted(used, fold.Loop, "carrying", "updates in the backward loop"),
     ]
@@ -67,7 +60,7 @@ def run(case):
 @pytest.mark.parametrize(
     "block, mechanisms",
     [
-        ([("block", 1, [("operation", "batch", 0, 1)])], {"has slices", "runs on lanes"}),
+        ([("block", 1, [("operation", "batch", 0, 1)])], {"runs on lanes"}),
         ([("streamed", False, [])], {"streams", "updates in the backward loop"}),
     ],
     ids=["batch", "stream"],
@@ -89,4 +82,4 @@ def test_a_random_program_is_unchanged_when_all_of_it_counts_as_large(as_if_larg
         reached.update(as_if_large)
 
     check()
-    assert reached >= {"runs on lanes", "has slices", "streams"}
+    assert reached >= {"runs on lanes", "streams"}

@@ -50,6 +50,6 @@ def test_a_random_program_is_unchanged_but_for_where_it_runs(case):
             assert xla.where(pattern)
         allowed = {target}
         if target in jax.devices("cpu"):
-            allowed.add(private_cpu(one_thread=True))  # Slices run there.
+            allowed.add(private_cpu(one_thread=True))  # The guard against deadlock.
             allowed.update([private_cpu()] * (case.way != "devplace.jit"))
         assert xla.where(pattern) <= allowed

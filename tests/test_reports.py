@@ -88,14 +88,6 @@ def test_the_timeline_shows_steps_that_overlap(monkeypatch):
         assert min(held) >= 0 and peak / 2 <= max(held) <= 2 * peak
 
 
-def test_the_timeline_has_each_slice_inside_its_segment():
-    report = devplace.profile(devplace.on("cpu")(jnp.linalg.eigvalsh), normal(200, 48, 48))
-    slices = [e for e in report.events if e.is_slice]
-    (whole,) = [e for e in report.events if e.lane == "cpu:0" and not e.is_slice]
-    assert len({e.name for e in slices}) == len(slices) > 1
-    assert all(whole.start <= e.start and e.end <= whole.end for e in slices)
-
-
 def test_a_device_keeps_its_colour_and_its_place(home):
     def rows(*lanes):
         events = [timeline.Event(lane, "1. a", "", i, 1.0, "1") for i, lane in enumerate(lanes)]

@@ -4,18 +4,16 @@ import atexit
 import signal
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import threadpoolctl
-from support import in_child
+from support import in_child, refused
 
 import devplace
 from devplace._core import cores
-from devplace._run import blas, workers
+from devplace._run import workers
 
 
 def heavy(x):
@@ -77,30 +75,14 @@ def test_an_error_waits_for_work_that_has_begun():
 
 
 def first_calls_at_exit():
-    batch = np.ones((2048, 48, 48), np.float32)
+    batch = np.ones((2048, 8, 8), np.float32)
     atexit.register(lambda: print(beside(np.asarray)(jnp.zeros(1))))
-    sliced = devplace.jit(devplace.on("cpu")(lambda x: jnp.linalg.qr(x, "r")))
-    atexit.register(lambda: print(len(sliced(batch))))
+    factor = devplace.jit(devplace.on("cpu")(lambda x: jnp.linalg.qr(x, "r")))
+    atexit.register(lambda: print(len(factor(batch))))
 
 
-def test_compiling_lanes_and_slices_work_in_an_exit_handler():
+def test_compiling_lanes_and_kernels_work_in_an_exit_handler():
     assert in_child(first_calls_at_exit).split() == ["2048", "[6.]"]
-
-
-def blas_threads():
-    return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
-
-
-def test_the_last_thread_to_leave_gives_blas_its_threads_back():
-    first, second = blas.one_thread(), blas.one_thread()
-    with blas.one_thread():
-        pass  # SciPy's BLAS is loaded from here on.
-    with threadpoolctl.threadpool_limits(2), ThreadPoolExecutor(1) as other:
-        other.submit(first.__enter__).result()
-        with second:
-            other.submit(first.__exit__, None, None, None).result()
-            assert blas_threads() == {1}
-        assert blas_threads() == {2}
 
 
 @pytest.mark.parametrize("ours, xlas, want", [("", "3", 3), ("2", "3", 2), ("", "99", 8)])
@@ -109,3 +91,29 @@ def test_the_threads_keep_to_xlas_limit(monkeypatch, ours, xlas, want):
     monkeypatch.setenv("DEVPLACE_THREADS", ours)
     monkeypatch.setenv("PJRT_NPROC", xlas)
     assert cores.threads() == want
+
+
+@pytest.mark.parametrize("bad", ["0", "two", "-1", "1.5"])
+def test_a_bad_number_of_threads_is_refused(monkeypatch, bad):
+    monkeypatch.setenv("DEVPLACE_THREADS", bad)
+    with refused("DEVPLACE_THREADS must be a positive whole number"):
+        cores.threads()
+
+
+@pytest.mark.parametrize(
+    "files, want",
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000"}, 8),
+        ({"cpu.max": "250000 100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 1),
+    ],
+)
+def test_the_cores_keep_to_a_containers_quota(monkeypatch, tmp_path, files, want):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(cores, "_CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    assert cores.available.__wrapped__() == want

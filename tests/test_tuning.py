@@ -10,12 +10,10 @@ from jax import lax
 from support import assert_same, away, normal
 
 import devplace
-from devplace._core import costs
-from devplace._kernels import limits
 from devplace._split import split, tune
 from devplace._split.cut import schedule, segments
 from devplace._split.place import assign
-from devplace._split.tune import batches, crossing, hazards, overlap
+from devplace._split.tune import hazards, overlap
 
 TABLE = np.random.default_rng(0).random((100, 100), np.float32)
 on_cpu = devplace.on("cpu")
@@ -61,15 +59,9 @@ def small_svds(x):
     return on_cpu(jnp.linalg.svdvals)(x.reshape(4, 64, 64))
 
 
-def small_inverses(x):
-    return jnp.tanh(on_cpu(jnp.linalg.inv)(jnp.tanh(x).reshape(-1, 4, 4) + 9 * jnp.eye(4)))
-
-
 # For each pass: where it is called, what does nothing in its place, and a program that it changes.
 SWITCHES = {
-    "batches": (batches.SlicingPolicy, "refine", lambda self, graph: graph, small_svds),
     "bundle": (schedule, "bundle", lambda items, _: items, lambda x: [*map(away, abs(x[:6]))]),
-    "crossing": (schedule, "cross_in_slices", lambda items, *_: list(items), small_inverses),
     "fold": (assign, "fold_updates", lambda graph: graph, scan_step),
     "hazards": (hazards, "pooled_calls", lambda segment: 0, small_svds),
     "hoist": (split, "hoist", lambda g, _: ((), g), lambda x: away(TABLE).T * x[0, 0]),
@@ -94,11 +86,6 @@ def test_every_pass_has_a_switch():
 @pytest.mark.parametrize("name", SWITCHES)
 def test_a_pass_changes_how_a_program_runs_and_not_its_values(name, monkeypatch, xla):
     *switch, program = SWITCHES[name]
-    if name == "batches":
-        monkeypatch.setattr(costs, "slices_of", lambda eqn, _: 1 + (eqn.primitive.name == "svd"))
-    if name == "crossing":
-        monkeypatch.setattr(limits, "FEWEST_FLOPS", 0)
-        monkeypatch.setattr(crossing, "SLICE_BYTES", 2**15)
 
     def run(x):
         xla.forget()

@@ -32,9 +32,6 @@ FUSES_ACROSS_BARRIERS = jax.__version_info__ < (0, 11)
 BATCHES_CAN_DEADLOCK = jax.__version_info__ < (0, 11, 1)
 """Whether a batch of LAPACK calls holds one of XLA's threads while it waits for the others."""
 
-THREADS_BATCHES_WELL = jax.__version_info__ >= (0, 12, 2)
-"""Whether JAX itself runs such a batch on all the cores, as fast as slices do and with no wait."""
-
 
 def lower_with_devices(primitive: Any, rule: Callable[..., Any]) -> None:
     """Register a lowering rule that may ask `devices_of` its context."""

@@ -3,7 +3,7 @@
     (values[:, :, None] - grid) ** 2        # 2,000 times the size of `values`
     .sum((0, 1))                            # XLA fuses all this, and never stores the square
 
-A kernel or a slice that took in the first line but not the second would have to store it.
+A kernel that took in the first line but not the second would have to store it.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Sequence

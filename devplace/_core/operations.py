@@ -61,8 +61,6 @@ class Operation:
     """Whether it is among the few steps that turn a loop's counter into an index."""
     glue: bool = False
     """Whether JAX's transformations put it between the operations that a user wrote."""
-    iterative: bool = False
-    """Whether it is a decomposition that iterates until it converges."""
     repeatable: bool = True
     """Whether running it again gives the same result and does nothing else, effects aside."""
     custom_rules: bool = False
@@ -189,7 +187,7 @@ _rows(
 )
 _rows("tridiagonal_solve", Kind.DECOMPOSITION, axes.batch_of(1), flops=_direct_flops)
 _ITERATIVE = "eig eigh schur svd"
-_rows(_ITERATIVE, Kind.DECOMPOSITION, axes.batch_of(2), flops=_iterative_flops, iterative=True)
+_rows(_ITERATIVE, Kind.DECOMPOSITION, axes.batch_of(2), flops=_iterative_flops)
 
 _rows("call closed_call eval_jaxpr jit placed remat2", Kind.CALL)
 _rows("custom_jvp_call custom_vjp_call", Kind.CALL, custom_rules=True)

@@ -45,8 +45,6 @@ class Contents:
     unportable: tuple[Eqn, ...] = ()
     """The equations that some platform may be unable to lower."""
     cost: float = 0.0
-    slices: int = 1
-    """The most slices that any batch here is worth cutting into, on a CPU."""
     dtypes: frozenset[Hashable] = frozenset()
 
     @property
@@ -84,7 +82,6 @@ def combine(parts: Iterable[Contents]) -> Contents:
         frozenset().union(*(p.traits for p in parts)),
         tuple({id(eqn): eqn for p in parts for eqn in p.unportable}.values()),
         sum(p.cost for p in parts),
-        max((p.slices for p in parts), default=1),
         frozenset().union(*(p.dtypes for p in parts)),
     )
 
@@ -141,8 +138,7 @@ def survey_eqn(eqn: Eqn) -> Contents:
         _shared_set(*targets),
         _shared_set(*traits),
         (eqn,) if not nested and jaxprs.has_platform_rule(primitive) else (),
-        cost := 0.0 if nested else costs.of_operation(eqn),
-        costs.slices_of(eqn, cost),
+        0.0 if nested else costs.of_operation(eqn),
         _shared_set(*{v.aval.dtype for v in (*eqn.invars, *eqn.outvars) if avals.is_array(v.aval)}),
     )
     if not nested:

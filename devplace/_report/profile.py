@@ -175,7 +175,7 @@ def _measured_steps(
     loader: Recorder, runs: Sequence[Recording]
 ) -> tuple[list[Data], dict[int, Data]]:
     """The plan's rows with their measurements; and the same rows by the `id` of what they show."""
-    laps = [[lap for lap in run.laps if lap.first_row is None] for run in runs]
+    laps = [run.laps for run in runs]
     calls = Counter(part for lap in laps[0] for part in _parts(lap.step))
     totals: list[dict[Step | Transfer, float]] = [defaultdict(float) for _ in runs]
     for total, run in zip(totals, laps, strict=True):
@@ -207,7 +207,7 @@ def _memory(loader: Recorder, step: Run) -> int | None:
 def _events(run: Recording, rows: Mapping[int, Data]) -> Iterator[Event]:
     """Segments are marked by their numbers in the plan, and other steps by letters."""
     letters: dict[Step, str] = {}
-    for step, start, end, first_row, thread in sorted(run.laps, key=lambda lap: lap.start):
+    for step, start, end in sorted(run.laps, key=lambda lap: lap.start):
         shown = [rows[id(part)] for part in _parts(step) if id(part) in rows]
         if not shown:
             continue
@@ -217,9 +217,7 @@ def _events(run: Recording, rows: Mapping[int, Data]) -> Iterator[Event]:
             rounds, letter = divmod(len(letters), len(ascii_lowercase))
             mark = letters.setdefault(step, f"{ascii_lowercase[letter]}{rounds or ''}")
         name = f"{mark}. {text}"
-        if first_row is not None:
-            name, track = f"{mark}. row {first_row:,}", f"{lane} thread {thread}"
-        elif lane == TRANSFERS:
+        if lane == TRANSFERS:
             track = f"{row['source']} -> {row['destination']}"
             count, size = sum(len(r["types"]) for r in shown), sum(r["nbytes"] for r in shown)
             name = f"{track} {text if len(shown) == 1 else f'{count} arrays  {short_bytes(size)}'}"

@@ -1,9 +1,7 @@
-"""Watching a call as it runs: when each step and slice ran, and when its arrays came and went."""
+"""Watching a call as it runs: when each step ran, and when its arrays came and went."""
 
 import dataclasses
 import functools
-import itertools
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping
@@ -17,22 +15,17 @@ from devplace._report.timeline import Memory
 from devplace._run.executables import Options
 from devplace._run.lanes import Action, Env
 from devplace._run.orchestrator import Loader
-from devplace._run.slices import InSlices
 from devplace._split.cut.peak import Buffer
 from devplace._split.cut.steps import Run, Step
 from devplace._split.plan import Plan
 
-RunSlice = Callable[[int], None]
-
 
 class Lap(NamedTuple):
-    """One run of a step, or of one slice of it."""
+    """One run of a step."""
 
     step: Step
     start: float
     end: float
-    first_row: int | None = None
-    thread: int = 0
 
 
 class _Change(NamedTuple):
@@ -75,11 +68,7 @@ class Recorder(Loader):
     ) -> None:
         super().__init__(plan, options, specs)
         self._recording: Recording | None = None
-        self._thread = threading.local()
         self._read_once.clear()  # So that an upload counts as a transfer, not as its segment.
-        for part in self.parts():
-            if isinstance(part, InSlices):
-                part.watch = self._watch
 
     def record(self, call: Callable[[], object]) -> Recording:
         recording = self._recording = Recording(time.perf_counter())
@@ -101,7 +90,7 @@ class Recorder(Loader):
                 return action(env)
             jax.block_until_ready([env[slot] for slot in step.inputs])
             given, spent = ([id(env[s]) for s in slots] for slots in (step.inputs, donated))
-            self._thread.step, start = step, time.perf_counter()
+            start = time.perf_counter()
             action(env)
             jax.block_until_ready([env[slot] for slot in step.outputs])
             recording.laps.append(Lap(step, start, time.perf_counter()))
@@ -113,33 +102,19 @@ class Recorder(Loader):
 
         return observed
 
-    def _watch(self, run: RunSlice) -> RunSlice:
-        recording, step = self._recording, getattr(self._thread, "step", None)
-        if recording is None or step is None:
-            return run
-        numbers, threads = itertools.count(1), dict[int, int]()
-
-        def watched(first_row: int) -> None:
-            me, start = threading.get_ident(), time.perf_counter()
-            threads[me] = threads.get(me) or next(numbers)
-            run(first_row)
-            recording.laps.append(Lap(step, start, time.perf_counter(), first_row, threads[me]))
-
-        return watched
-
     def scratch(self, step: Run) -> int:
         return self.executable(step).scratch_bytes()
 
     def memory(self, recording: Recording) -> Memory:
         """The arrays as they came and went, with XLA's count of each segment's temporaries."""
         main, found = self.plan.main, {}
-        runs = [lap for lap in recording.laps if lap.first_row is None]
+        runs = recording.laps
         scratch = {s: self.scratch(s) for s in {lap.step for lap in runs} if isinstance(s, Run)}
         for device in self.plan.replay.devices():
             sizes = [Buffer(slot, "").bytes_on(device) for slot in self.plan.slots]
             changes = [(recording.start, sum(sizes[s] for s in {*main.params, *main.free}))]
             changes += [(c.time, c.sign * sizes[c.slot]) for c in recording.changes]
-            for step, start, end, *_ in runs:
+            for step, start, end in runs:
                 if isinstance(step, Run) and device in step.site.devices:
                     changes += [(start, scratch[step]), (end, -scratch[step])]
             found[sites.at(device).name] = _totals(changes, recording.start)

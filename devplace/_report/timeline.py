@@ -31,7 +31,7 @@ Memory = Mapping[str, Sequence[tuple[float, int]]]
 
 @dataclasses.dataclass(frozen=True)
 class Event:
-    """One run of a segment, a slice of one, a transfer or a `nojit` call."""
+    """One run of a segment, a transfer or a `nojit` call."""
 
     lane: str
     """The device, or "transfers"."""
@@ -42,15 +42,11 @@ class Event:
     mark: str = ""
     """A short name, for a bar that is too narrow for the whole."""
     track: str = ""
-    """The direction of a transfer, or the thread of a slice."""
+    """The direction of a transfer."""
 
     @property
     def end(self) -> float:
         return self.start + self.seconds
-
-    @property
-    def is_slice(self) -> bool:
-        return bool(self.track) and self.lane != TRANSFERS
 
 
 def _in_order(lanes: Iterable[str]) -> list[str]:
@@ -88,7 +84,7 @@ def chrome_trace(events: Sequence[Event], memory: Memory) -> Data:
 
 
 def figure(name: str, events: Sequence[Event], memory: Memory) -> "Figure":
-    """A row for each device, thread and direction of transfer; memory beneath; then a key."""
+    """A row for each device and direction of transfer; memory beneath; then a key."""
     drawn = sorted(events, key=lambda e: e.start)[:_MOST_DRAWN]
     end = max((e.end for e in drawn), default=1e-3)
     rows: dict[tuple[str, str], list[Event]] = defaultdict(list)
@@ -126,9 +122,9 @@ def _write(axes: "Axes", x: float, y: float, text: str, **style: str | int) -> N
 def _draw_row(axes: "Axes", y: int, bars: Sequence[Event], end: float) -> None:
     """Name each bar inside it, or else by its mark above it, unless that would cover another."""
     spans = [(1e3 * e.start, 1e3 * max(e.seconds, end / 500)) for e in bars]
-    colour, alpha = colour_of(bars[0].lane), 0.75 if bars[0].is_slice else 1
+    colour = colour_of(bars[0].lane)
     edges = 0.5 if len(bars) < 100 else 0
-    axes.broken_barh(spans, (y - 0.27, 0.54), fc=colour, ec="white", lw=edges, alpha=alpha)
+    axes.broken_barh(spans, (y - 0.27, 0.54), fc=colour, ec="white", lw=edges)
     written_to = -float("inf")
     for e in bars:
         room, middle = _LETTERS * e.seconds / end, e.start + e.seconds / 2
@@ -161,7 +157,7 @@ def _draw_memory(axes: "Axes", memory: Memory, end: float) -> None:
 
 def _key(events: Sequence[Event]) -> list[str]:
     """What each mark stands for."""
-    marked = {e.mark: e for e in events if not e.is_slice}
+    marked = {e.mark: e for e in events}
     lines = [
         printable(f"{mark}. {e.name.removeprefix(f'{mark}. ')}  ({e.lines})")
         for mark, e in sorted(marked.items(), key=lambda x: (not x[0].isdigit(), len(x[0]), x[0]))

@@ -39,8 +39,6 @@ class Options(NamedTuple):
     """The `compiler_options` of `jax.jit`."""
     apart: object = None
     """Any object, to compile afresh and share executables only with those who pass the same."""
-    is_inner: bool = False
-    """Whether the plan is that of one segment's slices, which are not divided again."""
     in_callback: bool = False
     """Whether an accelerator waits for the segments, which must then ask nothing of it."""
     uploads: tuple[tuple[int, Site], ...] = ()
@@ -61,17 +59,13 @@ class Executable:
     def is_ready(self) -> bool:
         return hasattr(self, "call")
 
-    def parts(self) -> list["Executable"]:
-        """The pieces that can be compiled side by side before this is."""
-        return [self]
-
     def lower(self) -> list[Lowered]:
         """The XLA programs that the segment consists of."""
         return []
 
     def lower_for(self, shardings: Sequence[jax.sharding.Sharding | None]) -> list[Lowered]:
         """The same, given the shardings of the inputs, which matter only on a mesh."""
-        return [lowered for part in self.parts() for lowered in part.lower()]
+        return self.lower()
 
     def compile(self) -> None:
         """Set `call`."""

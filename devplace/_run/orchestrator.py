@@ -15,17 +15,16 @@ import jax
 import numpy as np
 
 from devplace._compat import arrays, traces
-from devplace._compat.types import Array
-from devplace._core import avals, sites, tables
+from devplace._core import sites, tables
 from devplace._run import (
     compiling,
+    deadlock,
     exhaustion,
     kernel_results,
     placed_tables,
     remote,
     routes,
     script,
-    slices,
 )
 from devplace._run.executables import Executable, Options, executable
 from devplace._run.lanes import Action, Env, Job, Lanes, value_of
@@ -69,10 +68,8 @@ class Loader:
 
     def executable(self, step: Run) -> Executable:
         if step not in self.executables:
-            options, kind = self.options, slices.kind_for(step.segment)
-            if step.segment.slices > 1 and not options.is_inner:
-                kind = _Divided
-            elif kind is None and kernel_results.suits(step.segment):
+            options, kind = self.options, deadlock.kind_for(step.segment)
+            if kind is None and kernel_results.suits(step.segment):
                 bound = (
                     (i, self._uploads[s]) for i, s in enumerate(step.outputs) if s in self._uploads
                 )
@@ -83,7 +80,7 @@ class Loader:
     def parts(self) -> list[Executable]:
         """All that the plan compiles."""
         runs = (step for step in self.plan.steps if isinstance(step, Run))
-        return list(dict.fromkeys(part for step in runs for part in self.executable(step).parts()))
+        return list(dict.fromkeys(map(self.executable, runs)))
 
     def main(self) -> Action:
         """Compile the plan, and give the action of a whole call."""
@@ -252,36 +249,6 @@ class Loader:
         ]
         # Python limits how deeply blocks can nest, so each loop is a function of its own.
         return [script.do(self._function(lines))]
-
-
-class _Divided(Executable):
-    """A CPU segment with a heavy batch, run as a plan of its own in which some parts are sliced."""
-
-    def __init__(self, step: Run, options: Options) -> None:
-        super().__init__(step, options)
-        self._loader = Loader(slices.divide(step), options._replace(is_inner=True))
-
-    def parts(self) -> list[Executable]:
-        return self._loader.parts()
-
-    def scratch_bytes(self) -> int:
-        plan, device = self._loader.plan, self.segment.site.devices[0]
-        inner = plan.replay.peak(device, lambda step: self._loader.executable(step).scratch_bytes())
-        return max(0, inner.nbytes - avals.total([*self.segment.inputs, *self.segment.outputs]))
-
-    def compile(self) -> None:
-        run, constants, main = self._loader.main(), self._loader.constants(), self._loader.plan.main
-        site, params, results = self.segment.site, span(main.params), reader(main.results)
-        uploads = [routes.route(value.aval, sites.HOST, site) for value in self.segment.inputs]
-
-        def call(*args: Array) -> Sequence[Array]:
-            # An argument may come as a NumPy array, which only a launch can take as it is.
-            env, pairs = constants.copy(), zip(uploads, args, strict=True)
-            env[params] = [upload(x) if isinstance(x, np.ndarray) else x for upload, x in pairs]
-            run(env)
-            return results(env)
-
-        self.call = call
 
 
 def compiled_segments(plan: Plan, options: Options) -> Mapping[Run, Executable]:

@@ -1,4 +1,4 @@
-"""The threads that run lanes, slices and compilations. None of them works on after its call.
+"""The threads that run lanes and compilations. None of them works on after its call.
 
     with Team() as team:
         team.start(executable.compile)
@@ -15,7 +15,7 @@ import collections
 import functools
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import TypeVar
 
 from devplace._core.context import Context
@@ -147,13 +147,3 @@ def _join_the_rest() -> None:
     """A second Ctrl-C ends a call without its wait, so the process waits before it exits."""
     for team in _stopping.copy():
         team.join()
-
-
-def for_each(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
-    """Share items out among this thread and others. An error or Ctrl-C drops those not begun."""
-    todo = collections.deque(items)
-    with Team() as team:
-        take = functools.partial(team.drain, todo, work)
-        for _ in range(min(threads, len(todo)) - 1):
-            team.start(take)
-        take()

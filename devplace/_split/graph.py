@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, NamedTuple, Protocol, Self, dataclass_transform
+from typing import Any, Literal, Protocol, Self, dataclass_transform
 
 import jax
 
@@ -82,18 +82,6 @@ class Reason(enum.Enum):
     BODY = "all of its body runs there"
 
 
-class Batch(NamedTuple):
-    """Says that a node runs in slices of a batch."""
-
-    size: int
-    axes: tuple[int | None, ...]
-    """The axis that is sliced in each input and then each output, or None for none."""
-
-    def axes_of(self, node: "Node") -> dict[Value, int]:
-        pairs = zip((*node.inputs, *node.outputs), self.axes, strict=True)
-        return {value: axis for value, axis in pairs if axis is not None}
-
-
 class Node(Record):
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -109,7 +97,6 @@ class Node(Record):
     reason: Reason = Reason.HOME
     obeyed: Tag | None = None
     """The tag that chose the site, if one did."""
-    batch: Batch | None = None
     apart: bool = False
     """Whether it shares a segment only with others that say so."""
     stage: int = 0

@@ -108,19 +108,3 @@ def on_part(node: Op, alignment: Alignment, inputs: Iterable[Value], count: int)
     params = operations.resized(node.eqn, alignment, count)
     eqn = node.eqn.replace(invars=invars, outvars=outvars, params=params)
     return node.replace(eqn=eqn, summary=survey.survey_eqn(eqn), inputs=inputs, outputs=outputs)
-
-
-def in_part(nodes: Iterable[Node], parts: dict[Value, Value], count: int) -> tuple[Node, ...]:
-    """Some nodes, with those that have a `batch` cut down to so many rows of it.
-
-    `parts` has those rows of the values that they read, and gets the rows of what they make.
-    """
-
-    def shortened(node: Node) -> Node:
-        if not (node.batch and isinstance(node, Op)):
-            return node
-        part = on_part(node, node.batch.axes, (parts.get(v, v) for v in node.inputs), count)
-        parts.update(zip(node.outputs, part.outputs, strict=True))
-        return part
-
-    return tuple(map(shortened, nodes))

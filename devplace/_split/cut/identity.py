@@ -29,5 +29,5 @@ def key_of(segment: Segment, of_literal: Callable[[Value], Hashable] = _of_liter
         elif isinstance(node, Loop):
             parts.append((node.length, node.reverse, node.unroll))
         bodies = tuple((name(b.params), len(b.nodes), name(b.results)) for b in node.bodies)
-        parts.append((type(node), node.batch, name(node.inputs), name(node.outputs), bodies))
+        parts.append((type(node), name(node.inputs), name(node.outputs), bodies))
     return fingerprint.Fingerprint(*parts, name(segment.outputs))

@@ -80,7 +80,7 @@ def _tasks(nodes: list[Node], rebuilt: Mapping[Value, Node]) -> list[_Task]:
             needs, last_ordered = needs | last_ordered, {i}
         # A transfer that only splits an array anew can follow work at its own site.
         is_alone = node.is_driven or (isinstance(node, Send) and node.spec is not None)
-        key = node if is_alone else (node.site, node.batch and node.batch.size, node.apart)
+        key = node if is_alone else (node.site, node.apart)
         tasks.append(_Task(node, key, tuple(reads), tuple(needs)))
     return tasks
 

@@ -29,7 +29,6 @@ from devplace._split.cut.steps import (
 from devplace._split.graph import Branch, Graph, Loop, Node, Python, Send, Value
 from devplace._split.policy import Policy
 from devplace._split.tune.bundle import bundle
-from devplace._split.tune.crossing import cross_in_slices
 from devplace._split.tune.scalars import share_scalars
 from devplace._split.tune.shelves import shelve
 from devplace._split.tune.updates import start_updates_early
@@ -87,21 +86,16 @@ class _Scheduler:
         outer = self.scope
         self.scope = scope = _Scope(outer, repeats)
         params = self._define(graph.params, starts)
-        self.add(graph.nodes, graph.results, ends)
+        self.add(graph.nodes, graph.results)
         results = self._slots_at(graph.results, ends, source)
         self.scope = outer
         return Body(params=params, steps=tuple(scope.steps), results=results)
 
-    def add(
-        self, nodes: Sequence[Node], results: Sequence[Value], ends: Sequence[Site] = ()
-    ) -> None:
+    def add(self, nodes: Sequence[Node], results: Sequence[Value]) -> None:
         nodes = start_updates_early(nodes, self._rebuilt) if self._holds_values else nodes
         items = segments(partition(nodes, self._rebuilt), self._rebuilt, results)
         if self._holds_values:
-            given = {slot.value: slot.site for slot in reversed(self.scope.slots)}
-            wanted = dict.fromkeys(recipe(results, self._rebuilt)[1])
-            wanted.update(zip(results, ends, strict=False))
-            items = share_scalars(cross_in_slices(items, self._rebuilt, given, wanted))
+            items = share_scalars(items)
         if self._bundles:
             others = [v for item in items if isinstance(item, Node) for v in item.reads]
             items = bundle(items, recipe([*results, *others], self._rebuilt)[1])

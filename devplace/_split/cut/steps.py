@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 import jax
 
 from devplace._compat.types import Aval, Device, Effect, Eqn, Mesh
-from devplace._core import avals, cores, costs, survey
+from devplace._core import avals, costs, survey
 from devplace._core.errors import Source
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
@@ -83,27 +83,10 @@ class Segment(Record):
             return ()
         return tuple(eqn for node in walks.walk(self.nodes) for eqn in kernels_of(node))
 
-    @functools.cached_property
-    def slices(self) -> int:
-        """Into how many slices the heaviest of its batches that stay with LAPACK is cut."""
-        if not (self.site.is_local_cpu and self.contents.slices > 1):
-            return 1
-        nodes = (node for node in walks.walk(self.nodes) if isinstance(node, Op))
-        found = (eqn for node in nodes for eqn in limits.linear_algebra_in(node.eqn))
-        on_kernels = set(map(id, self.kernels))
-        rest = (eqn for eqn in found if id(eqn) not in on_kernels)
-        return max((costs.slices_of(eqn, costs.of_operation(eqn)) for eqn in rest), default=1)
-
     @property
     def threads(self) -> int:
-        """How many threads share out its batches. That is one unless it is heavy and on a CPU."""
-        by_kernels = limits.threads_for(sum(map(costs.of_operation, self.kernels)))
-        return max(min(cores.threads(), self.slices), by_kernels)
-
-    @property
-    def batch_size(self) -> int | None:
-        """The rows, if this is the sliced part of such a segment."""
-        return next((n.batch.size for n in self.nodes if n.batch and n.role is Role.WORK), None)
+        """How many threads share out the batches of its kernels."""
+        return limits.threads_for(sum(map(costs.of_operation, self.kernels)))
 
     @property
     def needs_x64(self) -> bool:

@@ -30,8 +30,6 @@ def recomputed(
     groups: Sequence[Sequence[Node]], rebuilt: Mapping[Value, Node], results: Collection[Value]
 ) -> dict[Site, dict[Value, Node]]:
     """For each site, the values that its segments make for themselves, with their makers."""
-    if any(node.batch for group in groups for node in group):
-        return {}  # A node is either in slices or whole, so it cannot serve both kinds of segment.
     makers = {v: (i, n) for i, group in enumerate(groups) for n in group for v in n.outputs}
     operands = {n: recipe(n.reads, rebuilt)[1] for group in groups for n in group}
     crossing: dict[Site, list[Value]] = defaultdict(list)
