@@ -82,7 +82,7 @@ def argument_parser(jitted: Any) -> Callable[[Any, Any], tuple[Hashable, list[Ar
     )
 
 
-def traced_arguments(traced: Any) -> list[tuple[Any, jax.sharding.Sharding | None]]:
-    """The type of each argument of a traced call, and its sharding if it is committed to one."""
+def traced_arguments(traced: Any) -> list[tuple[Any, jax.sharding.Sharding | None, bool]]:
+    """The type of each argument of a traced call, its sharding, and whether it is committed."""
     own = traced._meta_tys_flat[len(traced._meta_tys_flat) - traced._in_tree.num_leaves :]
-    return [(x.aval, x.sharding if x.committed else None) for x in own]
+    return [(x.aval, x.sharding, x.committed) for x in own]

@@ -6,7 +6,7 @@ program(x)    # Binds `placed`: this runs a plan, or adds one equation to the cu
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,9 +17,10 @@ from devplace._core import avals, sites, survey
 from devplace._core.boundary import Boundary
 from devplace._core.cache import Cache
 from devplace._core.errors import Source, error, explaining_recursion
+from devplace._core.options import NO_OPTIONS, JitOptions
 from devplace._core.primitives import placed_p
 from devplace._core.sites import Location
-from devplace._core.sizes import Budget
+from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 
 T = TypeVar("T")
@@ -49,9 +50,7 @@ class Program:
     saved: int = 0
     """How many of the last outputs are residuals. Only those may share an argument's buffer."""
     boundary: Boundary = _NO_BOUNDARY
-    compiler_options: tuple[tuple[str, Hashable], ...] = ()
-    max_bytes: Budget | None = None
-    """The most that a call may hold at home."""
+    options: JitOptions = NO_OPTIONS
 
     def __post_init__(self) -> None:
         vars(self)["left_in_place"] = self.left_in_place or (False,) * len(self.jaxpr.outvars)
@@ -74,9 +73,10 @@ class Program:
         changes.update(jaxpr=jaxpr, left_in_place=tuple(left_in_place), boundary=_NO_BOUNDARY)
         return dataclasses.replace(self, **{"saved": 0, **changes})
 
-    def within(self, max_bytes: Budget | None) -> "Program":
-        """The same program, with a budget if one is given."""
-        return self if max_bytes is None else self.changed(max_bytes=max_bytes)
+    def within(self, outer: JitOptions) -> "Program":
+        """The same program, under the options of what is around it too."""
+        options = self.options.within(outer) if outer else self.options
+        return self if options == self.options else self.changed(options=options)
 
     def changed(self, **changes: Any) -> "Program":
         """As `dataclasses.replace`, but the same object each time, so that its memo serves."""
@@ -124,6 +124,13 @@ class Program:
         homes = [mesh.abstract_device for mesh in meshes]
         return any(home is None or home.device_kind in kinds for home in homes)
 
+    def refuse_budgets_beyond(self, outermost: JitOptions) -> None:
+        """Only the outermost program is planned, so it must answer for each budget inside it.
+
+        That is not asked while tracing, since a jaxpr may be evaluated eagerly, or never run.
+        """
+        _refuse_budgets([self], outermost, Source.here(), set())
+
     def no_forward_mode(self, source: Source | None = None) -> Exception:
         return error(
             f"{self.reverse_only} is reverse-mode only, but a forward derivative (jvp, jacfwd,"
@@ -133,6 +140,25 @@ class Program:
 
     def __repr__(self) -> str:
         return f"{self.tag or self.name} {self.jaxpr}"
+
+
+def _refuse_budgets(
+    parts: Iterable[Program | Jaxpr], outermost: JitOptions, source: Source, seen: set[int]
+) -> None:
+    for part in parts:
+        if isinstance(part, Program) and not outermost.answers_for(part.options):
+            raise error(
+                f"{part.name} has max_bytes, but it is part of another program, whose memory it"
+                " cannot answer for. Give max_bytes to the outermost devplace.jit, or to a"
+                " devplace.orchestrate around the outermost jax.jit.",
+                source,
+            )
+        jaxpr = part.jaxpr if isinstance(part, Program) else part
+        if id(jaxpr) not in seen and Trait.PLACED in survey.survey(jaxpr).traits:
+            seen.add(id(jaxpr))
+            for eqn in jaxpr.eqns:
+                inner = [eqn.params["program"]] if eqn.primitive is placed_p else survey.bodies(eqn)
+                _refuse_budgets(inner, outermost, Source(eqn.source_info, source), seen)
 
 
 def _needs_devices(params: Params) -> bool:

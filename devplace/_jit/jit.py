@@ -19,10 +19,11 @@ from devplace._compat.types import Array, Tree
 from devplace._core import sizes, targets
 from devplace._core.cache import Cache
 from devplace._core.errors import error
-from devplace._core.sizes import Budget, Size
+from devplace._core.options import NO_OPTIONS, JitOptions
+from devplace._core.sizes import Size
 from devplace._core.targets import Target
 from devplace._jit import stages
-from devplace._jit.tracing import NotPlain, Tracer, inner_budget
+from devplace._jit.tracing import NotPlain, Tracer
 from devplace._on import layers
 from devplace._on.on import on, refuse_lazy
 from devplace._run import exhaustion, heap, launch
@@ -49,7 +50,7 @@ _by_function = Cache(2048)
 
 
 def _shared_by(
-    fun: object, own_options: Hashable, options: Mapping[str, object]
+    fun: object, options: JitOptions, for_jax: Mapping[str, object]
 ) -> list[_Caches] | None:
     """A box for the caches of all equal jits of one function, which lasts as long as it does.
 
@@ -57,8 +58,8 @@ def _shared_by(
     """
     try:
         weakref.ref(fun)
-        leaves, tree = jax.tree.flatten(options)
-        return _by_function.get((own_options, tree, *leaves), list, [fun])
+        leaves, tree = jax.tree.flatten(for_jax)
+        return _by_function.get((options, tree, *leaves), list, [fun])
     except TypeError:
         return None
 
@@ -69,21 +70,19 @@ class Jitted(Generic[P, R]):
     def __init__(
         self,
         fun: Callable[P, R],
-        device: Target | None,
-        preserve_memory: bool,
-        options: Mapping[str, object],
-        max_bytes: Budget | None = None,
+        options: JitOptions,
+        for_jax: Mapping[str, object],
         shares: bool = False,
     ) -> None:
+        """`for_jax` has the keywords that `jax.jit` takes as they are."""
         refuse_lazy(fun, "jit")
-        if device is not None:
-            targets.check(device)
+        if options.device is not None:
+            targets.check(options.device)
         functools.update_wrapper(self, fun, updated=())
-        self._fun, self._device, self._options = fun, device, options
-        self._preserve_memory, self._max_bytes = preserve_memory, max_bytes
+        self._fun, self._options, self._for_jax = fun, options, for_jax
         # Preserved memory is given back when this very object goes, so that is not shared.
-        shares = shares and not preserve_memory
-        shared = _shared_by(fun, (device, max_bytes), options) if shares else None
+        shares = shares and not options.preserve_memory
+        shared = _shared_by(fun, options, for_jax) if shares else None
         self._caches: list[_Caches] = shared if shared is not None else []
         self._is_shared = shared is not None
         self._lease: heap.Lease | None = None
@@ -93,10 +92,9 @@ class Jitted(Generic[P, R]):
 
     def clear_cache(self) -> None:
         """Forget every trace, executable and placed table, and give preserved memory back."""
-        tracer = Tracer(self._fun, self._device, self._options, self._is_shared, self._max_bytes)
+        tracer = Tracer(self._fun, self._options, self._for_jax, self._is_shared)
         # Until it shows an annotation or a table, a function is dispatched by `jax.jit` itself.
-        is_plain = self._device is None and not (self._preserve_memory or self._max_bytes)
-        self._caches[:] = [_Caches(tracer, tracer.plain() if is_plain else None, {})]
+        self._caches[:] = [_Caches(tracer, None if self._options else tracer.plain(), {})]
         self._lease = None
 
     cache_clear = clear_cache
@@ -134,16 +132,14 @@ class Jitted(Generic[P, R]):
 
     def _call_traced(self, args: Any, kwargs: Any) -> R:
         if jax.config.jax_disable_jit:
-            fun = self._fun if self._device is None else on(self._device)(self._fun)
-            return fun(*args, **kwargs)
+            device = self._options.device
+            return (self._fun if device is None else on(device)(self._fun))(*args, **kwargs)
         call = self._tracer.trace(args, kwargs)
         # An eager `grad` or `vmap` would apply custom rules, and hand what is in them to XLA.
         may_change = call.has_rules and not (traces.is_staging() or layers.is_eager())
-        if call.is_plain and not (self._preserve_memory or may_change):
+        if call.is_plain and not (self._options.preserve_memory or may_change):
             return self._tracer.jitted(*args, **kwargs)
-        if self._max_bytes and traces.is_staging():
-            raise inner_budget(call.program.name)
-        if call.program.compiler_options and traces.is_staging():
+        if call.program.options.compiler_options and traces.is_staging():
             raise error(
                 f"{call.program.name} has compiler_options, but it is being traced into another"
                 " program. As with jax.jit, give them to the outermost jit."
@@ -158,7 +154,7 @@ class Jitted(Generic[P, R]):
                 f"{program.name} got a ShapeDtypeStruct, but a call needs real arrays. For shapes"
                 " alone use its plan(), eval_shape() or lower()."
             )
-        if self._preserve_memory and self._lease is None:
+        if self._options.preserve_memory and self._lease is None:
             self._lease = heap.lease(launch.plan_of(program, operands))
         launcher = launch.load(program, operands, on_caller=self._lease is not None)
         closed_over = operands[: len(operands) - jits.in_tree(traced).num_leaves]
@@ -204,8 +200,7 @@ class Jitted(Generic[P, R]):
         found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
             found = getattr(found, part, None)
-        parts = self._fun, self._device, self._preserve_memory, self._options, self._max_bytes
-        return name if found is self else (Jitted, parts)
+        return name if found is self else (Jitted, (self._fun, self._options, self._for_jax))
 
     def __repr__(self) -> str:
         return f"devplace.jit({self._tracer.jitted.__name__})"
@@ -317,7 +312,7 @@ def jit(
     **Returns:** a callable with `jax.jit`'s methods `trace`, `lower`, `eval_shape` and
     `clear_cache`, and with `plan(*args, **kwargs)` and `place(*args, **kwargs)`.
     """
-    options = dict(
+    for_jax = dict(
         static_argnums=static_argnums,
         static_argnames=static_argnames,
         donate_argnums=donate_argnums,
@@ -327,11 +322,11 @@ def jit(
         compiler_options=compiler_options,
     )
     shardings = dict(in_shardings=in_shardings, out_shardings=out_shardings)
-    options |= {name: s for name, s in shardings.items() if s is not jits.UNSPECIFIED}
-    budget = sizes.budget(max_bytes)
+    for_jax |= {name: s for name, s in shardings.items() if s is not jits.UNSPECIFIED}
+    options = JitOptions(device, sizes.budget(max_bytes), preserve_memory)
 
     def wrap(fun: Callable[P, R]) -> Jitted[P, R]:
-        return Jitted(fun, device, preserve_memory, options, budget, shares=True)
+        return Jitted(fun, options, for_jax, shares=True)
 
     return wrap if fun is None else wrap(fun)
 
@@ -339,11 +334,10 @@ def jit(
 def jit_parts(fun: object) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The function inside a `devplace.jit` or `jax.jit`, and a `devplace.jit` with its options.
 
-    The latter takes a new function, and a budget in place of the old one if that is to change.
+    The latter takes a new function, and as keywords any options that are to change.
     """
-    if isinstance(fun, Jitted):
-        own = fun._device, fun._preserve_memory, fun._options
-        return fun._fun, lambda new, max_bytes=None: Jitted(new, *own, max_bytes or fun._max_bytes)
-    if parts := jits.jit_parts(fun):
-        return parts[0], lambda new, max_bytes=None: Jitted(new, None, False, parts[1], max_bytes)
-    return None
+    parts = (fun._fun, fun._for_jax) if isinstance(fun, Jitted) else jits.jit_parts(fun)
+    if parts is None:
+        return None
+    options = fun._options if isinstance(fun, Jitted) else NO_OPTIONS
+    return parts[0], lambda new, **changes: Jitted(new, options.replace(**changes), parts[1])

@@ -20,16 +20,17 @@ from devplace._compat.types import Array, Params, Primitive
 from devplace._core import avals, sizes, survey
 from devplace._core.cache import Cache
 from devplace._core.errors import explaining_recursion
+from devplace._core.options import JitOptions
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
-from devplace._core.sizes import Budget, Size
+from devplace._core.sizes import Size
 from devplace._core.survey import Trait
 from devplace._format import words
 from devplace._jit import stages
-from devplace._jit.tracing import Call, Tracer, call_of, inner_budget
+from devplace._jit.tracing import Call, Tracer, call_of
 from devplace._on import operations, runner
 from devplace._on.blocks import OpenBlocks
-from devplace._on.layers import Function, Layer, Results, Shortcut
+from devplace._on.layers import Function, Layer, Results, Shortcut, open_options
 from devplace._on.on import refuse_lazy
 from devplace._on.operations import Operation
 from devplace._run import launch
@@ -40,7 +41,7 @@ R = TypeVar("R")
 
 
 @functools.lru_cache(16)
-def _shortcuts(max_bytes: Budget | None) -> Cache:
+def _shortcuts(options: JitOptions) -> Cache:
     return Cache(4096)
 
 
@@ -57,17 +58,19 @@ _thread = _Thread()
 class _Orchestrator(Layer):
     """Makes a program of each call or loop that holds a placement, and passes on the rest."""
 
-    def __init__(self, max_bytes: Budget | None) -> None:
+    def __init__(self, options: JitOptions) -> None:
         super().__init__()
-        self.max_bytes = max_bytes
+        self.options = options
+
+    def prepare(self) -> None:
+        # A shortcut passes by the layers around this one, so it must ask for all that they do.
+        self.options = self.options.within(open_options(traces.enclosing(self.parent_trace)))
+        if self.is_eager and not any(layer.tag for layer in self.outer):
+            self.shortcuts = _shortcuts(self.options)
 
     def __enter__(self) -> "_Orchestrator":
-        if self.max_bytes and traces.is_staging():
-            raise inner_budget("this orchestrate")
         hooks.instead_of_lowering(_lower)
         super().__enter__()
-        if self.is_eager and not any(layer.tag for layer in self.outer):
-            self.shortcuts = _shortcuts(self.max_bytes)
         if not self.is_staged:
             if not runner.is_orchestrated():
                 _thread.runner.enter_context(runner.orchestrating())
@@ -81,6 +84,8 @@ class _Orchestrator(Layer):
             _thread.runner.close()
 
     def place(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Results:
+        if primitive is placed_p and self.options and not _is_for_the_cpu(params["program"]):
+            return params["program"].within(self.options)(*args)
         found = self._operation(primitive, args, params)
         if found is None:
             return self.pass_on(primitive, args, params)
@@ -100,22 +105,34 @@ class _Orchestrator(Layer):
     def _operation(
         self, primitive: Primitive, args: Sequence[Array], params: Params
     ) -> Operation | None:
-        if self.is_staged or primitive is placed_p:
+        if primitive is placed_p:
             return None
         with explaining_recursion:
             bodies = [params["jaxpr"]] if primitive is jits.jit_p else jaxprs.in_params(params)
-            # Under `grad` or `vmap`, a custom rule may yet bring a placement to light.
-            wanted = {Trait.PLACED} if self.is_eager else {Trait.PLACED, Trait.RULES}
             traits = [survey.survey(body).traits for body in bodies]
-            if not (self.max_bytes and traits) and all(map(wanted.isdisjoint, traits)):
+            if not (self.options and traits) and all(map(self._wanted().isdisjoint, traits)):
                 return None
-            if primitive is jits.jit_p:
+            if primitive is jits.jit_p and not self.is_staged:
                 operations.refuse_layouts(params)
-            found = operations.operation(primitive, (*map(jax.typeof, args),), params, None, False)
-            return found._replace(program=found.program.within(self.max_bytes))
+            types = (*map(jax.typeof, args),)
+            found = operations.operation(primitive, types, params, None, self.is_staged)
+            return found._replace(program=found.program.within(self.options))
+
+    def _wanted(self) -> set[Trait]:
+        """What makes a program of a call."""
+        if self.is_staged:
+            return {Trait.TRANSFERS}  # A `jax.jit` finds regions, but ignores a `device_put`.
+        # Under `grad` or `vmap`, a custom rule may yet bring a placement to light.
+        return {Trait.PLACED} if self.is_eager else {Trait.PLACED, Trait.RULES}
 
     def within(self, funs: Sequence[Function]) -> Sequence[Function]:
-        return [traces.within(fun, lambda: _Orchestrator(None)) for fun in funs]
+        return [traces.within(fun, lambda: _Orchestrator(self.options)) for fun in funs]
+
+
+def _is_for_the_cpu(program: Program) -> bool:
+    """Whether a program is all in one region on the CPU, and so holds nothing at home."""
+    is_there = program.tag is not None and program.tag.is_total and program.tag.site.is_cpu
+    return is_there and Trait.PLACED not in survey.survey(program.jaxpr).traits
 
 
 _Calls = list[tuple[Program, list[Any]]]
@@ -131,10 +148,13 @@ class _Rehearsal(Layer):
         self._originals, self.calls = originals, calls
 
     def place(self, primitive: Primitive, args: Sequence[Array], params: Params) -> Results:
-        if primitive is jits.jit_p and not self._originals.keys().isdisjoint(map(id, args)):
-            found = operations.operation(primitive, (*map(jax.typeof, args),), params, None, False)
-            operands = [*map(self._operand, [*found.closed_over, *args])]
-            self.calls.append((found.program, operands))
+        if not self._originals.keys().isdisjoint(map(id, args)):
+            if primitive is placed_p:
+                self.calls.append((params["program"], [*map(self._operand, args)]))
+            elif primitive is jits.jit_p:
+                types = (*map(jax.typeof, args),)
+                program, closed_over = operations.operation(primitive, types, params, None, False)
+                self.calls.append((program, [*map(self._operand, [*closed_over, *args])]))
         return self.pass_on(primitive, args, params)
 
     def _operand(self, x: Any) -> Any:
@@ -153,11 +173,14 @@ def _lower(traced: jax.stages.Traced) -> "stages.Lowered[object] | None":
     """What a `jax.jit` that holds a placement lowers to inside `orchestrate`."""
     around = traces.enclosing()
     layers = [x for x in around if isinstance(x, _Orchestrator) and x.applies and not x.is_staged]
-    max_bytes = next((layer.max_bytes for layer in layers if layer.max_bytes), None)
-    if not (max_bytes or (layers and Trait.PLACED in survey.survey(traced.jaxpr).traits)):
+    has_budget = any(layer.options.max_bytes for layer in layers)
+    if not (has_budget or (layers and Trait.PLACED in survey.survey(traced.jaxpr).traits)):
         return None
-    args = [avals.typed(aval, sharding) for aval, sharding in jits.traced_arguments(traced)]
-    call = call_of(traced, args, None, _lowered).within(max_bytes).in_open_blocks()
+    args = [
+        avals.typed(aval, sharding if is_committed or has_budget else None)
+        for aval, sharding, is_committed in jits.traced_arguments(traced)
+    ]
+    call = call_of(traced, args, None, _lowered).in_open_blocks()
     with traces.using(traces.eval_trace, False):
         return stages.Traced.of(call).lower()
 
@@ -170,13 +193,13 @@ class Orchestrated(Generic[P, R]):
 
     __wrapped__: Callable[P, R]
 
-    def __init__(self, fun: Callable[P, R], max_bytes: Budget | None = None) -> None:
+    def __init__(self, fun: Callable[P, R], options: JitOptions) -> None:
         refuse_lazy(fun, "orchestrate")
         functools.update_wrapper(self, fun, updated=())
-        self._max_bytes = max_bytes
+        self._options = options
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        with _Orchestrator(self._max_bytes):
+        with _Orchestrator(self._options):
             return self.__wrapped__(*args, **kwargs)
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
@@ -196,13 +219,13 @@ class Orchestrated(Generic[P, R]):
         It has that jit's donation, and the call then finds its plan made and compiled.
         """
         calls: _Calls = []
-        whole = self.traced(args, kwargs, calls if self._max_bytes else None)
+        whole = self.traced(args, kwargs, calls if self._options.max_bytes else None)
         large = {id(x) for x in whole.args if avals.nbytes(jax.typeof(x)) >= avals.TABLE_BYTES}
         takers = [call for call in calls if large and large <= {*map(id, call[1])}]
         if len(takers) != 1:
             return whole
         program, operands = takers[0]
-        return whole._replace(program=program, args=operands).within(self._max_bytes)
+        return whole._replace(program=program, args=operands).within(self._options)
 
     def traced(
         self, args: Sequence[object], kwargs: dict[str, Any], calls: _Calls | None = None
@@ -225,22 +248,23 @@ class Orchestrated(Generic[P, R]):
             return [x for x in results + changed if isinstance(x, jax.Array)]
 
         whole.__name__ = words.name_of(self.__wrapped__)
-        tracer = Tracer(whole, None, {}, max_bytes=self._max_bytes)
+        tracer = Tracer(whole, self._options, {})
         return tracer.trace([leaves[i] for i in dynamic], {})
 
     def __get__(self, instance: object, owner: type | None = None) -> "Orchestrated[..., R]":
         bind = getattr(type(self.__wrapped__), "__get__", None)
         if instance is None or bind is None:
             return self
-        return Orchestrated(bind(self.__wrapped__, instance, owner), self._max_bytes)
+        return Orchestrated(bind(self.__wrapped__, instance, owner), self._options)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         found = getattr(self.__wrapped__, name)
         if name == "trace":
-            return lambda *args, **kw: _Traced(Orchestrated(found)(*args, **kw), self._max_bytes)
-        return Orchestrated(found, self._max_bytes) if name == "lower" else found
+            trace = Orchestrated(found, self._options)
+            return lambda *args, **kwargs: _Traced(trace(*args, **kwargs), self._options)
+        return Orchestrated(found, self._options) if name in ("lower", "eval_shape") else found
 
     def __repr__(self) -> str:
         return f"devplace.orchestrate({self.__wrapped__!r})"
@@ -249,8 +273,8 @@ class Orchestrated(Generic[P, R]):
 class _Traced:
     """What an orchestrated jit's own `trace` gave, but with a `lower` that is orchestrated too."""
 
-    def __init__(self, traced: Any, max_bytes: Budget | None) -> None:
-        self._traced, self.lower = traced, Orchestrated(traced.lower, max_bytes)
+    def __init__(self, traced: Any, options: JitOptions) -> None:
+        self._traced, self.lower = traced, Orchestrated(traced.lower, options)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._traced, name)
@@ -262,17 +286,17 @@ _ARRAYS = jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.Ref
 class Block:
     """What `orchestrate()` gives: a context manager, which also decorates."""
 
-    def __init__(self, max_bytes: Budget | None) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, options: JitOptions) -> None:
+        self._options = options
 
     def __enter__(self) -> None:
-        _open_blocks.open(self, _Orchestrator(self._max_bytes))
+        _open_blocks.open(self, _Orchestrator(self._options))
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         _open_blocks.close(self, failure is not None)
 
     def __call__(self, fun: Callable[P, R]) -> Orchestrated[P, R]:
-        return Orchestrated(fun, self._max_bytes)
+        return Orchestrated(fun, self._options)
 
 
 @overload
@@ -297,7 +321,8 @@ def orchestrate(
     A `jax.jit` call that holds a region or a transfer is cut into segments, with that jit's own
     shardings, donation and compiler options. So it needs no host callbacks, and its results can
     stay on several devices. The same goes for an eager `scan`, `while_loop` or `cond`. Anything
-    else is left alone. Inside a `jax.jit` this does nothing: put it around the outermost one.
+    else is left alone. Put it around the outermost `jax.jit`: inside one, a budget is refused, and
+    so is a transfer that only `orchestrate` could carry out.
 
     With `max_bytes`, as in `devplace.jit`, every such call is kept within that budget, whether it
     holds an annotation or not.
@@ -305,5 +330,5 @@ def orchestrate(
     **Returns:** as a decorator, a callable that also has `plan` and `place`. If the
     function has `lower` or `trace`, these are orchestrated too.
     """
-    block = Block(sizes.budget(max_bytes))
+    block = Block(JitOptions(max_bytes=sizes.budget(max_bytes)))
     return block if fun is None else block(fun)

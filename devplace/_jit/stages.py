@@ -16,7 +16,6 @@ from devplace._core import avals
 from devplace._core.errors import Source, error
 from devplace._jit.tracing import Call
 from devplace._run import ahead, arguments, launch
-from devplace._run.executables import Options
 from devplace._split.plan import Plan
 
 R = TypeVar("R")
@@ -25,8 +24,8 @@ R = TypeVar("R")
 class _Stage:
     """What all three stages know. It holds no array but closed-over `Ref`s."""
 
-    def __init__(self, call: Call, plan: Plan, options: Options) -> None:
-        self._call, self._options = call, options
+    def __init__(self, call: Call, plan: Plan) -> None:
+        self._call, self._options = call, launch.options_of(call.program)
         self.plan = plan
         """What a call does."""
 
@@ -64,8 +63,8 @@ class Traced(_Stage, Generic[R]):
 
     @classmethod
     def of(cls, call: Call) -> "Traced[R]":
-        call = call._replace(args=ahead.abstract(call.program, call.args))
-        return cls(call, ahead.plan(call.program, call.args), launch.options_of(call.program))
+        plan = ahead.plan(call.program, call.args)
+        return cls(call._replace(args=ahead.abstract(call.program, call.args)), plan)
 
     @property
     def jaxpr(self) -> Jaxpr:
@@ -82,7 +81,7 @@ class Traced(_Stage, Generic[R]):
         regions are then host callbacks.
         """
         if lowering_platforms is None and not private:
-            return Lowered(self._call, self.plan, self._options)
+            return Lowered(self._call, self.plan)
         if self._call.program.tag and self._call.program.home:
             raise error(
                 "a function with device= has its platform chosen already, so it cannot be exported"
@@ -94,9 +93,9 @@ class Traced(_Stage, Generic[R]):
 class Lowered(_Stage, Generic[R]):
     """As `jax.stages.Lowered`, with one XLA program or more for each segment."""
 
-    def __init__(self, call: Call, plan: Plan, options: Options) -> None:
-        super().__init__(call, plan, options)
-        self._segments = ahead.lower(plan, call.args, options)
+    def __init__(self, call: Call, plan: Plan) -> None:
+        super().__init__(call, plan)
+        self._segments = ahead.lower(plan, call.args, self._options)
 
     def as_text(self, dialect: str | None = None, *, debug_info: bool = False) -> str:
         """The text of each segment, under the name of its device."""
@@ -111,8 +110,11 @@ class Lowered(_Stage, Generic[R]):
         return _added(low.cost_analysis() for s in self._segments for low in s.programs)
 
     def compile(self, compiler_options: Mapping[str, Hashable] | None = None) -> "Compiled[R]":
-        compiler = tuple((dict(self._options.compiler) | dict(compiler_options or {})).items())
-        return Compiled(self._call, self.plan, self._options._replace(compiler=compiler))
+        program = self._call.program
+        merged = dict(program.options.compiler_options) | dict(compiler_options or {})
+        options = program.options.replace(compiler_options=tuple(merged.items()))
+        program = program if options == program.options else program.changed(options=options)
+        return Compiled(self._call._replace(program=program), self.plan)
 
 
 class Memory(NamedTuple):
@@ -128,12 +130,12 @@ class Memory(NamedTuple):
 class Compiled(_Stage, Generic[R]):
     """As `jax.stages.Compiled`. It takes the arguments that are not static."""
 
-    def __init__(self, call: Call, plan: Plan, options: Options) -> None:
-        super().__init__(call, plan, options)
-        self._segments = ahead.lower(plan, call.args, options, compile=True)
-        self._launcher = launch.launcher_for(call.program, plan, call.args, options)
+    def __init__(self, call: Call, plan: Plan) -> None:
+        super().__init__(call, plan)
+        self._segments = ahead.lower(plan, call.args, self._options, compile=True)
+        self._launcher = launch.launcher_for(call.program, plan, call.args, self._options)
         self._closed_over = call.args[: len(call.args) - self.in_tree.num_leaves]
-        self._warm: dict[Hashable, arguments.Arrangement] = {}
+        self._warm: dict[Hashable, launch.Launcher] = {}
 
     def __call__(self, *args: object, **kwargs: object) -> R:
         leaves, tree = jits.flatten((args, kwargs))
@@ -143,12 +145,17 @@ class Compiled(_Stage, Generic[R]):
                 " Transform the function first, and compile that."
             )
         operands, key = [*self._closed_over, *leaves], (tree, *launch.signatures(leaves))
-        if key not in self._warm:
-            self._check(tree, leaves)
-            places = ahead.places(self.plan, self._call.args)
-            self._warm[key] = arguments.arrangement(operands, places)
         with traces.using(traces.eval_trace, False):
-            return self.out_tree.unflatten(self._launcher(self._warm[key](operands)))
+            if key not in self._warm:
+                self._check(tree, leaves)
+                self._warm[key] = self._launcher_for(operands)
+            return self.out_tree.unflatten(self._warm[key](operands))
+
+    def _launcher_for(self, operands: Sequence[Array]) -> launch.Launcher:
+        program, plan = self._call.program, self.plan
+        if program.options.max_bytes and arguments.misfit(program, plan, operands):
+            return launch.load(program, operands)  # Another plan may have room for them.
+        return self._launcher.after(arguments.arrangement(program, plan, self._call.args, operands))
 
     def _check(self, tree: Tree, leaves: Sequence[Array]) -> None:
         wanted = [*map(avals.describe, self._own(self._call.program.jaxpr.in_avals))]
@@ -162,7 +169,8 @@ class Compiled(_Stage, Generic[R]):
 
     @property
     def input_shardings(self) -> Any:
-        return self.in_tree.unflatten(self._own(ahead.input_shardings(self.plan, self._call.args)))
+        shardings = ahead.input_shardings(self._call.program, self.plan, self._call.args)
+        return self.in_tree.unflatten(self._own(shardings))
 
     @property
     def output_shardings(self) -> Any:

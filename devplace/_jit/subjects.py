@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from devplace._core.options import JitOptions
 from devplace._core.sizes import Budget
 from devplace._jit.jit import Jitted, Method, jit_parts
 from devplace._jit.orchestrate import Orchestrated
@@ -31,22 +32,23 @@ def rewrap(
     One that has a library's own jit, or takes `arguments` that no jit takes, is orchestrated.
     A `max_bytes` takes the place of the budget that it had.
     """
+    changes: dict[str, Any] = {"max_bytes": max_bytes} if max_bytes else {}
     if isinstance(fun, Method):
         inner, wrap = jit_parts(fun.__func__) or (fun.__func__, _fresh_jit)
-        return Method(wrap(change(inner), max_bytes), fun.__self__)
+        return Method(wrap(change(inner), **changes), fun.__self__)
     if isinstance(fun, Orchestrated):
-        return Orchestrated(change(fun.__wrapped__), max_bytes or fun._max_bytes)
+        return Orchestrated(change(fun.__wrapped__), fun._options.replace(**changes))
     if parts := jit_parts(fun):
-        return parts[1](change(parts[0]), max_bytes)
+        return parts[1](change(parts[0]), **changes)
     has_objects = not all(isinstance(x, _TRACEABLE) for x in jax.tree.leaves(arguments))
     if has_objects or hasattr(fun, "lower"):
-        return Orchestrated(change(fun), max_bytes)
-    return _fresh_jit(change(fun), max_bytes)
+        return Orchestrated(change(fun), JitOptions(**changes))
+    return _fresh_jit(change(fun), **changes)
 
 
-def _fresh_jit(fun: Function, max_bytes: Budget | None) -> Jitted[..., Any]:
+def _fresh_jit(fun: Function, **options: Any) -> Jitted[..., Any]:
     """`devplace.jit(fun)` would share the traces of earlier ones, so none could be timed."""
-    return Jitted(fun, None, False, {}, max_bytes)
+    return Jitted(fun, JitOptions(**options), {})
 
 
 def trace_as_called(fun: Subject, args: Sequence[object], kwargs: dict[str, Any]) -> Call:

@@ -1,6 +1,6 @@
 """From a function and its arguments to a program.
 
-    call = Tracer(f, device=None, options={"static_argnums": 1}).trace((x, 3), {})
+    call = Tracer(f, JitOptions(), {"static_argnums": 1}).trace((x, 3), {})
     call.program(*call.args)    # The flat results of `f(x, 3)`.
 
 `jax.jit` does the tracing, so that arguments and options mean just what they mean there.
@@ -18,15 +18,14 @@ from devplace._compat import jaxprs, jits, traces
 from devplace._compat.types import Tree
 from devplace._core import overrides, survey, targets
 from devplace._core.cache import Cache
-from devplace._core.errors import error, explaining_recursion
+from devplace._core.errors import explaining_recursion
+from devplace._core.options import JitOptions
 from devplace._core.program import Program
 from devplace._core.sites import HOME, Location
-from devplace._core.sizes import Budget
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
-from devplace._core.targets import Target
 from devplace._format import words
-from devplace._on import operations, runner, scope
+from devplace._on import layers, operations, runner, scope
 from devplace._run import bridge, launch
 
 Function = Callable[..., object]
@@ -46,15 +45,15 @@ class Call(NamedTuple):
     def is_plain(self) -> bool:
         """Whether `jax.jit` alone would get the call right."""
         traits = survey.survey(self.traced.jaxpr).traits
-        is_bare = self.program.tag is None and self.program.max_bytes is None
+        is_bare = self.program.tag is None and self.program.options.max_bytes is None
         return is_bare and traits.isdisjoint({Trait.PLACED, Trait.TABLES})
 
     @property
     def has_rules(self) -> bool:
         return Trait.RULES in survey.survey(self.traced.jaxpr).traits
 
-    def within(self, max_bytes: Budget | None) -> "Call":
-        return self._replace(program=self.program.within(max_bytes))
+    def within(self, options: JitOptions) -> "Call":
+        return self._replace(program=self.program.within(options))
 
     def placed(self, args: Sequence[object], kwargs: Mapping[str, object]) -> tuple[Any, ...]:
         """What `place` gives: the call's own arguments, with the values of its keywords last."""
@@ -67,9 +66,9 @@ class Call(NamedTuple):
         return *args, *(named[name] for name in kwargs)
 
     def in_open_blocks(self) -> "Call":
-        """The call with the annotations that are open around it, for a stage that runs nothing."""
-        tags = scope.tags_for(self.program.jaxpr)
-        return self._replace(program=operations.under(tags, self.program))
+        """The call with the blocks that are open around it, for a stage that runs nothing."""
+        program = operations.under(scope.tags_for(self.program.jaxpr), self.program)
+        return self._replace(program=program).within(layers.open_options(traces.enclosing()))
 
 
 def call_of(traced: jax.stages.Traced, args: Sequence[Any], tag: Tag | None, known: Cache) -> Call:
@@ -90,14 +89,6 @@ def call_of(traced: jax.stages.Traced, args: Sequence[Any], tag: Tag | None, kno
     return Call(program, operands, traced, traced.out_tree)
 
 
-def inner_budget(name: str) -> Exception:
-    return error(
-        f"{name} has max_bytes, but it is being traced into another program, whose memory it cannot"
-        " answer for. Give max_bytes to the outermost devplace.jit, or to a devplace.orchestrate"
-        " around the outermost jax.jit."
-    )
-
-
 class NotPlain(Exception):
     """The function has something in it that `jax.jit` alone would get wrong."""
 
@@ -108,14 +99,12 @@ class Tracer:
     def __init__(
         self,
         fun: Function,
-        device: Target | None,
-        options: Mapping[str, object],
+        options: JitOptions,
+        for_jax: Mapping[str, object],
         is_weak: bool = False,
-        max_bytes: Budget | None = None,
     ) -> None:
         """With `is_weak` the caller must keep `fun` alive, and a cache of tracers does not."""
-        self._device, self._options, self._programs = device, options, Cache(2048)
-        self._max_bytes = max_bytes
+        self._options, self._for_jax, self._programs = options, for_jax, Cache(2048)
         self.has_new_trace = False
         """Set when `plain` is traced, so that its caller can tell a first call."""
         name = words.name_of(fun)
@@ -128,20 +117,20 @@ class Tracer:
             return fun(*args, **kwargs)
 
         traced.__name__ = name
-        self._fun, self.jitted = traced, jits.jit(traced, options)
+        self._fun, self.jitted = traced, jits.jit(traced, for_jax)
         self.parse = jits.argument_parser(self.jitted)
 
     def trace(self, args: Sequence[object], kwargs: Mapping[str, object]) -> Call:
         with explaining_recursion, runner.deciding():
             traced = self.jitted.trace(*args, **kwargs)
         call = call_of(traced, self.parse(args, kwargs)[1], self._tag(), self._programs)
-        return call.within(self._max_bytes)
+        return call.within(self._options)
 
     def _tag(self) -> Tag | None:
-        if self._device is None:
+        if (device := self._options.device) is None:
             return None
-        site = bridge.reachable(targets.resolve(overrides.renamed(self._device)))
-        return Tag(site, written=overrides.as_written(self._device), is_home=True)
+        site = bridge.reachable(targets.resolve(overrides.renamed(device)))
+        return Tag(site, written=overrides.as_written(device), is_home=True)
 
     def plain(self) -> Function:
         """A `jax.jit` of the function, which raises `NotPlain` where that would not do."""
@@ -159,4 +148,4 @@ class Tracer:
             operands = *jits.traced_parts(traced)[1], *self.parse(args, kwargs)[1]
             return traced.out_tree.unflatten(jaxprs.evaluate(traced.jaxpr, *operands))
 
-        return jits.jit(plain, self._options)
+        return jits.jit(plain, self._for_jax)

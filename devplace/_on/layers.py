@@ -6,13 +6,15 @@
         lax.sin(x)    # JAX calls `layer.place(sin_p, [x], params)`, which may bind something else.
 """
 
+import itertools
 import types
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 from devplace._compat import hooks, traces
 from devplace._compat.types import Array, Params, Primitive
 from devplace._core.cache import Cache
+from devplace._core.options import NO_OPTIONS, JitOptions
 from devplace._core.tags import Tag
 from devplace._on import operations
 from devplace._run.launch import signatures
@@ -31,6 +33,8 @@ class Layer(traces.Trace):
     """A context manager that is entered once. Subclasses say what becomes of an operation."""
 
     tag: Tag | None = None
+    options = NO_OPTIONS
+    """What the layer asks of each call that it sees."""
     is_open = False
     frame: types.FrameType | None = None
     """The generator or coroutine that opened the layer, which applies only while that runs."""
@@ -151,6 +155,15 @@ def _still_open(trace: traces.Trace) -> traces.Trace:
     while isinstance(trace, Layer) and not trace.is_open:
         trace = trace.parent_trace
     return trace
+
+
+def open_options(around: Iterable[traces.Trace]) -> JitOptions:
+    """What some traces ask of a call. Those outside a jit ask it of that jit's call instead."""
+    options = NO_OPTIONS
+    for trace in itertools.takewhile(lambda trace: not traces.is_stager(trace), around):
+        if isinstance(trace, Layer) and trace.applies:
+            options = options.within(trace.options)
+    return options
 
 
 def is_eager() -> bool:

@@ -60,7 +60,7 @@ def _programs(eqn: Eqn) -> list[Program] | None:
 
 def _kind(eqn: Eqn) -> _Kind | None:
     programs = _programs(eqn)
-    if not programs or any(p.tag is None for p in programs):
+    if not programs or any(p.tag is None or p.options.max_bytes for p in programs):
         return None
     kinds = {_Kind(p.tag, p.reverse_only, p.linear) for p in programs if p.tag}
     return kinds.pop() if len(kinds) == 1 else None

@@ -14,6 +14,7 @@ from devplace._core import survey
 from devplace._core.boundary import Boundary
 from devplace._core.cache import Cache
 from devplace._core.errors import error
+from devplace._core.options import JitOptions
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.sites import Location
@@ -101,8 +102,8 @@ def of_jit(params: Params, tag: Tag | None, home: Location | None) -> Operation:
         site = home.site if home else boundary.home(survey.survey(jaxpr).targets)
         jaxpr = boundary.written_into(jaxpr, site)
         home = Location(site, True) if site else None
-    name, options = params["name"], params["compiler_options_kvs"]
-    program = Program(jaxpr, name, tag, home, boundary=boundary, compiler_options=options)
+    options = JitOptions(compiler_options=params["compiler_options_kvs"])
+    program = Program(jaxpr, params["name"], tag, home, boundary=boundary, options=options)
     return Operation(program, variables)
 
 
@@ -125,9 +126,7 @@ def under(tags: Sequence[Tag], program: Program) -> Program:
 
 def _standing_for(inner: Program, outer: Program, added: int) -> Program:
     """A program that only calls another takes over what that one's `jit` asked for."""
-    asked = {
-        name: getattr(inner, name) for name in ("home", "saved", "compiler_options", "max_bytes")
-    }
+    asked = {name: getattr(inner, name) for name in ("home", "saved", "options")}
     return dataclasses.replace(outer, boundary=inner.boundary.after(added), **asked)
 
 

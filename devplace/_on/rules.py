@@ -17,6 +17,7 @@ import jax
 from devplace._compat import extras, jaxprs, lowering, traces, transforms
 from devplace._compat.types import Array, Atom, Axis, Eqn, Jaxpr, LoweringContext, Tree
 from devplace._core import avals, operations, sites, surgery, survey
+from devplace._core.options import NO_OPTIONS
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.sites import Location
@@ -263,6 +264,7 @@ def _lower_types(*args: Array, program: Program, **_: object) -> list[Array]:
 
 
 def _lower(ctx: LoweringContext, *args: object, program: Program, **_: object) -> Sequence[object]:
+    program.refuse_budgets_beyond(NO_OPTIONS)
     # A plan takes and gives the data of a custom dtype, which is all that XLA sees of it anyway.
     return bridge.lower(lowering.retyped(ctx, avals.stored), *args, program=program)
 

@@ -61,6 +61,8 @@ class Scope(Layer):
         is_watched = any(isinstance(s, Scope) and s.seen is not None for s in self.outer)
         # A shortcut would also pass by JAX's check for reused keys, and by `note_transferred`.
         is_watched |= jax.config.jax_debug_key_reuse or self.tag.site.is_mesh
+        # And by a budget, which is about accelerators.
+        is_watched |= not self.tag.site.is_cpu and any(layer.options for layer in self.outer)
         if self.is_eager and self.tag.only is None and not is_watched:
             self.shortcuts = _shortcuts.get(self.tag, lambda: Cache(4096))
 

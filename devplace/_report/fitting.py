@@ -35,7 +35,8 @@ class Fit(NamedTuple):
 
 
 def peak_without_budget(call: Call, home: Site) -> int:
-    program = dataclasses.replace(call.program, max_bytes=None, home=Location(home, True))
+    options = call.program.options.replace(max_bytes=None)
+    program = dataclasses.replace(call.program, options=options, home=Location(home, True))
     return launch.plan_of(program, call.args).peak_on(home.devices[0]).nbytes
 
 

@@ -1,7 +1,7 @@
 """Planning, lowering and compiling from the types of the arguments alone.
 
-args = abstract(program, args)              # `jax.ShapeDtypeStruct`s.
-lower(plan(program, args), args, options)   # Each segment's XLA programs. Nothing is run.
+types = abstract(program, args)              # `jax.ShapeDtypeStruct`s.
+lower(plan(program, args), types, options)   # Each segment's XLA programs. Nothing is run.
 """
 
 from collections.abc import Sequence
@@ -43,26 +43,22 @@ def abstract(program: Program, args: Sequence[Array]) -> list[Any]:
 
 
 def plan(program: Program, args: Sequence[Array]) -> Plan:
-    """The plan for abstract arguments. Those without a sharding will be brought home."""
-    locations = [*map(sites.locate, args)]
+    """The plan for arguments that are known by their types. Uncommitted ones will be brought home.
+
+    But a budget counts the arguments where they are, as it does in a call.
+    """
+    if program.options.max_bytes:
+        return launch.plan_of(program, args)
+    locations = [*map(sites.locate, abstract(program, args))]
     loose = Location(sites.default())
     home = homes.of_call(program, [loose if at.site == HOST else at for at in locations])
-    start = Location(home.site if home.site.is_local and not program.max_bytes else HOST)
+    start = Location(home.site if home.site.is_local else HOST)
     locations = [start if at.site == HOST else at for at in locations]
     return launch.plan_for(program.changed(home=home), locations)
 
 
-def places(plan: Plan, args: Sequence[Array]) -> dict[int, Sharding | Site]:
-    """Where a plan needs each argument to be."""
-    return {
-        i: x.sharding if site.is_mesh else site
-        for i, (x, site) in enumerate(zip(args, plan.starts, strict=True))
-        if site != HOST and isinstance(x, jax.ShapeDtypeStruct) and not x.is_ref
-    }
-
-
-def input_shardings(plan: Plan, args: Sequence[Array]) -> list[Sharding | None]:
-    found = places(plan, args)
+def input_shardings(program: Program, plan: Plan, args: Sequence[Array]) -> list[Sharding | None]:
+    found = arguments.places(program, plan, args)
     wanted = (found.get(i, plan.home.site) for i in range(len(args)))
     return [at if isinstance(at, Sharding) else _sharding(at, jax.P()) for at in wanted]
 

@@ -48,12 +48,7 @@ class Search:
         self, program: Program, arguments: Sequence[Location], compilable: Compilable
     ) -> None:
         self._program, self._arguments, self._donated = program, arguments, program.donated
-        self._home, self._compilable = homes.of_call(program, ()), compilable
-        if not self._home.site.is_local:
-            raise error(
-                f"max_bytes is a budget for one local device, but home is {self._home.site.name}."
-                " Give device= one device, or leave max_bytes out."
-            )
+        self._home, self._compilable = homes.of_call(program, arguments), compilable
         self._sizes = [*map(avals.nbytes, program.jaxpr.in_avals)]
         self._known: list[Plan] = program.memo(("plans within", self._home), list)
 
@@ -74,8 +69,8 @@ class Search:
         return sum(self._sizes[i] for i in here if i not in but)
 
     def _limit(self) -> float:
-        if self._program.max_bytes != AUTO:
-            return float(self._program.max_bytes or 0)
+        if self._program.options.max_bytes != AUTO:
+            return float(self._program.options.max_bytes or 0)
         stats = self._home.site.devices[0].memory_stats() or {}
         if "bytes_limit" not in stats:
             return math.inf  # A CPU sets no limit.

@@ -47,10 +47,10 @@ def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Loc
 
 def of_call(program: Program, arguments: Sequence[Location]) -> Location:
     """As for `jax.jit`, a sharding that the program asks for counts as a committed argument."""
+    if program.options.max_bytes:
+        return _under_a_budget(program, arguments)
     if program.home:
         return program.home
-    if program.max_bytes:
-        return Location(sites.default())  # Its arguments may be anywhere.
     targets = targets_of(program)
     demanded = () if program.tag and program.tag.is_total else boundary.demanded(program.jaxpr)
     asked = [Location(site, True) for site in demanded if site not in targets]
@@ -66,6 +66,22 @@ def of_call(program: Program, arguments: Sequence[Location]) -> Location:
         return Location(sites.default()) if is_fetched or is_batch else at
 
     return choose([*(counted(i, at) for i, at in enumerate(arguments)), *asked], targets)
+
+
+def _under_a_budget(program: Program, arguments: Sequence[Location]) -> Location:
+    """Arguments may wait anywhere, so they do not choose. But those on a mesh are not gathered."""
+    home = program.home
+    if home is None or (home.site.is_local_cpu and program.options.device is None):
+        targets = targets_of(program)
+        named = [*(at.site for at in arguments), *boundary.demanded(program.jaxpr)]
+        home = choose([Location(s, True) for s in named if s.is_mesh and s not in targets])
+    if not home.site.is_local:
+        raise error(
+            f"max_bytes is a budget for one local device, but the home of {program.name} is"
+            f" {home.site.name}. To run it all on one device, name that with devplace.jit(...,"
+            " device=...). Otherwise leave max_bytes out."
+        )
+    return home
 
 
 def _fetched(jaxpr: Jaxpr) -> set[int]:

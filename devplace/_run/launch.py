@@ -4,6 +4,7 @@ launcher = load(program, args)    # Plans and compiles, unless arguments like th
 results = launcher(args)          # Fills the plan's first slots, runs it, and reads the last.
 """
 
+import copy
 import dataclasses
 import functools
 import warnings
@@ -55,7 +56,8 @@ _NOT_ON_A_DEVICE = (float, int, np.ndarray, np.generic, complex, traces.Tracer)
 
 def plan_for(program: Program, locations: Sequence[Location]) -> Plan:
     def build() -> Plan:
-        if program.max_bytes:
+        program.refuse_budgets_beyond(program.options)
+        if program.options.max_bytes:
             return budgets.Search(program, locations, compilable(program)).for_call()
         home = homes.of_call(program, locations)
         shared = remote.as_all_see(locations, home, homes.targets_of(program))
@@ -72,21 +74,23 @@ def compilable(program: Program) -> budgets.Compilable:
 
 def place(program: Program, args: Sequence[Array]) -> list[Array]:
     """The arguments, where the best plan within the program's budget wants them."""
-    if not program.max_bytes:
+    if not program.options.max_bytes:
         raise error(
             f"place() puts arguments where a budget wants them, but {program.name} has none. Give"
             " it max_bytes=, or move the arrays yourself with devplace.transfer."
         )
     traces.refuse_tracers(args)
+    program.refuse_budgets_beyond(program.options)
+    locations = [*map(locate, arguments.as_sharded(program, args))]
+    movable = placing.movable(args, program.donated).difference(arguments.wanted(program))
     with jax.enable_x64(program.x64):
-        search = budgets.Search(program, [*map(locate, args)], compilable(program))
-        plan = search.plan([placing.movable(args, program.donated)])
+        plan = budgets.Search(program, locations, compilable(program)).plan([movable])
     return placing.placed(plan, args, program.donated)
 
 
 def options_of(program: Program, **others: Any) -> Options:
     """Options with the `compiler_options` that the program's `jit` was given."""
-    return Options(compiler=program.compiler_options, **others)
+    return Options(compiler=program.options.compiler_options, **others)
 
 
 def plan_of(program: Program, args: Sequence[Array]) -> Plan:
@@ -103,7 +107,6 @@ class Launcher:
         args: Sequence[Array],
         donated: tuple[int, ...] = (),
         out_shardings: Shardings = (),
-        arrange: arguments.Arrangement | None = None,
     ) -> None:
         self.loader, plan = loader, loader.plan
         self._run = loader.main()
@@ -125,9 +128,15 @@ class Launcher:
         ]
         chosen = {i: loader.specs[s] for i, s in enumerate(plan.main.results) if s in loader.specs}
         self._shardings = list((chosen | dict(filter(_is_settled, out_shardings))).items())
-        self._arrange = arrange
-        self._must_prepare = bool(self._refs or arrange or donated)
+        self._arrange: arguments.Arrangement | None = None
+        self._must_prepare = bool(self._refs or donated)
         self._must_finish = bool(self._shardings or self._commits or self._refs or donated)
+
+    def after(self, arrange: arguments.Arrangement | None) -> "Launcher":
+        """The same, for arguments that must first be moved."""
+        launcher = copy.copy(self)
+        launcher._arrange, launcher._must_prepare = arrange, self._must_prepare or bool(arrange)
+        return launcher
 
     def __call__(self, args: Sequence[Array], is_checked: bool = False) -> list[Array]:
         if not is_checked and traces.is_checking():
@@ -169,7 +178,7 @@ class Launcher:
         for i, committed in self._commits:
             results[i] = commit(results[i], committed)
         for i in self._written:
-            arrays.set_ref_value(args[i], results.pop())
+            arrays.set_ref_value(args[i], commit(results.pop(), locate(args[i]).committed))
         for i in self._donated:
             if isinstance(args[i], jax.Array) and not args[i].is_deleted():
                 args[i].delete()
@@ -207,31 +216,23 @@ def loader_for(plan: Plan, args: Sequence[Array], kind: type[L], options: Option
     return kind(plan, options, propagate.plan_specs(plan, values))
 
 
-def launcher_for(
-    program: Program,
-    plan: Plan,
-    args: Sequence[Array],
-    options: Options,
-    arrange: arguments.Arrangement | None = None,
-) -> Launcher:
+def launcher_for(program: Program, plan: Plan, args: Sequence[Array], options: Options) -> Launcher:
     donated, unusable = program.donations
     if unusable:
         types = ", ".join(map(avals.describe, unusable))
         message = f"Some donated buffers were not usable: {types}. No result has their size."
         warnings.warn_explicit(message, UserWarning, *Source.here().line)
     loader = loader_for(plan, args, Loader, options)
-    return Launcher(loader, args, donated, program.boundary.out_shardings, arrange)
+    return Launcher(loader, args, donated, program.boundary.out_shardings)
 
 
 def load(program: Program, args: Sequence[Array], on_caller: bool = False) -> Launcher:
     """The launcher for arguments like these, which is made once."""
 
     def build() -> Launcher:
-        wanted, plan = arguments.wanted(program), plan_of(program, args)
-        arrange = arguments.arrangement(args, wanted) if wanted else None
-        if program.max_bytes:
-            arrange = placing.arrangement(plan, args)
+        plan, expected = plan_of(program, args), arguments.as_sharded(program, args)
+        arrange = arguments.arrangement(program, plan, expected, args)
         options = options_of(program, on_caller=on_caller)
-        return launcher_for(program, plan, arguments.as_sharded(program, args), options, arrange)
+        return launcher_for(program, plan, expected, options).after(arrange)
 
     return program.memo(("launcher", *signatures(args), traces.current_mesh(), on_caller), build)

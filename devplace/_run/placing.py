@@ -13,9 +13,9 @@ import numpy as np
 
 from devplace._compat import arrays
 from devplace._core import avals, sites, tables
-from devplace._core.sites import HOST, Location, Site
+from devplace._core.sites import Site
 from devplace._run import kernel_results, pinned, routes
-from devplace._run.arguments import Arrangement, is_ref
+from devplace._run.arguments import is_ref, moves
 from devplace._split.cut.steps import Run, walk
 from devplace._split.plan import Plan
 
@@ -34,43 +34,19 @@ def movable(args: Sequence[Any], donated: Collection[int]) -> set[int]:
     return {i for i, x in enumerate(args) if can_move(i, x)}
 
 
-def _moves(plan: Plan, args: Sequence[Any]) -> list[tuple[int, Site]]:
-    moves = [(i, site) for i, site in enumerate(plan.starts) if not is_ref(args[i])]
-    return sorted(moves, key=lambda move: move[1] == plan.home.site)
-
-
-def _location(site: Site, plan: Plan) -> Location:
-    """As the plan's results have it, so that they do as the next call's arguments."""
-    return plan.home if site == plan.home.site else Location(site, True)
-
-
-def arrangement(plan: Plan, args: Sequence[Any]) -> Arrangement | None:
-    """For a call, whose donated arguments are given up as soon as they have moved."""
-    moves = [(i, site) for i, site in _moves(plan, args) if sites.locate(args[i]).site != site]
-
-    def arrange(args: Sequence[Any]) -> Sequence[Any]:
-        moved = list(args)
-        for i, site in moves:
-            moved[i] = routes.move(args[i], _location(site, plan))
-            is_alone = site != plan.home.site and sum(x is args[i] for x in args) == 1
-            if is_alone and isinstance(args[i], jax.Array):
-                args[i].delete()
-        return moved
-
-    return arrange if moves else None
-
-
 def placed(plan: Plan, args: Sequence[Any], donated: Collection[int]) -> list[Any]:
     """The arguments in their places. An abstract one gets the sharding that it should have."""
     moved, fetched = list(args), _fetched(plan)
-    for i, site in _moves(plan, args):
-        x = args[i]
+    for i, to in moves(plan, args):
+        x, site = args[i], to.site
+        if site.is_mesh:
+            continue
         if isinstance(x, jax.ShapeDtypeStruct):
-            moved[i] = x.update(sharding=arrays.sharding_on(site.devices[0]))
-        elif site != HOST:
+            moved[i] = x.update(sharding=arrays.sharding_on(site.devices[0], site.memory))
+        else:
             # XLA cannot update a pinned buffer in place, so only what is just read goes there.
             reader = None if i in donated else fetched.get(i)
-            moved[i] = routes.move(_on_the_way(x, site, reader), _location(site, plan))
+            moved[i] = routes.move(_on_the_way(x, site, reader), to)
     return moved
 
 

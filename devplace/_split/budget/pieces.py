@@ -10,6 +10,8 @@ import functools
 import itertools
 from collections.abc import Callable
 
+import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from devplace._compat.types import Array
@@ -93,12 +95,17 @@ class _Cutter:
         inner = zip(*node.eqn.params["dimension_numbers"][0], strict=True)
         ways = [*operations.alignments(node.eqn), *((a, b, None) for a, b in inner)]
         way = next(way for way in ways if way[at] == axis)
-        count = min(-(-2 * values[at].nbytes // self._huge), _MOST_PIECES, shape[axis])
+        count = min(-(-2 * values[at].nbytes // max(self._huge, 1)), _MOST_PIECES, shape[axis])
         starts = [*range(0, shape[axis], -(-shape[axis] // count)), shape[axis]]
         if len(starts) < 3:
             return None
 
-        product = functools.partial(node.eqn.primitive.bind, **node.eqn.params)
+        params, dtype, along = node.eqn.params, node.outputs[0].aval.dtype, way[2]
+        # XLA sums a narrow product in float32 and rounds once, so the pieces' sum must do so too.
+        widens = along is None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
+        wide = {"preferred_element_type": np.dtype("float32")} if widens else {}
+        product = functools.partial(node.eqn.primitive.bind, **params | wide)
+        add = lax.bitwise_or if dtype == np.bool_ else lax.add
 
         pieces: list[Value] = []
         for start, stop in itertools.pairwise(starts):
@@ -106,10 +113,10 @@ class _Cutter:
             pairs = zip(node.inputs, way, strict=False)
             operands = [v if i is None else self._part(v, i, cut, 0) for v, i in pairs]
             pieces.append(self._add(node, product, *operands))
-            if way[2] is None and len(pieces) == 2:
-                pieces = [self._add(node, lax.add, *pieces)]
-        if (along := way[2]) is None:
-            return pieces[0]
+            if along is None and len(pieces) == 2:
+                pieces = [self._add(node, add, *pieces)]
+        if along is None:
+            return self._add(node, lambda x: x.astype(dtype), *pieces) if widens else pieces[0]
         return self._add(node, lambda *xs: lax.concatenate_p.bind(*xs, dimension=along), *pieces)
 
     def _is_stored(self, value: Value, depth: int) -> bool:
