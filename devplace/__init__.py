@@ -5,6 +5,7 @@ from devplace._chunks.chunked import chunked as chunked
 from devplace._chunks.jacfwd import jacfwd as jacfwd
 from devplace._core.errors import PlacementError as PlacementError
 from devplace._core.overrides import override as override
+from devplace._core.prices import speeds as speeds
 from devplace._jit.jit import jit as jit
 from devplace._jit.orchestrate import orchestrate as orchestrate
 from devplace._nojit.nojit import nojit as nojit

@@ -10,6 +10,11 @@ import collections
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The same plans on any machine, with products too slow on the CPU to leave home.
+os.environ.setdefault(
+    "DEVPLACE_SPEEDS",
+    "link=25e9,latency=2e-4,home_flops=50e12,home_memory=900e9,cpu_flops=1e6,cpu_memory=60e9",
+)
 
 import hypothesis
 import jax

@@ -32,11 +32,7 @@ def run(text, namespace=None):
 
 
 def _words(text):
-    """The figures in a plan's peak depend on XLA's version and on the device.
-
-    The time on the link, which comes last, is measured.
-    """
-    text = re.sub(r"(?m)^time on the link: .*(\n  .*)*", "time on the link:", text)
+    """The figures in a plan's peak depend on XLA's version and on the device."""
     return re.sub(r"(?m)^peak memory: .*", "peak memory:", text).split()
 
 

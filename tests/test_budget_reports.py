@@ -13,7 +13,6 @@ from support import X, assert_same, away, normal, refused
 import devplace
 from devplace._core import sites
 from devplace._format.repeats import runs
-from devplace._format.traffic import Speed
 from devplace._report.display import is_stand_in
 from devplace._run import link, routes
 
@@ -74,23 +73,23 @@ def test_advice_says_when_nothing_fits_or_nothing_is_needed(home):
 
 
 @pytest.mark.parametrize("keep", [np.asarray, lambda ws: devplace.transfer(ws, "cpu")])
-def test_a_budgeted_plan_says_what_streams_and_what_that_costs(keep, monkeypatch):
-    asked = []
-    monkeypatch.setattr(link, "_measured", lambda *a: asked.append(a) or Speed(24 * LAYER, 1e9))
+def test_a_budgeted_plan_says_what_streams_and_what_that_costs(keep):
     ws, x = keep(normal(48, 128, 128)), jnp.ones((4, 128))
-    plan = devplace.jit(deep, max_bytes=8 * LAYER).plan(ws, x)
+    with devplace.speeds(link=24 * LAYER, latency=0):
+        plan = devplace.jit(deep, max_bytes=8 * LAYER).plan(ws, x)
     data = json.loads(json.dumps(plan.to_dict()))
     assert data["max_bytes"] == 8 * LAYER and data["arguments"] == {
         "at_home": {"count": 1, "nbytes": x.nbytes},
         "away": {"count": 1, "nbytes": 48 * LAYER},
     }
     assert data["traffic"]["to_home"] == 48 * LAYER
-    assert "link" not in str(devplace.jit(away).plan(X)) + plan.explain() and not asked
+    assert "link" not in str(devplace.jit(away).plan(X)) + plan.explain()
     for text in (flat(plan), plan._repr_html_()):
         assert "stays at home: 1 argument (2.05 kB)" in text and "(3.15 MB in a call)" in text
-        assert "waits on the CPU: 1 argument (3.15 MB)" in text and "about 2 s a call" in text
-        assert ("the stand-in" in text) == is_stand_in()
-    assert {size for _, size in asked} == {2 * LAYER}
+        assert (
+            "waits on the CPU: 1 argument (3.15 MB)" in text
+            and "about 2 s, bound by the link" in text
+        )
 
 
 def test_closed_over_weights_are_counted_as_constants():
@@ -102,10 +101,10 @@ def test_closed_over_weights_are_counted_as_constants():
 def test_the_link_is_measured_both_ways_and_once(home, monkeypatch):
     ends, move = [], routes.move
     monkeypatch.setattr(routes, "move", lambda x, to: ends.append(to.site) or move(x, to))
-    link._measured.cache_clear()
+    link.speed.cache_clear()
     with devplace.on("cpu"):
-        speed = link.speed(sites.at(home), 4096)
-    assert min(speed) > 0 and link.speed(sites.at(home), 4096) is speed
+        speed = link.speed(sites.at(home))
+    assert min(speed) > 0 and link.speed(sites.at(home)) is speed
     assert ends == [sites.at(home), sites.beside_host()] * 6
 
 

@@ -197,7 +197,7 @@ def run(options: argparse.Namespace) -> int:
     _check_outputs(options)
     ensure_accelerator()
     _check_memory(cases)
-    machine.link_facts()  # Measured now, before NumPy's threads spin, and remembered.
+    machine.measure()  # Now, before NumPy's threads spin.
 
     def save() -> None:
         for path, render in ((options.json, results.as_json), (options.csv, results.as_csv)):

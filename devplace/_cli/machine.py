@@ -10,7 +10,7 @@ import devplace
 from devplace._core import sites, targets
 from devplace._format.words import short_bytes
 from devplace._report import display
-from devplace._run import link
+from devplace._run import calibration, link
 
 
 def _first_line(path: str, prefix: str = "") -> str:
@@ -58,6 +58,12 @@ def link_facts() -> dict[str, float]:
     """The speed of the link to the default device, each way."""
     speed = link.speed(sites.default())
     return {"upload_bytes_per_second": speed.upload, "download_bytes_per_second": speed.download}
+
+
+def measure() -> None:
+    """Measure the link, and with it the speeds by which plans are priced, which are remembered."""
+    link.speed(sites.default())
+    calibration.measure(sites.default())
 
 
 def link_summary() -> str:

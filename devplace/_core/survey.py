@@ -15,13 +15,17 @@ from typing import TypeVar
 
 from devplace._compat import jaxprs, sources
 from devplace._compat.types import Eqn, Jaxpr, SourceInfo
-from devplace._core import avals, costs, operations
+from devplace._core import avals, operations
 from devplace._core.device_puts import puts_of
 from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.sites import Site
 from devplace._core.tags import UNSUPPORTED, Tag
 
 T = TypeVar("T", bound=Hashable)
+
+_UNKNOWN_LOOP_FLOPS = 1e7
+_MOST_PASSES = 100
+"""A light scan does at most this many flops for each byte that it is given or gives."""
 
 
 class Trait(enum.Enum):
@@ -45,6 +49,7 @@ class Contents:
     unportable: tuple[Eqn, ...] = ()
     """The equations that some platform may be unable to lower."""
     cost: float = 0.0
+    """Their flops, by the table of operations."""
     dtypes: frozenset[Hashable] = frozenset()
 
     @property
@@ -138,15 +143,35 @@ def survey_eqn(eqn: Eqn) -> Contents:
         _shared_set(*targets),
         _shared_set(*traits),
         (eqn,) if not nested and jaxprs.has_platform_rule(primitive) else (),
-        0.0 if nested else costs.of_operation(eqn),
+        0.0 if nested else operations.of(primitive.name).flops(eqn),
         _shared_set(*{v.aval.dtype for v in (*eqn.invars, *eqn.outvars) if avals.is_array(v.aval)}),
     )
     if not nested:
         return own
     whole = combine([own, *map(survey, nested)])
     if primitive.name in operations.LOOPS:
-        return dataclasses.replace(whole, cost=costs.of_loop(whole.cost, eqn.params.get("length")))
+        return dataclasses.replace(whole, cost=flops_of_loop(whole.cost, eqn.params.get("length")))
     return whole
+
+
+def flops_of_loop(body: float, trips: object) -> float:
+    """One whose length is unknown counts as slow."""
+    return trips * (body + 100) if isinstance(trips, int) else max(body, _UNKNOWN_LOOP_FLOPS)
+
+
+def is_light(eqn: Eqn, contents: Contents) -> bool:
+    """Whether an equation takes about as long as reading its operands and writing its results.
+
+    Such work may be done twice, or on whichever side its arrays are. Besides what the table of
+    operations calls light, that is a short scan of such work, and a product that is only a sum.
+    """
+    heavy = contents.primitives - operations.LIGHT
+    if eqn.effects or not heavy:
+        return not eqn.effects
+    if heavy == {"scan"}:
+        return contents.cost <= _MOST_PASSES * avals.total([*eqn.invars, *eqn.outvars])
+    fewest = min((avals.size(v.aval) for v in eqn.invars), default=0)
+    return eqn.primitive.name == "dot_general" and contents.cost <= 2 * fewest
 
 
 def _marks(eqn: Eqn) -> tuple[set[Site], set[Trait]]:

@@ -9,8 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from devplace._core.errors import printable
 from devplace._format import repeats
 from devplace._format.traffic import Data as Data
-from devplace._format.traffic import Speed
-from devplace._format.words import WIDTH, plural, short_bytes, short_lines, short_time
+from devplace._format.words import WIDTH, plural, short_bytes, short_lines
 
 COLOURS = ("#2a78d6", "#e08214", "#1b9e77", "#9467bd", "#c2417a", "#7f7f7f")
 
@@ -78,20 +77,6 @@ def _summary(plan: Data) -> Iterator[str]:
             for loop in _open_loops(plan)
         )
         yield f"a whole call moves: {_in_a_call(plan)} ({into} to home, {out} from it){more}"
-
-
-def link_line(plan: Data, speed: Speed, is_stand_in: bool) -> str:
-    """What a call's transfers would take by themselves."""
-    more = "".join(
-        f", and {short_time(speed.seconds(loop['each_trip']))} more {_each_trip(loop)}"
-        for loop in _open_loops(plan)
-    )
-    whose = " These are the stand-in's speeds, and say nothing about a GPU." * is_stand_in
-    return (
-        f"time on the link: about {short_time(speed.seconds(plan['traffic']))} a call{more}, at the"
-        f" measured {short_bytes(speed.upload)}/s to home and {short_bytes(speed.download)}/s from"
-        f" it. Work may overlap with that.{whose}"
-    )
 
 
 def _looks(row: Data) -> Hashable:

@@ -21,10 +21,6 @@ class Speed(NamedTuple):
     upload: float
     download: float
 
-    def seconds(self, traffic: Data) -> float:
-        """The time for some traffic, if one array crosses at a time."""
-        return traffic["to_home"] / self.upload + traffic["from_home"] / self.download
-
 
 def of(rows: Sequence[Data], home: str) -> Data:
     """What some steps move, without any trip of a `while` loop. A branch counts at its most."""

@@ -14,7 +14,8 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from devplace._compat.types import Eqn
-from devplace._core import avals, costs, operations
+from devplace._core import avals, operations, survey
+from devplace._core.prices import DESKTOP
 from devplace._core.sites import Site
 from devplace._core.survey import Contents
 
@@ -38,15 +39,16 @@ def is_repeatable(eqn: Eqn, contents: Contents) -> bool:
     return not eqn.effects and contents.primitives.isdisjoint(operations.UNREPEATABLE)
 
 
-def is_light(eqn: Eqn, contents: Contents) -> bool:
-    """Whether an equation takes about as long as writing its results, and can be done twice.
+def is_quicker_than_moving(contents: Contents, nbytes: int) -> bool:
+    """Whether a CPU does some work before so many bytes could go to an accelerator and back."""
+    return DESKTOP.work(contents.cost, 0, on_cpu=True) <= 2 * nbytes / DESKTOP.link
 
-    A product counts if it is much larger than its factors, as a low-rank update is.
-    """
-    if eqn.primitive.name != "dot_general":
-        return not eqn.effects and contents.primitives <= operations.LIGHT
+
+def is_light(eqn: Eqn, contents: Contents) -> bool:
+    """A product counts too if it is much larger than its factors, as a low-rank update is."""
     read, written = avals.total(eqn.invars), avals.total(eqn.outvars)
-    return _GROWTH * read <= written and contents.cost <= costs.FLOPS_PER_BYTE * written
+    is_low_rank = eqn.primitive.name == "dot_general" and _GROWTH * read <= written
+    return survey.is_light(eqn, contents) or is_low_rank
 
 
 class Makeup(NamedTuple):

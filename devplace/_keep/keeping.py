@@ -15,7 +15,7 @@ import numpy as np
 
 from devplace._compat import jaxprs, transforms
 from devplace._compat.types import Atom, Eqn, Jaxpr
-from devplace._core import avals, costs, liveness, operations, survey
+from devplace._core import avals, liveness, operations, survey
 from devplace._core.operations import Kind
 from devplace._core.primitives import transfer_p
 from devplace._core.sites import Site
@@ -95,7 +95,7 @@ def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice
         contents, written = survey.survey_eqn(eqn), avals.total(eqn.outvars)
         if not (fetches.is_repeatable(eqn, contents) and contents.targets <= {site}):
             return None
-        is_small = contents.cost <= costs.FLOPS_PER_BYTE * written
+        is_small = fetches.is_quicker_than_moving(contents, written)
         is_cheap = contents.primitives <= (_LIGHT_OR_PRODUCTS if is_small else operations.LIGHT)
         if is_cheap or at_any_cost:
             return eqn, Cost()
@@ -111,7 +111,7 @@ def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice
 
 def to_park(forward: Forward, wanted: Sequence[Atom]) -> Choice:
     """Park the fewest bytes from which light work gives the rest."""
-    light = (e for e in forward.jaxpr.eqns if fetches.is_light(e, survey.survey_eqn(e)))
+    light = (e for e in forward.jaxpr.eqns if survey.is_light(e, survey.survey_eqn(e)))
     steps = ((forward.varying(eqn.invars), eqn.outvars) for eqn in light)
     cheap = liveness.chains(steps, fetches.LONGEST_CHAIN)
     again = {value: (forward.makers[value], Cost()) for value in cheap}

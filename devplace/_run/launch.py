@@ -18,13 +18,13 @@ import numpy as np
 
 from devplace._compat import arrays, jits, traces
 from devplace._compat.types import Array
-from devplace._core import avals, operations
+from devplace._core import avals, operations, prices
 from devplace._core.boundary import Shardings
 from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, locate, of_sharding
-from devplace._run import arguments, budgets, homes, link, placing, propagate, remote
+from devplace._run import arguments, budgets, calibration, homes, placing, propagate, remote
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader, compiled_segments, reader, span
 from devplace._run.routes import commit, route
@@ -67,9 +67,10 @@ def plan_for(program: Program, locations: Sequence[Location]) -> Plan:
 
 
 def compilable(program: Program) -> budgets.Compilable:
-    """Gives a program's plan the means to compile itself and to time the link, for printing."""
+    """Gives a program's plan the means to compile itself and to learn the speeds that price it."""
+    pricing = functools.partial(calibration.speeds_of, given=prices.given())
     compiler = functools.partial(compiled_segments, options=options_of(program))
-    return functools.partial(dataclasses.replace, compiler=compiler, link=link.speed)
+    return functools.partial(dataclasses.replace, compiler=compiler, pricing=pricing)
 
 
 def place(program: Program, args: Sequence[Array]) -> list[Array]:

@@ -2,7 +2,7 @@
 
     speed(gpu)    # Speed(upload=24e9, download=22e9), in bytes a second.
 
-`devplace bench` reports it, and a printed plan with a budget estimates its streaming from it.
+`devplace bench` reports it, and `calibration.py` prices plans by it.
 """
 
 import functools
@@ -24,24 +24,20 @@ PROBE_BYTES = 2**24
 _ROUNDS = 5
 
 
-def speed(site: Site, max_bytes: int | None = None) -> Speed:
-    """Measured once in a process. Under a small budget the probe is small too, to stay in it."""
-    most = PROBE_BYTES if max_bytes is None else max(max_bytes // 4, 1)
-    return _measured(site, min(PROBE_BYTES, 2 ** (most.bit_length() - 1)))
-
-
 @functools.cache
-def _measured(site: Site, size: int) -> Speed:
+def speed(site: Site) -> Speed:
+    """Measured once in a process."""
+
     def timed(x: Array, to: Site, times: list[float]) -> Array:
         start = time.perf_counter()
         x = jax.block_until_ready(routes.move(x, Location(to, True)))
         times.append(time.perf_counter() - start)
         return x
 
-    x: Any = np.ones(size, np.uint8)
+    x: Any = np.ones(PROBE_BYTES, np.uint8)
     ups, downs = list[float](), list[float]()
     with traces.using(traces.eval_trace, False):
         for _ in range(1 + _ROUNDS):
             x = timed(timed(x, site, ups), sites.beside_host(), downs)
     # The first round warms the routes up, and leaves the array in pinned memory as `place` would.
-    return Speed(*(size / statistics.median(times[1:]) for times in (ups, downs)))
+    return Speed(*(PROBE_BYTES / statistics.median(times[1:]) for times in (ups, downs)))

@@ -15,9 +15,10 @@ import jax
 
 from devplace._compat import jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Effect, Eqn
-from devplace._core import avals, costs, operations, survey
+from devplace._core import avals, operations, prices, survey
 from devplace._core.errors import Source
 from devplace._core.operations import Kind
+from devplace._core.prices import Speeds
 from devplace._core.sites import HOME, HOST, UNPLACED, Site
 from devplace._core.tags import Tag
 
@@ -158,6 +159,17 @@ class Node(Record):
         """What the table of operations calls it."""
         return Kind.OPAQUE
 
+    @property
+    def is_light(self) -> bool:
+        """Whether it takes about as long as reading its operands and writing its results."""
+        return False
+
+    def seconds(self, speeds: Speeds, on_cpu: bool) -> float:
+        """Its price. Light work is mostly fused, so it counts as one pass over its elements."""
+        if self.is_light:
+            return speeds.work(0, 4 * self.contents.cost, on_cpu)
+        return speeds.work(self.contents.cost, avals.total([*self.reads, *self.outputs]), on_cpu)
+
     def replace(self, **changes: Any) -> Self:
         changed = object.__new__(type(self))  # A node caches nothing, so all of it can be copied.
         vars(changed).update(vars(self), **changes)
@@ -199,6 +211,10 @@ class Op(Node):
     @property
     def contents(self) -> survey.Contents:
         return self.summary
+
+    @property
+    def is_light(self) -> bool:
+        return survey.is_light(self.eqn, self.summary)
 
 
 class Send(Node):
@@ -364,8 +380,12 @@ class Loop(Control):
     @property
     def contents(self) -> survey.Contents:
         once, name = self.body.contents, "while" if self.length is None else "scan"
-        cost = costs.of_loop(once.cost, self.length)
+        cost = survey.flops_of_loop(once.cost, self.length)
         return dataclasses.replace(once, primitives=once.primitives | {name}, cost=cost)
+
+    def seconds(self, speeds: Speeds, on_cpu: bool) -> float:
+        trip = sum(node.seconds(speeds, on_cpu) for node in self.body.nodes)
+        return max(trip, prices.SLOW_SECONDS) if self.length is None else self.length * trip
 
 
 class Branch(Control):

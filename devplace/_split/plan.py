@@ -7,21 +7,22 @@ plan.setup, plan.main, plan.slots                 # What the runners carry out.
 
 import copy
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
 import jax
 
-from devplace._compat import standin
 from devplace._compat.types import Device
 from devplace._core import sites, targets
 from devplace._core.errors import PlacementError
+from devplace._core.prices import DESKTOP, Speeds
 from devplace._core.sites import HOME, Location, Site
 from devplace._format import plans, words
-from devplace._format.traffic import Speed
 from devplace._split import describe
 from devplace._split.cut.peak import Moment, Replay
 from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Step, Transfer, walk
+from devplace._split.cut.timing import Timing
 from devplace._split.graph import Record
 from devplace._split.place.assign import Destination
 
@@ -61,8 +62,8 @@ class Plan(Record):
     """The arguments that are `Ref`s and take the last results as their new values."""
     compiler: Callable[["Plan"], Mapping[Run, Measured]] | None = None
     """Compiles the segments, which only the layer above the splitter can do."""
-    link: Callable[[Site, int], Speed] | None = None
-    """Measures the link to a device within a budget, which is also for the layer above."""
+    pricing: Callable[..., Speeds] | None = None
+    """Gives the speeds of a home, measuring within some `room`. That too is for the layer above."""
     max_bytes: int | None = None
     """The budget that the plan was made for, if any. Its peak at home is within that."""
 
@@ -105,6 +106,36 @@ class Plan(Record):
         return _Peaks(peaks, self.home.site)
 
     @functools.cached_property
+    def speeds(self) -> Speeds:
+        """The figures that price it: those set by `devplace.speeds`, and else this machine's."""
+        if self.pricing is None:
+            return DESKTOP
+        held = sum(
+            self.slots[i].nbytes for i in self.main.params if self.slots[i].site == self.home.site
+        )
+        return self.pricing(self.home.site, room=(self.max_bytes or math.inf) - held)
+
+    @property
+    def seconds(self) -> float:
+        """The time of a call by `speeds`, with work and transfers overlapping where they can.
+
+        A `while` loop counts for one trip, and a branch for its slowest arm.
+        """
+        return self._timing.seconds
+
+    @property
+    def bound(self) -> str:
+        """What is busy for the longest in a call: "the link", or the name of a device."""
+        busiest = max(self._timing.busy.items(), key=lambda item: item[1], default=(None, 0))[0]
+        if isinstance(busiest, tuple):
+            return "the link"
+        return (busiest if isinstance(busiest, Site) else self.home.site).name
+
+    @functools.cached_property
+    def _timing(self) -> Timing:
+        return Timing(self.main, self.speeds)
+
+    @functools.cached_property
     def replay(self) -> Replay:
         return Replay(self.main, self.slots)
 
@@ -132,13 +163,9 @@ class Plan(Record):
 
     def _measurements(self, data: plans.Data) -> list[str]:
         """The last lines of a printed plan, for which something is compiled or timed."""
-        home, lines = self.home.site, [self._peak_line()]
-        if self.max_bytes and self.link and self.transfers and not home.is_cpu:
-            try:
-                speed = self.link(home, self.max_bytes)
-            except jax.errors.JaxRuntimeError:
-                return [*lines, "time on the link: unknown, since the link could not be measured"]
-            lines.append(plans.link_line(data, speed, standin.owns(home.devices[0])))
+        lines = [self._peak_line()]
+        if self.max_bytes:
+            lines.append(f"time: about {words.short_time(self.seconds)}, bound by {self.bound}")
         return lines
 
     def to_dict(self) -> plans.Data:

@@ -13,8 +13,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from devplace._compat import jaxprs
-from devplace._core import liveness
-from devplace._core.costs import HEAVY
+from devplace._core import liveness, prices
 from devplace._split.graph import Node, Role, Send, Value
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.walks import recipe
@@ -128,7 +127,7 @@ def _side_work(tasks: list[_Task], waves: list[int]) -> set[int]:
 
 
 def _is_heavy(tasks: list[_Task], group: list[int]) -> bool:
-    return sum(tasks[i].node.contents.cost for i in group) >= HEAVY
+    return prices.is_slow(sum(tasks[i].node.contents.cost for i in group))
 
 
 class _Order:

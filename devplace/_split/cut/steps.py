@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 import jax
 
 from devplace._compat.types import Aval, Device, Effect, Eqn, Mesh
-from devplace._core import avals, costs, survey
+from devplace._core import avals, survey
 from devplace._core.errors import Source
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
@@ -86,7 +86,7 @@ class Segment(Record):
     @property
     def threads(self) -> int:
         """How many threads share out the batches of its kernels."""
-        return limits.threads_for(sum(map(costs.of_operation, self.kernels)))
+        return limits.threads_for(sum(survey.survey_eqn(eqn).cost for eqn in self.kernels))
 
     @property
     def needs_x64(self) -> bool:

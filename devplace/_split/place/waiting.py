@@ -12,7 +12,7 @@ of it. Light work on such arrays runs where they are, and its results wait too:
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from devplace._core import avals, costs, operations
+from devplace._core import avals
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
@@ -27,10 +27,7 @@ _FAR_SMALLER = 16
 
 def is_light(node: Op) -> bool:
     """Whether a node is light work, or a loop of it that is quicker than moving its arrays."""
-    if node.contents.primitives - operations.LIGHT != {"scan"} or node.effects:
-        return fetches.is_light(node.eqn, node.contents)
-    nbytes = sum(value.nbytes for value in (*node.inputs, *node.outputs))
-    return node.contents.cost <= costs.FLOPS_PER_BYTE * nbytes
+    return fetches.is_light(node.eqn, node.contents)
 
 
 def bound_for_fetches(graph: Graph, policy: Policy, by_any_work: bool = False) -> set[Value]:

@@ -1,41 +1,23 @@
 """Whether a plan gains by running its steps side by side.
 
 Handing a step to another thread costs some tens of microseconds, so a plan in which nothing heavy
-can overlap stays on the calling thread. Times here are rough, and in the units of `costs`.
+can overlap stays on the calling thread. Times here are by `prices.MODEST`.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable
 
-from devplace._core import costs
-from devplace._split.cut.steps import Body, Call, Move, Repeat, Run, Step
+from devplace._core import prices
+from devplace._split.cut.steps import Body, Repeat, Step
+from devplace._split.cut.timing import lane_of, seconds
 
-_HAND_OFF = costs.HEAVY / 25
+_HAND_OFF_SECONDS = 4e-5
 _TRIPS_TRIED = 4
-
-
-def lane_of(step: Step) -> Hashable:
-    """What a step occupies: a site, one direction of the link between two, or itself."""
-    if isinstance(step, Move):
-        return step.transfers[0].source, step.transfers[0].destination
-    return step.site if isinstance(step, Run) else step
-
-
-def duration(step: Step) -> float:
-    if isinstance(step, Run):
-        return 0 if step.site.makes_views else step.segment.contents.cost
-    if isinstance(step, Move):
-        # A byte takes about as long as a flop.
-        return sum(t.nbytes for t in step.transfers if t.destination not in (None, t.source))
-    if isinstance(step, Call):
-        return costs.HEAVY
-    bodies = [sum(map(duration, body.steps)) for body in step.bodies]
-    return costs.of_loop(bodies[0], step.length) if isinstance(step, Repeat) else max([0, *bodies])
 
 
 def is_slow(step: Step) -> bool:
     """Whether the calling thread should hand a step over and go on."""
-    return duration(step) >= 2 * _HAND_OFF
+    return seconds(step, prices.MODEST) >= 2 * _HAND_OFF_SECONDS
 
 
 def overlaps(body: Body, trips: int = 1) -> bool:
@@ -50,7 +32,9 @@ def overlaps_inside(step: Step) -> bool:
 
 def _gain(body: Body, trips: int) -> float:
     """The time in series, less the longer of the critical path and the busiest lane."""
-    steps = [(step, duration(step)) for step in body.steps if step.outputs or step.inputs]
+    steps = [
+        (step, seconds(step, prices.MODEST)) for step in body.steps if step.outputs or step.inputs
+    ]
     ready: dict[int, float] = defaultdict(float)
     busy: dict[Hashable, float] = defaultdict(float)
     longest = 0.0
@@ -63,4 +47,4 @@ def _gain(body: Body, trips: int) -> float:
         ready.update(zip(body.params, [ready[slot] for slot in body.results], strict=False))
     # A quick step stays on the calling thread if it can, which costs much less.
     handed_over = trips * sum(1 if is_slow(step) else 1 / 8 for step, _ in steps)
-    return sum(busy.values()) - max([longest, *busy.values()]) - _HAND_OFF * handed_over
+    return sum(busy.values()) - max([longest, *busy.values()]) - _HAND_OFF_SECONDS * handed_over

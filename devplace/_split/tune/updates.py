@@ -8,8 +8,7 @@ gradients off in a few buckets as they appear, and moves each update up behind i
 
 from collections.abc import Mapping, Sequence
 
-from devplace._core import avals
-from devplace._core.costs import HEAVY
+from devplace._core import avals, prices
 from devplace._core.sites import Site
 from devplace._keep.fetches import is_fetch
 from devplace._split.graph import Node, Role, Send, Value
@@ -76,7 +75,7 @@ def _buckets(nodes: Sequence[Node], wanted: Mapping[Value, Site]) -> dict[Value,
     for i, (node, found) in enumerate(zip(nodes, gradients, strict=True)):
         bucket += found
         work += node.contents.cost if node.backward and not node.site.is_cpu else 0
-        is_full = work >= HEAVY and avals.total(bucket) >= share
+        is_full = prices.is_slow(work) and avals.total(bucket) >= share
         # A transfer ends a segment anyway, so a bucket that leaves there costs nothing.
         if (found and is_full) or (bucket and work and isinstance(node, Send)):
             departures.update(dict.fromkeys(bucket, i))
