@@ -15,6 +15,8 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from devplace._core.sides import SINK, SOURCE, sink_side
+
 V = TypeVar("V", bound=Hashable)
 
 
@@ -81,16 +83,16 @@ def choose(
     prices = prices or Prices()
     values = list(dict.fromkeys(needed))
     offers = {value: options(value) for value in values}
-    edges: dict[tuple[Hashable, Hashable], float | None] = {(v, _LATE): None for v in values}
-    # What ends up on the late side is used by the reader. Cutting the edge into a value keeps the
+    edges: dict[tuple[Hashable, Hashable], float | None] = {(v, SINK): None for v in values}
+    # What ends up on the sink's side is used by the reader. Cutting the edge into a value keeps the
     # value, and cutting the edge into a step runs the step. No other edge can be cut.
     for value in values:  # The list grows meanwhile.
         keep, step, park = offers[value]
-        maker = (_EARLY, step.key) if step else _EARLY
+        maker = (SOURCE, step.key) if step else SOURCE
         edges[maker, value] = min(prices.of(keep), prices.of(park))
         if step is None:
             continue
-        edges[_EARLY, maker] = prices.of(step.cost)
+        edges[SOURCE, maker] = prices.of(step.cost)
         for operand in step.operands:
             edges[operand, maker] = None
             if operand not in offers:
@@ -98,37 +100,12 @@ def choose(
                 values.append(operand)
 
     has_steps = any(offer.again for offer in offers.values())
-    late = _late_side(edges) if has_steps else set(values)
+    late = sink_side(edges) if has_steps else set(values)
     ways = {}
     for value in filter(late.__contains__, values):
         keep, step, park = offers[value]
-        if step and (_EARLY, step.key) in late:
+        if step and (SOURCE, step.key) in late:
             ways[value] = Way.AGAIN
         else:
             ways[value] = Way.PARK if prices.of(park) < prices.of(keep) else Way.KEEP
     return ways
-
-
-_EARLY, _LATE = object(), object()
-_UNCUTTABLE = 2**30
-"""SciPy's capacities have 32 bits, so prices are scaled to add up to less than this."""
-
-
-def _late_side(edges: dict[tuple[Hashable, Hashable], float | None]) -> set[Hashable]:
-    """The smallest side of a minimum cut that has `_LATE` in it. None is the price of no cut."""
-    from scipy import sparse
-
-    prices = [price for price in edges.values() if price is not None]
-    dearest = 1 + 2 * sum(filter(math.isfinite, prices))  # One last resort outweighs all else.
-    scale = _UNCUTTABLE / 2 / (1 + sum(min(price, dearest) for price in prices))
-    capacities = [
-        _UNCUTTABLE if price is None else math.ceil(min(price, dearest) * scale)
-        for price in edges.values()
-    ]
-    numbers: dict[Hashable, int] = {_EARLY: 0, _LATE: 1}
-    pairs = [[numbers.setdefault(end, len(numbers)) for end in edge] for edge in edges]
-    ends, shape = tuple(zip(*pairs, strict=True)), (len(numbers), len(numbers))
-    capacity = sparse.csr_array((capacities, ends), shape=shape, dtype="int32")
-    spare = (capacity - sparse.csgraph.maximum_flow(capacity, 0, 1).flow) > 0
-    late = set(sparse.csgraph.breadth_first_order(spare.T, 1, return_predecessors=False))
-    return {vertex for vertex, number in numbers.items() if number in late}
