@@ -13,7 +13,8 @@ import devplace
 from devplace._run import lanes, launch, workers
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader
-from devplace._split.cut.steps import Move, Run
+from devplace._split.cut.order import Traits
+from devplace._split.cut.steps import Move, Run, Step
 
 on_cpu = devplace.on("cpu")
 
@@ -126,8 +127,10 @@ def test_an_error_on_a_lane_reaches_the_caller():
     assert_same(f(x), 2 * heavy(x))
 
 
-def job(action, reads, outputs, lane, overwrites=(), **pacing):
-    return lanes.Job(action, reads, outputs, lane, True, overwrites, **pacing)
+def job(action, reads, outputs, lane, overwrites=(), **traits):
+    return lanes.Job(
+        Traits(Step(inputs=reads, outputs=outputs), overwrites, **traits), action, lane
+    )
 
 
 def test_a_buffer_is_overwritten_only_after_its_other_readers_end():

@@ -17,7 +17,8 @@ import devplace
 from devplace._run import exhaustion, lanes, launch, orchestrator, pinned
 from devplace._run.executables import Options
 from devplace._split.cut import pacing
-from devplace._split.cut.steps import Move, Run, walk
+from devplace._split.cut.order import Traits
+from devplace._split.cut.steps import Move, Run, Step, walk
 from devplace._split.tune import overlap
 
 
@@ -61,7 +62,7 @@ def test_a_small_bias_is_no_mark_beside_its_weights():
 
     f = devplace.jit(lambda h, ps: lax.scan(layer, h, ps)[0])
     plan = f.plan(normal(1024), (np.ones((3, 1024), "f"), np.ones((3, 1024, 1024), "f")))
-    marks = [m for m in pacing.marks(plan.main, plan.slots) if m.site == plan.home.site]
+    marks = [m for m in pacing.Pacing(plan.main, plan.slots).marks if m.site == plan.home.site]
     assert ["tanh" in mark.segment.primitives for mark in marks] == [True]
 
 
@@ -80,7 +81,8 @@ def test_lanes_end_once_their_last_steps_are_launched(cpu):
             waited.append((slot, all(y.is_ready() for y in outputs)))
             jax.block_until_ready(outputs)
 
-        return lanes.Job(action, (slot,), (slot + 1,), "device", True, wait_for=wait_for)
+        step = Step(inputs=(slot,), outputs=(slot + 1,))
+        return lanes.Job(Traits(step), action, "device", wait_for=wait_for)
 
     env = [x, None, None]
     with lanes.Lanes(3) as running:

@@ -5,6 +5,7 @@ run, env = loader.main(), loader.constants()    # `env` is the list of slots.
 env[span(plan.main.params)] = args; run(env)    # The results are now in their slots.
 """
 
+import dataclasses
 import functools
 import operator
 from collections import Counter
@@ -27,9 +28,10 @@ from devplace._run import (
     script,
 )
 from devplace._run.executables import Executable, Options, executable
-from devplace._run.lanes import Action, Env, Job, Lanes, value_of
+from devplace._run.lanes import CALLER, Action, Env, Job, Lanes, value_of
 from devplace._run.script import Line
 from devplace._run.waits import Waits
+from devplace._split.cut.pacing import Pacing, queues_copies
 from devplace._split.cut.steps import (
     Body,
     Call,
@@ -61,7 +63,8 @@ class Loader:
         self.plan, self.options, self.specs = plan, options, specs or {}
         self.executables: dict[Run, Executable] = {}
         self._tables: list[placed_tables.PlacedTable] = []
-        self._waits = Waits(plan)
+        self._pacing = Pacing(plan.main, plan.slots)
+        self._waits = Waits(plan, self._pacing)
         self._read_once = set(_read_once(plan)) - self._waits.awaited
         self._uploads = {} if options.in_callback else kernel_results.uploads(plan)
         self._explain = functools.partial(exhaustion.explain, plan, self.executables)
@@ -69,6 +72,8 @@ class Loader:
     def executable(self, step: Run) -> Executable:
         if step not in self.executables:
             options, kind = self.options, deadlock.kind_for(step.segment)
+            if not _is_on_a_cpu(step):  # So that it is the one which `place` has compiled.
+                options = options._replace(on_caller=False)
             if kind is None and kernel_results.suits(step.segment):
                 bound = (
                     (i, self._uploads[s]) for i, s in enumerate(step.outputs) if s in self._uploads
@@ -86,13 +91,13 @@ class Loader:
         """Compile the plan, and give the action of a whole call."""
         compiling.compile_all(self.parts(), self.plan.name)
         main, count = self.plan.main, self._waits.slot_count
-        if self.options.on_caller or not _can_reorder(self.plan) or not overlap.overlaps(main):
+        if not self._pacing.has_lanes:
             return self._function(self._paced(main.steps))
         # An upload that is left to its segment's launch could not overlap with anything. Even a
         # small one would hold the segment up, while it waits behind large ones for the link.
         self._read_once.clear()
         hand_over = self._function(self._on_lanes(main.steps))
-        has_effects = any(map(_has_effects, main.steps))
+        has_effects = any(self._pacing.traits(step).has_effects for step in main.steps)
 
         def side_by_side(env: Env) -> None:
             if has_effects:
@@ -108,27 +113,41 @@ class Loader:
         """Lines that hand steps to the lanes, which are in the last slot."""
 
         def hand_over(step: Step) -> list[Line]:
-            if isinstance(step, Free) or overlap.overlaps_inside(step):
+            if isinstance(step, Free) or self._pacing.opens(step):
                 return self._lines_of(step, self._on_lanes)
             return [Line("env[-1].submit({}, env)", self._job(step))]
 
         return [line for step in steps for line in hand_over(step)]
 
     def _job(self, step: Step) -> Job:
-        donated = [step.inputs[i] for i in step.donated] if isinstance(step, Run) else []
-        wait = Line("{}(env)", jax.block_until_ready, step)
-        return Job(
+        traits, inner, is_slow = self._pacing.traits(step), [*walk([step])], overlap.is_slow(step)
+        is_paced = traits.marks or traits.holds or self._waits.awaited.intersection(step.outputs)
+        job = Job(
+            traits,
             action=self._function(self._paced([step])) if step.bodies else self.action(step),
-            reads=tuple(step.reads),
-            outputs=step.outputs,
             lane=overlap.lane_of(step),
-            is_slow=overlap.is_slow(step),
-            overwrites=tuple(step.reads if step.bodies else donated),
-            has_effects=_has_effects(step),
-            needs_caller=any(isinstance(inner, Call) for inner in walk([step])),
-            wait_for=self._function([wait]),
-            **self._waits.on_lanes(step),
+            is_slow=is_slow,
+            is_awaited=is_slow or bool(is_paced),
+            wait_for=self._function([Line("{}(env)", jax.block_until_ready, step)]),
+            needs_caller=any(isinstance(s, Call) for s in inner),
         )
+        if self.options.on_caller and any(isinstance(s, Run) and _is_on_a_cpu(s) for s in inner):
+            return dataclasses.replace(job, lane=CALLER)
+        # Whoever observes a step may wait for it, which must hold up no other.
+        return job if self.observe else self._queued(job)
+
+    def _queued(self, job: Job) -> Job:
+        """A job as a GPU takes it: issued on the GPU's own lane, and waited for on another."""
+        step = job.traits.step
+        if isinstance(step, Run) and job.traits.launches:
+            return dataclasses.replace(job, waiting_lane=(job.lane, "waiting"))
+        if not (isinstance(step, Move) and job.traits.copies):
+            return job
+        job = dataclasses.replace(job, lane=job.traits.copies[-1], waiting_lane=job.lane)
+        if queues_copies(step.end):
+            return job
+        start, finish = map(self._function, self._halves(step, is_apart=True))
+        return dataclasses.replace(job, action=start, finish=finish)
 
     def constants(self) -> Env:
         """Run the plan's setup. Each call starts from a copy of the slots that this fills."""
@@ -194,6 +213,10 @@ class Loader:
         return [script.launch(ready.call, step)]
 
     def _move(self, step: Move) -> list[Line]:
+        return [line for half in self._halves(step) for line in half]
+
+    def _halves(self, step: Move, is_apart: bool = False) -> tuple[list[Line], list[Line]]:
+        """The lines that start a move, and those that finish it. Apart, these read no input."""
         starts, finishes = [], []
         for old, new, t in zip(step.inputs, step.outputs, step.transfers, strict=True):
             if new in self._read_once and new not in self.specs:
@@ -202,9 +225,11 @@ class Loader:
                 spec = self.specs.get(new) if t.spec is None else t.spec
                 route = routes.route(t.aval, t.start, t.end, t.copy, spec)
             # A move that is under way waits in its destination's slot.
-            starts += [script.hop(new, route.start, old, step)] if route.start else []
-            finishes.append(script.hop(new, route.finish, new if route.start else old, step))
-        return starts + finishes
+            if route.start or is_apart:
+                starts.append(script.hop(new, route.start or routes.unchanged, old, step))
+                old = new
+            finishes.append(script.hop(new, route.finish, old, step))
+        return starts, finishes
 
     def _call(self, step: Call) -> list[Line]:
         node, outputs, types = step.node, span(step.outputs), [v.aval for v in step.node.outputs]
@@ -258,16 +283,9 @@ def compiled_segments(plan: Plan, options: Options) -> Mapping[Run, Executable]:
     return loader.executables
 
 
-def _has_effects(step: Step) -> bool:
-    return any(isinstance(inner, Run) and inner.segment.effects for inner in walk([step]))
-
-
-def _can_reorder(plan: Plan) -> bool:
-    """Devices that wait for each other, in a mesh or between processes, must agree on an order."""
-    used = {slot.site for slot in plan.slots}
-    shared = [device for site in used if site.is_mesh for device in site.devices]
-    is_local = all(sites.at(device).is_local for site in used for device in site.devices)
-    return is_local and len(shared) == len(set(shared))
+def _is_on_a_cpu(step: Run) -> bool:
+    """Whether a segment takes its memory from the process's heap. The stand-in's do."""
+    return step.site.is_local and not queues_copies(step.site)
 
 
 def span(slots: Sequence[int]) -> slice:

@@ -67,12 +67,12 @@ def route(
     """
     codec = codec_for(aval)
     if not codec.has_data:
-        return Route(_unchanged)
+        return Route(unchanged)
     rows = (row for a, b, row in _TABLE if isinstance(start, a) and isinstance(end, b))
     found = (_copy if copy else next(rows))(Request(codec.data_type, start, end, spec))
     if codec.data_type is aval:
         return found
-    begin = found.start or _unchanged
+    begin = found.start or unchanged
     return Route(found.finish, lambda x: begin(codec.data(x))).then(codec.from_data)
 
 
@@ -83,7 +83,7 @@ def into_executable(aval: Aval, start: Site, end: Site) -> Route:
     return route(aval, start, HOST if is_shorter and codec_for(aval).is_plain else end)
 
 
-def _unchanged(x: Array) -> Array:
+def unchanged(x: Array) -> Array:
     return x
 
 
@@ -187,7 +187,7 @@ _TABLE: list[tuple[type[Site], type[Site], Callable[[Request], Route]]] = [
     (Site, Remote, _between_processes),
     (Remote, Local, _between_processes),
     (Host, Host, _as_numpy),
-    (Site, Foreign, lambda request: Route(_unchanged)),
+    (Site, Foreign, lambda request: Route(unchanged)),
 ]
 """The first row whose classes fit the start and the end is taken."""
 
@@ -211,8 +211,8 @@ def move(x: Array, to: Location) -> Array:
 def commit(x: Array, committed: bool = True) -> Array:
     """The same buffer, committed to its device or not."""
     if type(x) is arrays.Concrete:
-        unchanged = x.committed == committed or isinstance(x.sharding, jax.NamedSharding)
-        return x if unchanged else arrays.alias(x, committed)
+        is_so = x.committed == committed or isinstance(x.sharding, jax.NamedSharding)
+        return x if is_so else arrays.alias(x, committed)
     if isinstance(x, jax.Array) and avals.is_key(x.aval):
         return arrays.with_key_data(commit(arrays.key_data(x), committed), x.dtype)
     return x

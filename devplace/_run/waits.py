@@ -1,6 +1,7 @@
-"""Where a call waits for its devices: the rule of `_split/cut/pacing.py`, as lines and as jobs.
+"""Where a call without lanes waits for its devices, so as to obey `_split/cut/order.py`.
 
-Without lanes, each device that has marks gets one more slot, for a *receipt*: a result of its last
+It issues the steps as written, which meets every edge but those from an upload to earlier marks.
+For these, each device that has marks gets one more slot, for a *receipt*: a result of its last
 segment, which is ready when that segment has ended.
 
     env[3] = upload(env[1])
@@ -13,23 +14,17 @@ fall dozens of layers behind the GPU. Once that thread has reported one upload, 
 those before.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 from devplace._compat import arrays
 from devplace._core.codec import codec_for
-from devplace._core.sites import Site
 from devplace._run.script import Line
-from devplace._split.cut import pacing
-from devplace._split.cut.steps import Move, Run, Step, walk
+from devplace._split.cut.pacing import Pacing
+from devplace._split.cut.steps import Move, Run, Step
 from devplace._split.plan import Plan
-from devplace._split.policy import LARGE_BYTES
-from devplace._split.tune import overlap
 
 
 class Waits:
-    def __init__(self, plan: Plan) -> None:
-        self._slots, self._marks = plan.slots, pacing.marks(plan.main, plan.slots)
+    def __init__(self, plan: Plan, pacing: Pacing) -> None:
+        self._slots, self._pacing, self._marks = plan.slots, pacing, pacing.marks
         paced = {step.site for step in self._marks}
         self._receipts = {site: slot for slot, site in enumerate(paced, len(plan.slots))}
         self.slot_count = len(plan.slots) + len(paced)
@@ -70,25 +65,5 @@ class Waits:
 
     def _may_run_out(self, step: Run) -> bool:
         is_here = step.site.is_local or step.site.is_mesh
-        return is_here and (pacing.writes_much(step, self._slots) or overlap.is_slow(step))
-
-    def on_lanes(self, step: Step) -> dict[str, Any]:
-        """The fields of a step's `lanes.Job` that pace it."""
-        inner = [*walk([step])]
-        times = 2 if step.bodies else 1
-        marked = {s.site for s in inner if isinstance(s, Run) and s in self._marks}
-        return {
-            "fills": _sites([pacing.destination(s) for s in inner]),
-            "marks": [*marked] * times,
-            "is_awaited": not self.awaited.isdisjoint(step.outputs),
-            "holds": _sites([pacing.source(s) for s in inner if self._is_large(s)]) * times,
-            "writes_much": any(pacing.writes_much(s, self._slots) for s in inner),
-        }
-
-    def _is_large(self, step: Step) -> bool:
-        slots = (*step.inputs, *step.outputs) if isinstance(step, Run) else step.inputs
-        return sum(self._slots[slot].nbytes for slot in slots) >= LARGE_BYTES
-
-
-def _sites(found: Sequence[Site | None]) -> list[Site]:
-    return [site for site in dict.fromkeys(found) if site and site.devices]
+        traits = self._pacing.traits(step)
+        return is_here and (traits.writes_much or bool(traits.works))

@@ -80,10 +80,14 @@ class Team:
             if failure is None:
                 self.wait_until(lambda: not self.unfinished)
         finally:
-            self.is_stopped = True
-            _stopping.add(self)
-            self.join()
-            self._failures.clear()  # Their tracebacks hold arrays, and this team in a cycle.
+            self.stop()
+
+    def stop(self) -> None:
+        """Drop the functions that have not begun, and wait for the others."""
+        self.is_stopped = True
+        _stopping.add(self)
+        self.join()
+        self._failures.clear()  # Their tracebacks hold arrays, and this team in a cycle.
 
     def join(self) -> None:
         """Wait for the functions that began before the team stopped."""

@@ -1,24 +1,48 @@
-"""How far the host may run ahead of a device. The runner obeys this, and the peak counts on it.
+"""How the steps of one plan are paced: which are marks, and which run side by side on lanes.
 
 A launch returns at once, and an upload takes its memory when it is issued. Left alone, a loop that
 streams layers would have dozens of them on the GPU. So the segments that read arriving arrays are
-*marks*, and one rule holds, with lanes or without: an array is sent to a device only when all the
-marks before it there have ended, except the last.
+*marks*, and `order.py` lets uploads run only so far ahead of them. A device then holds the layer
+that it is reading, and the next one.
 
-    upload 1; launch 1; upload 2; wait for 1; launch 2; upload 3; wait for 2; launch 3
-
-So a device holds the layer that it is reading, and the next one.
+    for turn in Pacing(plan.main, plan.slots).unrolled().turns:    # A call, without arrays.
+        turn.step, turn.after, turn.behind
 """
 
-from collections import Counter
-from collections.abc import Sequence
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
+from devplace._core import sites
 from devplace._core.sites import Site
-from devplace._split.cut.steps import Body, Move, Repeat, Run, Slot, Step, bodies_in, walk
+from devplace._split.cut.order import Order, Traits, Turn, Version
+from devplace._split.cut.steps import (
+    Body,
+    Call,
+    Free,
+    Move,
+    Repeat,
+    Run,
+    Slot,
+    Step,
+    Switch,
+    bodies_in,
+    walk,
+)
 from devplace._split.policy import LARGE_BYTES
+from devplace._split.tune import overlap
 
+_WORTH_A_LANE = 2**20
+"""A smaller copy takes less time than handing it to another thread, even on a slow link."""
+_DEEPEST_UNROLLED = 3
 _LEAST_IN_A_TRIP = 2048
 """XLA itself holds the host up at 32 launches, and that many trips of this size are not large."""
+
+
+def queues_copies(site: Site) -> bool:
+    """Whether a copy to or from a site waits for the work that is queued there, as on a GPU."""
+    return bool(site.devices) and site.devices[0].device_kind != "cpu"
 
 
 def destination(step: Step) -> Site | None:
@@ -38,7 +62,7 @@ def source(step: Step) -> Site | None:
     return step.site if isinstance(step, Run) else None
 
 
-def marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
+def _marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
     """The segments by which uploads are paced, each with the last of its inputs to arrive.
 
     There is one whenever a large amount has been read, and one in each trip that reads less. Were
@@ -68,12 +92,167 @@ def marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
     return {step: max(arriving.intersection(step.inputs)) for step in found}
 
 
-def writes_much(step: Step, slots: Sequence[Slot]) -> bool:
-    """Whether this is a segment whose results are large, so that lanes must hold it back too.
+class Unrolled(NamedTuple):
+    """A call, followed without arrays."""
 
-    It starts when the steps that use its device's memory have ended, up to the last such segment.
-    So one layer's results can leave while the next layer runs, but those of two cannot pile up.
-    """
-    if not isinstance(step, Run) or step.site.makes_views:
+    given: dict[int, Version]
+    """The arguments and constants, by slot."""
+    turns: list[Turn]
+    """In the order of issue. Each is a segment, a move, a `nojit` call, or a loop's last `Free`."""
+    results: list[Version]
+
+
+def _few_trips(loop: Repeat, depth: int) -> int:
+    """Enough to reach a loop's steady state."""
+    trips = 3 if depth < _DEEPEST_UNROLLED else 1
+    return min(loop.length or trips, trips)
+
+
+class Pacing:
+    def __init__(self, main: Body, slots: Sequence[Slot]) -> None:
+        self._main, self._slots = main, slots
+        self.marks = _marks(main, slots)
+        self._traits: dict[Step, Traits] = {}
+        self._opened: dict[Step, bool] = {}
+
+    @functools.cached_property
+    def has_lanes(self) -> bool:
+        """Whether a call runs its steps side by side."""
+        main = self._main
+        gains = any(map(self.opens, main.steps)) or overlap.overlaps(main)
+        return (gains or self._copies_beside_work(main.steps)) and self._can_reorder()
+
+    def opens(self, step: Step) -> bool:
+        """Whether the steps inside a loop or a branch go to the lanes one by one."""
+        if step.bodies and step not in self._opened:
+            inner = (s for body in step.bodies for s in body.steps)
+            gains = any(map(self.opens, inner)) or overlap.overlaps_inside(step)
+            self._opened[step] = gains or self._copies_beside_work([step])
+        return self._opened.get(step, False)
+
+    def _can_reorder(self) -> bool:
+        """Devices that wait for each other, in a mesh or between processes, need one order."""
+        used = {slot.site for slot in self._slots}
+        shared = [device for site in used if site.is_mesh for device in site.devices]
+        is_local = all(sites.at(device).is_local for site in used for device in site.devices)
+        return is_local and len(shared) == len(set(shared))
+
+    def _copies_beside_work(self, steps: Sequence[Step]) -> bool:
+        """Whether a large copy can overlap a launch, which on a GPU takes the lanes' order."""
+        moves = (step for step in walk(steps) if isinstance(step, Move))
+        large = {m for m in moves if self.traits(m).copies and self._size(m) >= _WORTH_A_LANE}
+        if not large:
+            return False
+        walker = _Walker(self, lambda loop, depth: min(_few_trips(loop, depth), 2), lambda _: True)
+        walker.follow(steps, on_lanes=True)
+        needed: dict[Turn, int] = {}  # For each turn, a bit for each that it needs the end of.
+        for turn in walker.flushed():
+            needed[turn] = 1 << turn.number
+            for earlier in turn.after:
+                needed[turn] |= needed[earlier]
+            if any(c.step in large and not needed[turn] >> c.number & 1 for c in turn.behind):
+                return True
         return False
-    return sum(slots[slot].nbytes for slot in step.outputs) >= LARGE_BYTES
+
+    def unrolled(self, trips: Callable[[Repeat, int], int] = _few_trips) -> Unrolled:
+        """A call with all arms of each branch, and so many trips of a loop at some depth."""
+        walker, main = _Walker(self, trips, self.opens), self._main
+        given = {slot: walker.env[slot] for slot in (*main.params, *main.free)}
+        walker.follow(main.steps, self.has_lanes)
+        return Unrolled(given, walker.flushed(), [walker.env[slot] for slot in main.results])
+
+    def traits(self, step: Step) -> Traits:
+        if step not in self._traits:
+            inner = [*walk([step])]
+            runs = [s for s in inner if isinstance(s, Run)]
+            donated = [step.inputs[i] for i in step.donated] if isinstance(step, Run) else []
+            ends = (step.start.processor, step.end.processor) if isinstance(step, Move) else ()
+            self._traits[step] = Traits(
+                step,
+                overwrites=tuple(step.reads if step.bodies else donated),
+                has_effects=any(run.segment.effects for run in runs),
+                fills=_devices(map(destination, inner)),
+                marks=_devices(run.site for run in runs if run in self.marks),
+                holds=_devices(source(s) for s in inner if self._size(s) >= LARGE_BYTES),
+                writes_much=any(map(self.writes_much, runs)),
+                works=_devices(run.site for run in runs) if overlap.is_slow(step) else (),
+                launches=_devices(run.site for run in runs if queues_copies(run.site)),
+                copies=_devices(site for site in ends if queues_copies(site)),
+            )
+        return self._traits[step]
+
+    def writes_much(self, step: Run) -> bool:
+        size = sum(self._slots[slot].nbytes for slot in step.outputs)
+        return size >= LARGE_BYTES and not step.site.makes_views
+
+    def _size(self, step: Step) -> int:
+        slots = (*step.inputs, *step.outputs) if isinstance(step, Run) else step.inputs
+        return sum(self._slots[slot].nbytes for slot in slots)
+
+
+def _devices(found: Iterable[Site | None]) -> list[Site]:
+    return [site for site in dict.fromkeys(found) if site and site.devices]
+
+
+class _Walker:
+    """Goes through steps as the calling thread does, with a `Version` in place of each array."""
+
+    def __init__(
+        self, pacing: Pacing, trips: Callable[[Repeat, int], int], opens: Callable[[Step], bool]
+    ) -> None:
+        self._pacing, self._trips, self._opens = pacing, trips, opens
+        self._order, self._turns = Order[Turn](), list[Turn]()
+        self._awaited: list[Turn] = []
+        """What the thread has last had to wait for, before it could go on."""
+        self.env: dict[int, Version] = defaultdict(Version)
+
+    def flushed(self) -> list[Turn]:
+        self._turns += self._order.flush()
+        return self._turns
+
+    def follow(self, steps: Sequence[Step], on_lanes: bool, depth: int = 0) -> None:
+        env = self.env
+        for step in steps:
+            is_open = on_lanes and self._opens(step)
+            if isinstance(step, Repeat):
+                self._repeat(step, is_open, depth)
+            elif isinstance(step, Switch):
+                self._wait_for(env[step.inputs[0]].maker, is_open)
+                for arm in step.bodies:
+                    self.follow(arm.steps, is_open, depth + 1)
+                results = [env[slot] for slot in step.bodies[-1].results]
+                env.update(zip(step.outputs, results, strict=True))
+            elif not isinstance(step, Free):
+                turn = self._add(self._pacing.traits(step), step.reads, on_lanes)
+                self._wait_for(turn, isinstance(step, Call))
+
+    def _repeat(self, loop: Repeat, on_lanes: bool, depth: int) -> None:
+        env, body = self.env, loop.body
+        values = [env[slot] for slot in loop.inputs]
+        for _ in range(self._trips(loop, depth)):
+            env.update(zip(body.params, [*values, Version()], strict=False))
+            if loop.length is None:
+                self._wait_for(values[0].maker, on_lanes)
+            self.follow(body.steps, on_lanes, depth + 1)
+            values = [env[slot] for slot in body.results]
+        # What the loop reads is alive until it ends.
+        ending = Traits(Free(slots=tuple(loop.reads)))
+        self._add(ending, loop.reads, on_lanes, [*self._order.held[-1:]])
+        env.update(zip(loop.outputs, values, strict=True))
+
+    def _add(
+        self, traits: Traits, reads: Iterable[int], on_lanes: bool, after: Sequence[Turn] = ()
+    ) -> Turn:
+        turn = Turn(traits, {slot: self.env[slot] for slot in reads})
+        turn.after, turn.in_series = [*self._awaited, *after], not on_lanes
+        turn.outputs = [Version(turn) for _ in traits.step.outputs]
+        self.env.update(zip(traits.step.outputs, turn.outputs, strict=True))
+        self._turns += self._order.add(turn)
+        if turn.in_series:
+            self.flushed()
+        return turn
+
+    def _wait_for(self, turn: Turn | None, does_wait: bool) -> None:
+        if turn and does_wait:
+            self._awaited = [turn]
+            self.flushed()

@@ -3,9 +3,10 @@
     layer 1 arrives; segment 1; layer 2 arrives; segment 2
 
 Here the peak is two layers and a segment's own arrays, since layer 2 may arrive while segment 1
-runs. Each buffer counts from the earliest moment that `pacing` allows until the latest.
+runs. Each buffer counts from the earliest moment that the edges of `order` allow until the latest.
 """
 
+import bisect
 import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -18,13 +19,13 @@ from devplace._core.liveness import Use
 from devplace._core.sites import Site
 from devplace._format import words
 from devplace._split.cut import pacing
-from devplace._split.cut.steps import Body, Call, Free, Move, Repeat, Run, Slot, Step, Switch
+from devplace._split.cut.order import Turn
+from devplace._split.cut.pacing import Pacing
+from devplace._split.cut.steps import Body, Call, Move, Run, Slot, Step
 from devplace._split.graph import Copy
 from devplace._split.rows import is_put
-from devplace._split.tune import overlap
 from devplace._split.walks import makers_of
 
-_DEEPEST_REPLAY = 3
 _MOST_LISTED = 8
 
 
@@ -33,8 +34,6 @@ class Buffer:
     slot: Slot
     origin: str
     """Such as "an argument", or the line that made it."""
-    after: dict[Site, int] = dataclasses.field(default_factory=dict)
-    """For each site, the moment of the last segment there that it is computed from."""
 
     def bytes_on(self, device: Device) -> int:
         site = self.slot.site
@@ -69,107 +68,74 @@ class Replay:
 
     def __init__(self, main: Body, slots: Sequence[Slot]) -> None:
         self._slots = slots
-        self._env = {slot: Buffer(slots[slot], "an argument") for slot in main.params}
-        self._env |= {slot: Buffer(slots[slot], "a constant") for slot in main.free}
-        self._given = [*self._env.values()]
-        self._marks = pacing.marks(main, slots)
-        # For each site, the moments of its marks and of the segments that write much.
-        self._marked: dict[Site, list[int]] = defaultdict(lambda: [0, 0])
-        self._writers: dict[Site, list[int]] = defaultdict(lambda: [0])
-        self._leaving: dict[Site, list[tuple[int, Buffer]]] = defaultdict(list)
+        call = Pacing(main, slots).unrolled()
+        kinds = dict.fromkeys(main.free, "a constant") | dict.fromkeys(main.params, "an argument")
+        self._buffers = {x: Buffer(slots[slot], kinds[slot]) for slot, x in call.given.items()}
+        given = [*self._buffers.values()]
+        # A turn's moment is its number plus one, since the call begins with what it is given.
+        self._steps: list[Step | None] = [None, *(turn.step for turn in call.turns)]
+        self._uses = [Use[Buffer]([], given)]
+        self._follows: list[dict[Site, int]] = []
+        """For each turn, the moment of the last segment at each site that it comes after."""
+        self._launches: dict[Site, list[int]] = defaultdict(list)
+        self._last_mark: dict[Site, int] = {}
+        self._leaving: dict[Site, list[tuple[Turn, Buffer]]] = defaultdict(list)
         self._sent, self._received = set[Buffer](), set[Buffer]()
-        self._steps: list[Step | None] = [None]
-        self._uses = [Use[Buffer]([], self._given)]
-        self._follow(main, overlap.overlaps(main), 0)
-        for site in self._leaving:
-            self._release(site, before=len(self._uses))
-        self._kept = [*self._given, *(self._env[slot] for slot in main.results)]
+        for turn in call.turns:
+            self._add(turn)
+        for site, moves in self._leaving.items():
+            last = max(self._launches[site], default=0)
+            self._uses[last].reads.extend(b for move, b in moves if move.number < last)
+        self._kept = [*given, *(self._buffers[x] for x in call.results if x in self._buffers)]
 
-    def _follow(self, body: Body, on_lanes: bool, depth: int) -> None:
-        env = self._env
-        for step in body.steps:
-            if isinstance(step, Repeat):
-                values = [env[slot] for slot in step.inputs]
-                self._add(step, values, [])
-                index = [Buffer(self._slots[slot], "an index") for slot in step.body.params[-1:]]
-                trips = 3 if depth < _DEEPEST_REPLAY else 1
-                for _ in range(min(step.length or trips, trips)):
-                    env.update(zip(step.body.params, [*values, *index], strict=False))
-                    self._follow(step.body, overlap.overlaps_inside(step), depth + 1)
-                    values = [env[slot] for slot in step.body.results]
-                self._add(step, [env[slot] for slot in step.reads], [])
-                env.update(zip(step.outputs, values, strict=True))
-            elif isinstance(step, Switch):
-                for arm in step.bodies:
-                    self._follow(arm, overlap.overlaps_inside(step), depth + 1)
-                env.update(
-                    zip(step.outputs, [env[s] for s in step.bodies[-1].results], strict=True)
-                )
-            elif not isinstance(step, Free):
-                self._leaf(step, on_lanes)
-
-    def _leaf(self, step: Step, on_lanes: bool) -> None:
-        env, made, now = self._env, list[Buffer](), len(self._uses)
-        reads = [env[slot] for slot in step.inputs]
-        after: dict[Site, int] = {}
-        for site, moment in (pair for buffer in reads for pair in buffer.after.items()):
-            after[site] = max(moment, after.get(site, 0))
-        start = self._earliest(step, after, on_lanes)
-        spare = []
+    def _add(self, turn: Turn) -> None:
+        step, now, buffers = turn.step, len(self._uses), self._buffers
+        reads = {slot: buffers[x] for slot, x in turn.inputs.items() if x in buffers}
+        follows: dict[Site, int] = {}
+        for site, moment in (p for t in turn.after for p in self._follows[t.number].items()):
+            follows[site] = max(moment, follows.get(site, 0))
+        start, made, spare = self._earliest(turn, follows), list[Buffer](), list[Buffer]()
         if isinstance(step, Run):
-            after[step.site], spare = now, [reads[i] for i in _overwritten(step)]
-        for slot, origin in zip(step.outputs, _origins(step), strict=True):
+            spare = [reads[step.inputs[i]] for i in _overwritten(step) if step.inputs[i] in reads]
+            follows[step.site] = now
+            self._launches[step.site].append(now)
+            self._last_mark.update(dict.fromkeys(turn.traits.marks, now))
+            if turn.traits.writes_much:
+                self._end_moves(turn, step.site)
+        for slot, x, origin in zip(step.outputs, turn.outputs, _origins(step), strict=True):
             size = self._slots[slot].nbytes
             reused = next((b for b in spare if b.slot.nbytes == size), None)
-            env[slot] = reused or Buffer(_held_at(step, self._slots[slot]), origin)
-            env[slot].after = after
-            spare.remove(reused) if reused else made.append(env[slot])
-
-        if isinstance(step, Run) and step in self._marks:
-            self._marked[step.site].append(now)
-        if isinstance(step, Run) and pacing.writes_much(step, self._slots):
-            self._release(step.site, before=self._writers[step.site][-1])
-            self._writers[step.site].append(now)
-        if isinstance(step, Move) and on_lanes and pacing.source(step):
-            self._leaving[step.start] += [(now, buffer) for buffer in reads]
+            buffers[x] = reused or Buffer(_held_at(step, self._slots[slot]), origin)
+            spare.remove(reused) if reused else made.append(buffers[x])
         if isinstance(step, Move):
-            self._sent.update(reads)
+            self._sent.update(reads.values())
             self._received.update(made)
-        self._add(step, reads, [])
+            if pacing.source(step) and not turn.in_series:
+                self._leaving[step.start] += [(turn, buffer) for buffer in reads.values()]
+        self._follows.append(follows)
+        self._uses.append(Use([*reads.values()], []))
         self._uses[start].writes.extend(made)
 
-    def _earliest(self, step: Step, after: dict[Site, int], on_lanes: bool) -> int:
-        """The first moment at which a step's outputs may exist beside its device's other work."""
-        now = len(self._uses)
-        if site := pacing.destination(step):
-            second_last, last = self._marked[site][-2:]
-            # With lanes it starts as soon as it may. Without, it is only the last mark that may
-            # not have ended yet.
-            allowed = second_last + 1 if on_lanes else last or now
-        elif isinstance(step, Run) and on_lanes and pacing.writes_much(step, self._slots):
-            site, allowed = step.site, max(self._writers[step.site][-1], 1)
-        else:
+    def _earliest(self, turn: Turn, follows: dict[Site, int]) -> int:
+        """The first moment at which a turn's outputs may exist beside its device's other work."""
+        now, traits = len(self._uses), turn.traits
+        runs_early = traits.writes_much and not turn.in_series
+        site = next(iter(traits.holds if runs_early else traits.fills), None)
+        if site is None:
             return now
-        if after.get(site, 0) < allowed:
-            return allowed
-        # It follows a segment there by way of its inputs. It can only overlap with later ones.
-        later = (i for i in range(after[site] + 1, now) if _runs_at(self._steps[i], site))
-        return next(later, now)
+        since = follows.get(site, 0)
+        if turn.in_series:  # Then only the last mark may not have ended.
+            since = max(since, self._last_mark.get(site, now) - 1)
+        launches = self._launches[site]
+        beside = bisect.bisect_right(launches, since)
+        return launches[beside] if beside < len(launches) else now
 
-    def _release(self, site: Site, before: int) -> None:
-        """End the moves out of a site that began before a moment. They lasted until its last
-        segment, which may have run beside them.
-        """
-        waiting = self._leaving[site]
-        if waiting and waiting[0][0] < before:
-            moments = reversed(range(len(self._steps)))
-            last = next((i for i in moments if _runs_at(self._steps[i], site)), 0)
-            self._uses[last].reads.extend(buffer for i, buffer in waiting if i < min(before, last))
-            waiting[:] = [(i, buffer) for i, buffer in waiting if i >= before]
-
-    def _add(self, step: Step, reads: list[Buffer], writes: list[Buffer]) -> None:
-        self._steps.append(step)
-        self._uses.append(Use(reads, writes))
+    def _end_moves(self, writer: Turn, site: Site) -> None:
+        """The moves out of a site that a segment comes after may have lasted until it starts."""
+        last = max((t.number for t in writer.after if _leaves(t, site)), default=-1)
+        moves = self._leaving[site]
+        self._uses[-1].reads.extend(buffer for move, buffer in moves if move.number <= last)
+        moves[:] = [(move, buffer) for move, buffer in moves if move.number > last]
 
     def devices(self) -> list[Device]:
         held = (sites.beside_host() if slot.site.memory else slot.site for slot in self._slots)
@@ -223,8 +189,8 @@ def _held_at(step: Step, slot: Slot) -> Slot:
     return slot
 
 
-def _runs_at(step: Step | None, site: Site) -> bool:
-    return isinstance(step, Run) and step.site == site
+def _leaves(turn: Turn, site: Site) -> bool:
+    return isinstance(turn.step, Move) and turn.step.start == site
 
 
 def _line(source: Source) -> str:
