@@ -29,8 +29,10 @@ def as_if_large():
     used = set()
     ours = [module for name, module in sys.modules.items() if name.startswith("devplace.")]
     changes = [(module, "LARGE_BYTES", 1) for module in ours if "LARGE_BYTES" in vars(module)]
+    takers = (module for module in ours if "queues_copies" in vars(module))
+    changes += [(module, "queues_copies", lambda site: not site.is_cpu) for module in takers]
     changes += [(recompute, "_WORTHWHILE_BYTES", 0)]
-    changes += [(overlap, "_gain", lambda body, trips: 1), (overlap, "_HAND_OFF", 0)]
+    changes += [(overlap, "_gain", lambda body, trips: 1), (overlap, "_HAND_OFF_SECONDS", 0)]
     changes += [
         noted(used, lanes.Lanes, "__enter__", "runs on lanes"),
         noted(used, views, "_slicer", "streams"),

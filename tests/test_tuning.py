@@ -1,6 +1,7 @@
 """Each pass in `_split/tune` only saves time or memory: switched off, it changes no value."""
 
 import pathlib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,10 @@ from jax import lax
 from support import assert_same, away, normal
 
 import devplace
+from devplace._compat import lowering
+from devplace._run import lanes
+from devplace._run.executables import Options
+from devplace._run.orchestrator import Loader
 from devplace._split import split, tune
 from devplace._split.cut import schedule, segments
 from devplace._split.place import assign
@@ -86,18 +91,16 @@ def test_every_pass_has_a_switch():
 @pytest.mark.parametrize("name", SWITCHES)
 def test_a_pass_changes_how_a_program_runs_and_not_its_values(name, monkeypatch, xla):
     *switch, program = SWITCHES[name]
+    monkeypatch.setattr(lowering, "BATCHES_CAN_DEADLOCK", True)  # As on older JAX.
 
     def run(x):
         xla.forget()
         f = devplace.jit(program)
-        values, plan = f(x), f.plan(x)
-        waits = sum(map(hazards.pooled_calls, plan.segments))
-        return values, (
-            str(plan),
-            sorted(t for _, t in xla.modules),
-            overlap.overlaps(plan.main),
-            waits,
-        )
+        with mock.patch.object(lanes, "_Task", wraps=lanes._Task) as on_lanes:
+            values = f(x)
+        loader = Loader(f.plan(x), Options())
+        kinds = [type(executable) for executable in loader.parts()]
+        return values, (str(loader.plan), sorted(t for _, t in xla.modules), on_lanes.called, kinds)
 
     x = normal(128, 128)
     want, tuned = run(x)
