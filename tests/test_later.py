@@ -1,5 +1,6 @@
 """Code that runs after its call has returned, or on another thread, sees what the call saw."""
 
+import dataclasses
 import types
 
 import jax
@@ -51,6 +52,82 @@ def test_what_a_nojit_function_changes_itself_is_not_put_back(jit):
     jax.block_until_ready([f(X), f(X + 10)])
     assert calls == 4
     assert_same(seen["last"], X + 11)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Tree:
+    mode: str = dataclasses.field(default="add", metadata={"static": True})
+
+
+def changing(kind, value):
+    """A way to read a place that holds a value, and one to put another value there."""
+
+    class Settings:
+        mode = value
+
+    class Slotted:
+        __slots__ = ("mode",)
+
+    items, table, members = [value], {}, {value}
+    module = types.ModuleType("settings")
+    module.__file__ = __file__
+    holders = dict(instance=Settings(), slot=Slotted(), tree=Tree(), module=module, cls=Settings)
+    x, inheriting = holders.get(kind), Settings()
+    if x is not None and kind != "instance":
+        x.mode = value
+    return {
+        "list": (lambda: items[-1], items.append),
+        "new key": (lambda: table.get("mode", value), lambda v: table.update(mode=v)),
+        "set": (lambda: next(iter(members)), lambda v: (members.clear(), members.add(v))),
+        "inherited": (lambda: inheriting.mode, lambda v: setattr(Settings, "mode", v)),
+    }.get(kind, (lambda: x.mode, lambda v: setattr(x, "mode", v)))
+
+
+@pytest.mark.parametrize(
+    "kind", ["instance", "slot", "tree", "module", "cls", "inherited", "list", "new key", "set"]
+)
+def test_nojit_sees_each_place_as_its_call_did(kind):
+    values = ["add", None, True, abs, (1, 2)]
+
+    def f(x):
+        read, write = changing(kind, values[0])
+        step = devplace.nojit(lambda x: 10 * x + values.index(read()), result=like)
+        for value in [*values[1:], values[0]]:
+            x = step(x)
+            write(value)
+        return x
+
+    assert devplace.jit(f)(1) == f(1) == 101234
+
+
+@both_jits
+def test_what_nojit_changes_in_a_copy_reaches_the_original(jit):
+    state = types.SimpleNamespace(mode=None, calls=0, log=[])
+
+    def step(x):
+        state.calls += 1
+        state.log.append(state.mode)
+        return x + 1
+
+    def f(x):
+        for state.mode in "ab":
+            x = devplace.nojit(step, result=like)(x)
+        state.log.append("traced")
+        state.mode = "c"
+        return x
+
+    jax.block_until_ready(jit(f)(jit(f)(X).block_until_ready()))
+    assert state.calls == 4 and state.log == ["traced", *"abab"] and state.mode == "c"
+
+
+@both_jits
+def test_nojit_has_the_kind_of_key_of_its_call(jit):
+    def draw(seed, wrap):
+        with jax.default_prng_impl("rbg"):
+            return wrap(lambda seed: jax.random.bits(jax.random.key(seed), (3,)))(seed)
+
+    assert_same(jit(lambda seed: draw(seed, devplace.nojit))(7), draw(7, like))
 
 
 @both_jits
@@ -124,16 +201,20 @@ def test_override_reaches_custom_rules(f, transform, inner, xla):
     assert xla.on_cpu()
 
 
-def test_a_tracer_that_nojit_cannot_reach_is_refused():
+def test_a_tracer_in_a_class():
     class Shared:
         w = None
 
-    def f(w):
-        Shared.w = w
-        return devplace.nojit(lambda x: x * Shared.w, result=like)(X)
+        def scale(self, x):
+            return x * Shared.w
 
-    with refused("attribute of a class"):
-        devplace.jit(f)(X)
+    def f(w, use):
+        Shared.w = w
+        return devplace.nojit(use, result=like)(X)
+
+    assert_same(devplace.jit(lambda w: f(w, lambda x: x * Shared.w))(X), X * X)
+    with refused("a method reads"):
+        devplace.jit(lambda w: f(w, lambda x: Shared().scale(x)))(X)
 
 
 class Scaling:
@@ -146,5 +227,5 @@ def test_a_tracer_in_the_globals_of_a_method_is_refused(monkeypatch):
         monkeypatch.setitem(globals(), "SCALE", w)
         return devplace.nojit(Scaling(), result=like)(X).sum()
 
-    with refused("global that a method reads"):
+    with refused("global.* that a method reads"):
         jax.grad(f)(X)

@@ -25,10 +25,10 @@ def of_thread() -> Settings:
 
 
 def traced() -> Settings:
-    """The settings for which JAX traces a function anew.
+    """The settings for which JAX traces a function anew, and the default kind of random key.
 
-    Only these may be kept with a trace. Any other, such as `jax_debug_nans`, can differ from one
-    call of a jitted function to the next, so what the first call had would be out of date.
+    Only these decide what a traced function computes. Any other, such as `jax_debug_nans`, can
+    differ from one call to the next, so what the first call had would be out of date.
     """
     return tuple((state, state.value) for state in _in_trace_key(config.trace_context_names()))
 
@@ -37,6 +37,7 @@ def traced() -> Settings:
 def _in_trace_key(names: tuple[str, ...]) -> list[Any]:
     # The names without the prefix are JAX's own notes on the trace that is under way.
     states = config.config_states
+    names = *names, "jax_default_prng_impl"  # A trace keeps the kind that it was made with.
     return [states[name] for name in names if name in states and name.startswith("jax_")]
 
 

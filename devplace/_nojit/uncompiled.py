@@ -97,8 +97,8 @@ class Call:
 
     def _hidden_tracer(self) -> Exception:
         return error(
-            f"{self.name} uses a traced value that nojit cannot pass in, such as an attribute of a"
-            " class or a global that a method reads. Make that array an argument.",
+            f"{self.name} uses a traced value that nojit cannot pass in, such as a global or an"
+            " attribute of a class that a method reads. Make that array an argument.",
             self.source,
         )
 
