@@ -15,6 +15,8 @@ _DERIVATIVE_RULES = {
     "custom_vjp_call": {"fwd_jaxpr_thunk", "bwd", "out_trees"},
 }
 
+_INEXACT = float | complex | np.inexact
+
 _known: weakref.WeakKeyDictionary[Jaxpr, "Fingerprint"] = weakref.WeakKeyDictionary()
 
 
@@ -56,7 +58,7 @@ def _of_param(param: object) -> Hashable:
     except TypeError:
         return object()
     # 0.0 equals -0.0, but they do not compute the same.
-    return param.__class__, repr(param) if isinstance(param, float) else param
+    return param.__class__, repr(param) if isinstance(param, _INEXACT) else param
 
 
 def _of_jaxpr(jaxpr: Jaxpr) -> Hashable:
