@@ -1,15 +1,16 @@
 """For tests of programs that use devplace, on machines without a GPU."""
 
+import math
 from typing import Literal
 
 from devplace._compat import standin
-from devplace._core import sites, sizes, targets
+from devplace._core import avals, sites, sizes, targets
 from devplace._core.errors import error
 from devplace._core.sites import HOME, Site
 from devplace._core.sizes import Size
 from devplace._core.targets import Target
 from devplace._format import words
-from devplace._split.cut.steps import Call, walk
+from devplace._split.cut.steps import Body, Call, Move, Repeat, walk
 from devplace._split.plan import Plan
 
 __all__ = ["assert_memory", "assert_runs_on", "assert_transfers", "simulate_accelerator"]
@@ -83,19 +84,33 @@ def assert_transfers(
 ) -> None:
     """Fail, with the plan, if a call moves more arrays or bytes than this.
 
-    As in `plan.transfers`, a transfer in a loop or a branch counts once.
+    Every trip of a loop counts, and the arm of a branch that moves the most. So a `while` loop
+    that moves anything fails, since its trips have no limit.
     """
     __tracebackhide__ = True
     if max_count is None and max_bytes is None:
         raise error("assert_transfers needs a budget: give max_count= or max_bytes=.")
     most = None if max_bytes is None else sizes.parse(max_bytes, least=0)
-    count, size = len(_checked(plan).transfers), sum(t.nbytes for t in plan.transfers)
-    for actual, limit, noun in ((count, max_count, "array"), (size, most, "byte")):
+    for limit, noun in ((max_count, "array"), (most, "byte")):
+        actual = _moved(_checked(plan).main, noun == "byte")
         if limit is not None and actual > limit:
-            raise AssertionError(
-                f"the plan moves {words.plural(actual, noun)}, over the budget of {limit:,}."
-                f"\n{plan}"
-            )
+            amount = f"{noun}s in each trip of a while loop, and so may go"
+            amount = amount if actual == math.inf else f"{words.plural(int(actual), noun)},"
+            raise AssertionError(f"the plan moves {amount} over the budget of {limit:,}.\n{plan}")
+
+
+def _moved(body: Body, in_bytes: bool) -> float:
+    """The most bytes, or else arrays, that some steps can move."""
+    total = 0.0
+    for step in body.steps:
+        if isinstance(step, Move):
+            hops = (hop for hop in step.transfers if hop.crosses)
+            types = [aval for hop in hops for aval in hop.parts or [hop.aval]]
+            total += sum(map(avals.nbytes, types)) if in_bytes else len(types)
+        elif inside := max((_moved(inner, in_bytes) for inner in step.bodies), default=0):
+            trips = step.length if isinstance(step, Repeat) else 1
+            total += inside * (math.inf if trips is None else trips)
+    return total
 
 
 def _site(plan: Plan, target: Target) -> Site:

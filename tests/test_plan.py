@@ -262,3 +262,18 @@ def test_an_argument_that_one_arm_passes_through_stays_where_it_is(home):
 
     plan = devplace.jit(f, device=home).plan(X, devplace.transfer(jnp.ones(99), "cpu"))
     assert not [t for t in plan.transfers if t.destination == home and t.aval.shape == (99,)]
+
+
+def test_assert_transfers_counts_every_trip():
+    def step(x):
+        return jnp.tanh(devplace.on("cpu")(jnp.log1p)(x))
+
+    x = jnp.ones(4)
+    plan = devplace.jit(lambda x: lax.fori_loop(0, 100, lambda _, x: step(x), x)).plan(x)
+    assert_transfers(plan, max_count=200, max_bytes=3200)
+    for limit, words in (({"max_count": 199}, "200 arrays"), ({"max_bytes": 3199}, "3,200 bytes")):
+        with pytest.raises(AssertionError, match=words):
+            assert_transfers(plan, **limit)
+    plan = devplace.jit(lambda x: lax.while_loop(lambda x: x[0] > 0.1, step, x)).plan(x)
+    with pytest.raises(AssertionError, match="each trip of a while loop"):
+        assert_transfers(plan, max_bytes="1GB")

@@ -103,3 +103,17 @@ def test_a_misspelt_alternative_warns(wrong, right):
         devplace.on(f"{wrong}|cpu")
     assert [warning.filename for warning in caught] == [__file__]
     devplace.on("xpu|neuron|mps|cpu")  # Warnings are errors in these tests.
+
+
+def test_an_override_matches_the_device_and_not_its_spelling(home, cpu, cpu1):
+    def where(target):
+        return devplace.jit(devplace.on(target)(jnp.sin)).plan(X).segments[0].device
+
+    for old in ("cpu", "cpu:0", cpu):
+        with devplace.override({old: "home"}):
+            assert {*map(where, ("cpu", "CPU:0", cpu, "tpu|cpu:0"))} == {home}
+            assert where("cpu:1") == cpu1
+    with devplace.override({"cpu": "home", "cpu:0": "home", "tpu:0": "cpu", "gpu": "cpu"}):
+        assert (where("tpu"), where(home), where("default")) == (cpu, cpu, home)
+        with devplace.override({"cpu": "cpu:1"}):
+            assert where("cpu:0") == cpu1

@@ -34,11 +34,13 @@ def override(mapping: Mapping[Written, Target]) -> "contextlib._GeneratorContext
         loss(w, x)
     ```
 
-    It applies to `on`, `transfer` and `jit(device=...)`. A target is matched as it was written,
-    apart from case and spacing, so `"cpu"` does not match `"cpu:0"`. It is renamed once, so two
-    targets can be swapped. An inner block adds to an outer one, and both add to the environment
-    variable `DEVPLACE_OVERRIDE="cpu=home,gpu:1=gpu:0"`. Custom derivative rules and `nojit`
-    functions run later than their call, and get the overrides that were around that call.
+    It applies to `on`, `transfer` and `jit(device=...)`. A target is matched by the device that it
+    names, so `"cpu"` matches `"cpu:0"` and that `jax.Device`, but `"home"` and `"default"` match
+    only themselves. It is renamed once, so two targets can be swapped.
+
+    An inner block adds to an outer one, and both add to the environment variable
+    `DEVPLACE_OVERRIDE="cpu=home,gpu:1=gpu:0"`. Custom derivative rules and `nojit` functions run
+    later than their call, and get the overrides that were around that call.
     """
     if not isinstance(mapping, Mapping):
         raise error(f'override takes a mapping such as {{"cpu": "home"}}, but got {mapping!r}.')
@@ -52,7 +54,8 @@ def override(mapping: Mapping[Written, Target]) -> "contextlib._GeneratorContext
 @contextlib.contextmanager
 def _renaming(names: dict[Target, Target]) -> Iterator[None]:
     hooks.wrap_custom_rules(_for_later)
-    with _renamings(tuple((dict(current()) | names).items())):
+    outer = [(old, new) for old, new in current() if old not in names]
+    with _renamings((*outer, *names.items())):
         yield
 
 
@@ -76,10 +79,11 @@ def renamed(target: Target) -> Target:
     text, pairs = os.environ.get(_VARIABLE), _renamings.value
     if not (text or pairs):
         return target
-    names, written = _parse(text or "") | dict(pairs), targets.plain(target)
-    if written in names or not isinstance(written, str):
-        return names.get(written, target)
-    choices = [names.get(choice, choice) for choice in written.split("|")]
+    names = {targets.identity(old): new for old, new in (*_parse(text or "").items(), *pairs)}
+    written = targets.plain(target)
+    if (key := targets.identity(written)) in names or not isinstance(written, str):
+        return names.get(key, target)
+    choices = [names.get(targets.identity(choice), choice) for choice in written.split("|")]
     if choices == written.split("|"):
         return target
     if all(isinstance(choice, str) for choice in choices):

@@ -10,7 +10,7 @@ import functools
 import re
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import TypeAlias
 
 import jax
@@ -89,6 +89,19 @@ def find(text: str) -> Site | None:
         if index < len(devices):
             return sites.at(devices[index])
     return None
+
+
+def identity(target: Target) -> Hashable:
+    """What is the same for all spellings of a target, even on a machine that lacks the device.
+
+    `"home"` and `"default"` are roles, which differ from the device that has them at the moment.
+    """
+    if not isinstance(target, str):
+        return sites.at(target)
+    text = str(plain(target))
+    if "|" in text or text == "default":
+        return text
+    return _cached(text) or text.removesuffix(":0")
 
 
 _displaced = jax.make_user_context((None, None))
