@@ -124,12 +124,12 @@ def test_views():
     name = plan.to_dict()["home"]
     assert [" ".join(row.split()) for row in str(plan).splitlines()] == [
         f"sandwich: 3 segments, 2 transfers (2 MB), home {name}",
+        f"peak memory: {name} 3 MB, cpu:0 2 MB",
         f"1. {name} tanh test_plan.py:{line}",
         f"{name} -> cpu:0 f32[500,500] 1 MB",
         f"2. cpu:0 log1p test_plan.py:{line}",
         f"cpu:0 -> {name} f32[500,500] 1 MB",
         f"3. {name} tanh test_plan.py:{line}",
-        f"peak memory: {name} 3 MB, cpu:0 2 MB",
     ]
     assert 'log1p: on("cpu:0")' in plan.explain() and "tanh: home" in plan.explain()
     assert json.loads(json.dumps(plan.to_dict()))["version"] == 1

@@ -239,6 +239,18 @@ def named_like(jaxpr: Jaxpr, other: Jaxpr) -> Jaxpr:
     return replaced(jaxpr, debug_info=other.jaxpr.debug_info)
 
 
+def argument_names(jaxpr: Jaxpr) -> tuple[str, ...]:
+    """The place of each input among the traced function's arguments, where JAX has kept that."""
+    names = jaxpr.jaxpr.debug_info.arg_names or [""] * len(jaxpr.in_avals)
+    return tuple(name or f"args[{i}]" for i, name in enumerate(names))
+
+
+def with_argument_names(jaxpr: Jaxpr, names: Sequence[str]) -> Jaxpr:
+    """The names are for the last inputs, since what a function closes over comes first."""
+    names = ("closed over",) * (len(jaxpr.in_avals) - len(names)) + tuple(names)
+    return replaced(jaxpr, debug_info=jaxpr.jaxpr.debug_info._replace(arg_names=names))
+
+
 def constant_part(jaxpr: Jaxpr, output: int) -> Jaxpr | None:
     """A jaxpr without inputs that gives one output, or None if that needs inputs or effects."""
     part = without_dead_code(jaxpr, [i == output for i in range(len(jaxpr.outvars))], False)

@@ -45,6 +45,21 @@ def flatten(tree: object) -> tuple[list[Array], Tree]:
     return _trees.tracing_registry.flatten(tree)
 
 
+def leaf_names(fun: Any, args: Sequence[object], kwargs: Mapping[str, object]) -> list[str]:
+    """What `jax.jit` would call each leaf of `(args, kwargs)`, such as `params['encoder']`."""
+    try:
+        parameters = [*inspect.signature(fun).parameters.values()]
+    except (TypeError, ValueError):  # Not every callable has a signature.
+        parameters = []
+    own = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    named = zip([*own, *(f"args[{i}]" for i in range(len(args)))], args, strict=False)
+    return [
+        name + jax.tree_util.keystr(path)
+        for name, tree in [*named, *sorted(kwargs.items())]
+        for path, _ in jax.tree.leaves_with_path(tree)
+    ]
+
+
 def in_tree(traced: Any) -> Tree:
     """As `traced.in_tree`, which would build pytrees around things that are no arrays."""
     return traced._in_tree
@@ -61,13 +76,15 @@ def traced_parts(traced: Any) -> tuple[Params, list[Array]]:
 
 
 def jit_parts(fun: Any) -> tuple[Callable[..., object], dict[str, object]] | None:
-    """The function inside a `jax.jit`, with its static arguments and shardings."""
+    """The function inside a `jax.jit`, with its static arguments, donation and shardings."""
     if not isinstance(fun, _Jitted):
         return None
     info = fun._jit_info
     return fun._fun, {
         "static_argnums": info.static_argnums,
         "static_argnames": info.static_argnames,
+        "donate_argnums": info.donate_argnums,
+        "donate_argnames": info.donate_argnames,
         "in_shardings": info.in_shardings_treedef.unflatten(info.in_shardings_leaves),
         "out_shardings": info.out_shardings_treedef.unflatten(info.out_shardings_leaves),
     }

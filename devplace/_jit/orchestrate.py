@@ -7,9 +7,10 @@ It is a layer, like `on`, so it sees each call of a jitted function on its way t
 """
 
 import contextlib
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
 import jax
@@ -19,7 +20,7 @@ from devplace._compat import hooks, jaxprs, jits, traces
 from devplace._compat.types import Array, Params, Primitive
 from devplace._core import avals, sizes, survey
 from devplace._core.cache import Cache
-from devplace._core.errors import explaining_recursion
+from devplace._core.errors import error, explaining_recursion
 from devplace._core.options import JitOptions
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
@@ -205,15 +206,15 @@ class Orchestrated(Generic[P, R]):
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan of all that a call does, as one program. Nothing is run or changed."""
         with runner.deciding():
-            call = self._as_run(args, kwargs)
+            call = self.as_run(args, kwargs)
             return launch.plan_of(call.program, call.args)
 
     def place(self, *args: P.args, **kwargs: P.kwargs) -> tuple[Any, ...]:
         """The arguments, each moved to where that plan wants it, as by `devplace.jit`'s `place`."""
         with runner.deciding():  # As in a call, since plans and executables are kept by runner.
-            return self._as_run(args, kwargs).placed(args, kwargs)
+            return self.as_run(args, kwargs).placed(args, kwargs)
 
-    def _as_run(self, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
+    def as_run(self, args: Sequence[object], kwargs: dict[str, Any]) -> Call:
         """Under a budget, the program that a call will run, if one jit takes all the large arrays.
 
         It has that jit's donation, and the call then finds its plan made and compiled.
@@ -249,7 +250,11 @@ class Orchestrated(Generic[P, R]):
 
         whole.__name__ = words.name_of(self.__wrapped__)
         tracer = Tracer(whole, self._options, {})
-        return tracer.trace([leaves[i] for i in dynamic], {})
+        with _explaining_untraceable(whole.__name__):
+            call = tracer.trace([leaves[i] for i in dynamic], {})
+        names = jits.leaf_names(self.__wrapped__, args, kwargs)
+        jaxpr = jaxprs.with_argument_names(call.program.jaxpr, [names[i] for i in dynamic])
+        return call._replace(program=dataclasses.replace(call.program, jaxpr=jaxpr))
 
     def __get__(self, instance: object, owner: type | None = None) -> "Orchestrated[..., R]":
         bind = getattr(type(self.__wrapped__), "__get__", None)
@@ -268,6 +273,19 @@ class Orchestrated(Generic[P, R]):
 
     def __repr__(self) -> str:
         return f"devplace.orchestrate({self.__wrapped__!r})"
+
+
+@contextlib.contextmanager
+def _explaining_untraceable(name: str) -> Iterator[None]:
+    try:
+        yield
+    except jax.errors.JAXTypeError as cause:
+        raise error(
+            f"{name} needs the values of its arrays, as a function with NumPy at its ends does, so"
+            " it cannot be traced. Just call it, inside `with devplace.orchestrate(max_bytes=...)"
+            " as run:`. The weights that fit then stay on the device from call to call with no"
+            " place(), and run.plans has the plans."
+        ) from cause
 
 
 class _Traced:

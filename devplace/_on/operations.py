@@ -102,6 +102,7 @@ def of_jit(params: Params, tag: Tag | None, home: Location | None) -> Operation:
         site = home.site if home else boundary.home(survey.survey(jaxpr).targets)
         jaxpr = boundary.written_into(jaxpr, site)
         home = Location(site, True) if site else None
+    jaxpr = jaxprs.with_argument_names(jaxpr, jaxprs.argument_names(params["jaxpr"]))
     options = JitOptions(compiler_options=params["compiler_options_kvs"])
     program = Program(jaxpr, params["name"], tag, home, boundary=boundary, options=options)
     return Operation(program, variables)
@@ -119,6 +120,7 @@ def under(tags: Sequence[Tag], program: Program) -> Program:
     """A program as it is inside some annotations, the innermost first."""
     for tag in tags:
         jaxpr = jaxprs.trace(program, program.jaxpr.in_avals)
+        jaxpr = jaxprs.with_argument_names(jaxpr, jaxprs.argument_names(program.jaxpr))
         outer = Program(jaxpr, program.name, tag, left_in_place=program.left_in_place)
         program = _standing_for(program, outer, 0)
     return program

@@ -130,7 +130,7 @@ def _within(study: _Study, budget: Budget) -> Advice:
         (seconds,) = prices.time_programs({0: undonated.program}, {0: operands}).values()
     memory = dataclasses.replace(
         memory,
-        arguments=fitting.waiting_arguments(plan, call, fun, args, kwargs),
+        arguments=fitting.waiting_arguments(plan),
         residuals=fitting.leaving_lines(plan),
     )
     wrapper = "orchestrate" if isinstance(plain, Orchestrated) else "jit"

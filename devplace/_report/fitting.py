@@ -1,24 +1,19 @@
 """`autoplace(max_bytes=)`: what a budget does to a call, read from the plan that `jit` makes.
 
-    fit = fitted(call)                                # `call` was traced with `max_bytes`.
-    waiting_arguments(fit.plan, call, f, args, {})    # ["params['w']"]
+    fit = fitted(call)             # `call` was traced with `max_bytes`.
+    waiting_arguments(fit.plan)    # ["params['w']"]
 
 The advice makes no choices of its own, so it cannot promise what a call would not keep.
 """
 
 import contextlib
 import dataclasses
-import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
-
-import jax
-from jax.tree_util import keystr
 
 from devplace._compat.types import Array
 from devplace._core.errors import PlacementError, printable
 from devplace._core.sites import Location, Site
-from devplace._jit.subjects import Function
 from devplace._jit.tracing import Call
 from devplace._run import launch
 from devplace._split.plan import Plan
@@ -48,24 +43,10 @@ def fitted(call: Call) -> Fit:
     return Fit(launch.plan_of(call.program, operands), operands, True)
 
 
-def waiting_arguments(
-    plan: Plan, call: Call, fun: Function, args: Sequence[object], kwargs: Mapping[str, object]
-) -> list[str]:
+def waiting_arguments(plan: Plan) -> list[str]:
     """The names of the arguments that are away from home when a call begins."""
-    given: Mapping[str, object] = {"args": args, **kwargs}
-    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
-        given = inspect.signature(fun).bind(*args, **kwargs).arguments
-    names = {
-        id(leaf): printable(name + keystr(path))
-        for name, tree in given.items()
-        for path, leaf in jax.tree.leaves_with_path(tree)
-    }
-    starts = enumerate(zip(call.args, plan.starts, strict=True))
-    return [
-        names.get(id(x), f"array {i}")
-        for i, (x, site) in starts
-        if site != plan.home.site and jax.typeof(x).shape
-    ]
+    slots = zip(plan.names, (plan.slots[i] for i in plan.main.params), strict=True)
+    return [printable(name) for name, at in slots if at.site != plan.home.site and at.aval.shape]
 
 
 def leaving_lines(plan: Plan) -> list[str]:

@@ -25,7 +25,7 @@ from devplace._core.errors import Line, Source, error
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.survey import Trait
-from devplace._format import plans
+from devplace._format import outlines, plans
 from devplace._format.plans import Data
 from devplace._format.words import short_bytes, short_lines
 from devplace._jit.subjects import Function, rewrap, trace
@@ -130,7 +130,7 @@ class Profile:
 
     def _rows(self) -> Iterator[list[str]]:
         total = (self.seconds["run"] + self.seconds["transfer"]) or 1
-        for depth, label, text, row in plans.outline(self.steps):
+        for depth, label, text, row in outlines.outline(self.steps):
             cells = [""] * 4
             if "seconds" in row:
                 memory = "" if row.get("memory") is None else short_bytes(row["memory"])
@@ -192,7 +192,9 @@ def _measured_steps(
         return {"id": id(part), "calls": calls[part], "seconds": seconds, **memory}
 
     plan = loader.plan
-    steps = describe.as_data(plan.name, plan.home.site, plan.setup, plan.main, fields)["steps"]
+    steps = describe.as_data(plan.name, plan.home.site, plan.setup, plan.main, plan.names, fields)[
+        "steps"
+    ]
     return steps, {row.pop("id"): row for row in plans.each_row(steps) if "id" in row}
 
 
@@ -211,7 +213,7 @@ def _events(run: Recording, rows: Mapping[int, Data]) -> Iterator[Event]:
         shown = [rows[id(part)] for part in _parts(step) if id(part) in rows]
         if not shown:
             continue
-        row, (_, _, text, _) = shown[0], next(plans.outline(shown))
+        row, (_, _, text, _) = shown[0], next(outlines.outline(shown))
         lane, track, mark = row.get("device", TRANSFERS), "", str(row.get("number", ""))
         if not mark:
             rounds, letter = divmod(len(letters), len(ascii_lowercase))

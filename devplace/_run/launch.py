@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from devplace._compat import arrays, jits, traces
+from devplace._compat import arrays, jaxprs, jits, traces
 from devplace._compat.types import Array
 from devplace._core import avals, operations, prices
 from devplace._core.boundary import Shardings
@@ -70,7 +70,8 @@ def compilable(program: Program) -> budgets.Compilable:
     """Gives a program's plan the means to compile itself and to learn the speeds that price it."""
     pricing = functools.partial(calibration.speeds_of, given=prices.given())
     compiler = functools.partial(compiled_segments, options=options_of(program))
-    return functools.partial(dataclasses.replace, compiler=compiler, pricing=pricing)
+    names = jaxprs.argument_names(program.jaxpr)
+    return functools.partial(dataclasses.replace, compiler=compiler, pricing=pricing, names=names)
 
 
 def place(program: Program, args: Sequence[Array]) -> list[Array]:

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from devplace._compat.types import Eqn
 from devplace._core import avals, operations
+from devplace._core.operations import Kind
 from devplace._core.sites import UNPLACED, Site
-from devplace._format import plans, traffic
+from devplace._format import modules, outlines, traffic
 from devplace._format.plans import Data
 from devplace._split import graph, walks
 from devplace._split.cut.steps import (
@@ -27,6 +28,7 @@ from devplace._split.cut.steps import (
     Switch,
     Transfer,
     kernels_of,
+    walk,
 )
 from devplace._split.graph import Control, Graph, Node, Op, Role, Value
 
@@ -38,19 +40,21 @@ def as_data(
     home: Site,
     setup: Body,
     main: Body,
+    names: Sequence[str],
     extra: Callable[[Step | Transfer], Data] = lambda _: {},
 ) -> Data:
-    """`extra` gives more fields for the row of a step or a transfer."""
-    numbers = itertools.count(1)
+    """`names` are the arguments'. `extra` gives more fields for the row of a step or a transfer."""
+    numbers, named = itertools.count(1), _named_slots(main, names)
 
     def rows(body: Body) -> list[Data]:
         found: list[Data] = []
         for step in body.steps:
             if isinstance(step, Move):
-                shown = (
-                    t for t in step.transfers if t.crosses or (body is setup and t.nbytes > 16)
-                )
-                found += [_transfer(t) | extra(t) for t in shown]
+                found += [
+                    _transfer(t) | {"argument": named.get(slot, "")} | extra(t)
+                    for slot, t in zip(step.inputs, step.transfers, strict=True)
+                    if t.crosses or (body is setup and t.nbytes > 16)
+                ]
             elif isinstance(step, Run):
                 found.append(_segment(step.segment, next(numbers)) | extra(step))
             elif isinstance(step, Call):
@@ -67,7 +71,7 @@ def as_data(
                     each_trip = traffic.of(bodies[0], home.name)
                     head = {"kind": "loop", "trips": step.length, "each_trip": each_trip}
                 found.append({**head, "lines": [str(step.source)], "bodies": bodies})
-        for run in plans.runs_in(found):
+        for run in outlines.runs_in(found):
             if run.times > 1:
                 found[run.start]["repeats"] = {"steps": run.length, "times": run.times}
         return found
@@ -81,6 +85,34 @@ def as_data(
         "setup": rows(setup),
         "traffic": traffic.of(steps, home.name),
     }
+
+
+def _named_slots(main: Body, names: Sequence[str]) -> dict[int, str]:
+    """The name of the argument that each slot is a copy or a view of."""
+    named = dict(zip(main.params, names, strict=False))
+    for step in walk(main.steps):
+        if isinstance(step, Move):
+            named |= {
+                b: named[a] for a, b in zip(step.inputs, step.outputs, strict=True) if a in named
+            }
+        elif isinstance(step, Run):
+            inputs = zip(step.segment.inputs, step.inputs, strict=True)
+            values = {value: named[slot] for value, slot in inputs if slot in named}
+            for node in step.segment.nodes:
+                if node.kind is Kind.VIEW and node.inputs[0] in values:
+                    values |= dict.fromkeys(node.outputs, values[node.inputs[0]])
+            outputs = zip(step.segment.outputs, step.outputs, strict=True)
+            named |= {slot: values[value] for value, slot in outputs if value in values}
+    return named
+
+
+def by_module(main: Body, slots: Sequence[Slot], names: Sequence[str], home: Site) -> list[Data]:
+    """Where the arguments and the constants are when a call begins, summed by their names."""
+    constants = [(i, "closed over") for i in main.free if slots[i].value.literal is None]
+    named = [*zip(main.params, names, strict=False), *constants]
+    return modules.summed(
+        [modules.Named(name, slots[i].nbytes, slots[i].site == home) for i, name in named]
+    )
 
 
 def whereabouts(slots: Sequence[Slot], home: Site) -> Data:

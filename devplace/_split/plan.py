@@ -13,12 +13,13 @@ from typing import Protocol
 
 import jax
 
+from devplace._compat import standin
 from devplace._compat.types import Device
 from devplace._core import sites, targets
 from devplace._core.errors import PlacementError
 from devplace._core.prices import DESKTOP, Speeds
 from devplace._core.sites import HOME, Location, Site
-from devplace._format import plans, words
+from devplace._format import outlines, plans, words
 from devplace._split import describe
 from devplace._split.cut.peak import Moment, Replay
 from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Step, Transfer, walk
@@ -66,6 +67,8 @@ class Plan(Record):
     """Gives the speeds of a home, measuring within some `room`. That too is for the layer above."""
     max_bytes: int | None = None
     """The budget that the plan was made for, if any. Its peak at home is within that."""
+    names: tuple[str, ...] = ()
+    """The place of each array among the function's arguments, such as `params['encoder']`."""
 
     @property
     def steps(self) -> list[Step]:
@@ -162,19 +165,24 @@ class Plan(Record):
         return f"peak memory: {sizes or 'none'}"
 
     def _measurements(self, data: plans.Data) -> list[str]:
-        """The last lines of a printed plan, for which something is compiled or timed."""
-        lines = [self._peak_line()]
-        if self.max_bytes:
-            lines.append(f"time: about {words.short_time(self.seconds)}, bound by {self.bound}")
-        return lines
+        """The first lines of a printed plan, for which something is compiled or timed."""
+        if not self.max_bytes:
+            return [self._peak_line()]
+        time = f"time: about {words.short_time(self.seconds)}, bound by {self.bound}"
+        if any(row.get("trips", 0) is None for row in outlines.each_row(data["steps"])):
+            time += ", with one trip of each while loop"
+        if standin.owns(self.home.site.devices[0]):
+            time += " (priced, not measured on a GPU)"
+        return [time, self._peak_line()]
 
     def to_dict(self) -> plans.Data:
         """The plan as data that `json.dumps` takes."""
         home, main = self.home.site, self.main
-        return describe.as_data(self.name, home, self.setup, main) | {
+        return describe.as_data(self.name, home, self.setup, main, self.names) | {
             "max_bytes": self.max_bytes,
             "arguments": describe.whereabouts([self.slots[i] for i in main.params], home),
             "constants": describe.whereabouts([self.slots[i] for i in main.free], home),
+            "modules": describe.by_module(main, self.slots, self.names, home),
         }
 
     def explain(self) -> str:
