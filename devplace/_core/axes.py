@@ -2,7 +2,10 @@
 
 An *alignment* names one axis in each operand and result, or None for an operand that every slice
 needs whole. `a @ b` over a batch has the alignment `(0, 0, 0)`, or `(0, None, 0)` if `b` is
-shared. The functions here find alignments, and `operations.py` says which one each primitive has.
+shared. A *reduction* is written in the same way, with None for the result: each slice gives a
+share of all of it. A product of two matrices has the reduction `(1, 0, None)`.
+
+The functions here find both, and `operations.py` says which of them each primitive has.
 """
 
 import math
@@ -18,6 +21,10 @@ Rule = Callable[[Params, Shapes], Iterable[Alignment]]
 
 def _others(rank: int, *axes: Iterable[int]) -> list[int]:
     return sorted(set(range(rank)).difference(*axes))
+
+
+def _listed(axes: int | Iterable[int]) -> Iterable[int]:
+    return axes if isinstance(axes, Iterable) else [axes]
 
 
 def elementwise(params: Params, shapes: Shapes) -> Iterator[Alignment]:
@@ -38,19 +45,39 @@ def untouched(params: Params, shapes: Shapes) -> Iterator[Alignment]:
 
 def all_but(param: str) -> Rule:
     """For an operation that works along the axis or axes in one of its parameters."""
-
-    def rule(params: Params, shapes: Shapes) -> Iterator[Alignment]:
-        along = params[param]
-        return _untouched(shapes, along if isinstance(along, Iterable) else [along])
-
-    return rule
+    return lambda params, shapes: _untouched(shapes, _listed(params[param]))
 
 
 def dropping(param: str) -> Rule:
     """For an operation whose result lacks the axes in one of its parameters."""
-    return lambda params, shapes: [
-        (axis, at) for at, axis in enumerate(_others(len(shapes[0]), params[param]))
-    ]
+
+    def rule(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+        for at, axis in enumerate(_others(len(shapes[0]), _listed(params[param]))):
+            yield axis, *[at] * (len(shapes) - 1)
+
+    return rule
+
+
+def stack(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    for axis, at in enumerate(_others(len(shapes[-1]), [params["axis"]])):
+        yield *[axis] * (len(shapes) - 1), at
+
+
+def leading(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    """For an operation that adds or removes the last axes, as one on keys does."""
+    return ((axis,) * len(shapes) for axis in range(min(map(len, shapes))))
+
+
+def fft(params: Params, shapes: Shapes) -> Iterable[Alignment]:
+    return batch_of(len(params["fft_lengths"]))(params, shapes)
+
+
+def windows(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    """The axes along which a sliding window is one element that takes single steps."""
+    names = "window_dimensions", "window_strides", "base_dilation"
+    sliding = [axis for name in names for axis, n in enumerate(params.get(name, ())) if n != 1]
+    padded = [axis for axis, padding in enumerate(params["padding"]) if any(padding)]
+    return _untouched(shapes, sliding + padded)
 
 
 def batch_of(rank: int) -> Rule:
@@ -90,6 +117,15 @@ def product(params: Params, shapes: Shapes) -> Iterator[Alignment]:
     return ((a, b, at) for at, (a, b) in enumerate(pairs))
 
 
+def convolution(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    """Its batch, and the features that it makes."""
+    image, kernel, result = params["dimension_numbers"]
+    if params["batch_group_count"] == 1:
+        yield image[0], None, result[0]
+        if params["feature_group_count"] == 1:
+            yield None, kernel[0], result[1]
+
+
 def gather(params: Params, shapes: Shapes) -> Iterator[Alignment]:
     dims = params["dimension_numbers"]
     batching = dict(zip(dims.start_indices_batching_dims, dims.operand_batching_dims, strict=True))
@@ -111,3 +147,29 @@ def scatter(params: Params, shapes: Shapes) -> Iterator[Alignment]:
     for axis, at in zip(windows, dims.update_window_dims, strict=True):
         if shapes[0][axis] == shapes[2][at] and axis not in dims.scatter_dims_to_operand_dims:
             yield axis, None, at, axis
+
+
+# Reductions.
+
+
+def reduced(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    return ((axis, None) for axis in params["axes"])
+
+
+def contracted(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    return ((a, b, None) for a, b in zip(*params["dimension_numbers"][0], strict=True))
+
+
+def convolved(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    """The features that a convolution reads. In the gradient of its kernel, those are the batch."""
+    image, kernel, _ = params["dimension_numbers"]
+    if params["feature_group_count"] == 1:
+        yield image[1], kernel[1], None
+
+
+def scattered(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    """The updates of a scatter, which can be applied a few at a time."""
+    dims = params["dimension_numbers"]
+    for axis, at in enumerate(_others(len(shapes[2]), dims.update_window_dims)):
+        if axis not in dims.scatter_indices_batching_dims:
+            yield None, axis, at, None

@@ -49,6 +49,10 @@ class Operation:
     kind: Kind
     aligned: axes.Rule | None = None
     """Gives the axes along which it treats rows independently. Without it there are none."""
+    reduces: axes.Rule | None = None
+    """Gives the axes along which each slice of its operands adds a share to all of its result."""
+    joins: str = "add"
+    """The function of `lax` that joins two such shares."""
     flops: Callable[[Eqn], float] = _written
     """Its rough cost. An order of magnitude will do."""
     sizes: str | None = None
@@ -117,7 +121,7 @@ _rows("dynamic_slice", Kind.VIEW, axes.untouched, sizes="slice_sizes", indexes=T
 _rows("slice", Kind.VIEW, axes.untouched, sizes="limit_indices", indexes=True)
 _rows("gather", Kind.VIEW, axes.gather, sizes="slice_sizes", indexes=True)
 _rows("split", Kind.VIEW, axes.all_but("axis"), indexes=True)
-_rows("unstack", Kind.VIEW, indexes=True)
+_rows("unstack", Kind.VIEW, axes.dropping("axis"), indexes=True)
 _rows("rev", Kind.VIEW, axes.all_but("dimensions"))
 _rows("reshape", Kind.VIEW, axes.reshape, sizes="new_sizes", keeps_elements=True, glue=True)
 _rows("squeeze", Kind.VIEW, axes.dropping("dimensions"), keeps_elements=True, glue=True)
@@ -129,10 +133,12 @@ _rows("empty empty2 platform_index", Kind.FILL)
 
 _rows("concatenate", Kind.ASSEMBLY, axes.all_but("dimension"))
 _rows("pad", Kind.ASSEMBLY, axes.pad)
-_rows("stack tile", Kind.ASSEMBLY)
-_rows("dynamic_update_slice", Kind.ASSEMBLY, indexes=True)
-_SCATTERS = "scatter scatter-add scatter-max scatter-min scatter-mul scatter-sub"
-_rows(_SCATTERS, Kind.ASSEMBLY, axes.scatter, indexes=True)
+_rows("stack", Kind.ASSEMBLY, axes.stack)
+_rows("tile", Kind.ASSEMBLY, axes.untouched)
+_rows("dynamic_update_slice", Kind.ASSEMBLY, axes.untouched, indexes=True)
+_rows("scatter", Kind.ASSEMBLY, axes.scatter, indexes=True)
+_COMMUTING = "scatter-add scatter-max scatter-min scatter-mul scatter-sub"
+_rows(_COMMUTING, Kind.ASSEMBLY, axes.scatter, reduces=axes.scattered, indexes=True)
 
 _rows(
     "abs acos acosh acospi and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e"
@@ -151,33 +157,45 @@ _rows("convert_element_type", Kind.ELEMENTWISE, axes.elementwise, counts=True, g
 _rows("add_any", Kind.ELEMENTWISE, axes.elementwise, glue=True)
 _rows("stop_gradient", Kind.ELEMENTWISE, axes.elementwise, keeps_elements=True, glue=True)
 
-_rows(
-    "argmax argmin reduce_and reduce_max reduce_min reduce_or reduce_prod reduce_sum reduce_xor",
-    Kind.SWEEP,
-    axes.dropping("axes"),
-    flops=_read_or_written,
-)
+_rows("argmax argmin", Kind.SWEEP, axes.dropping("axes"), flops=_read_or_written)
+_JOINS = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+for _name in ("sum", "prod", "max", "min", "and", "or", "xor"):
+    _TABLE[f"reduce_{_name}"] = dataclasses.replace(
+        _TABLE["argmax"], reduces=axes.reduced, joins=_JOINS.get(_name, f"bitwise_{_name}")
+    )
 _rows("cumlogsumexp cummax cummin cumprod cumsum", Kind.SWEEP, axes.all_but("axis"))
 _rows("lu_pivots_to_permutation", Kind.SWEEP, axes.batch_of(1))
+_rows("reduce", Kind.SWEEP, flops=_read_or_written)
 _rows(
-    "reduce reduce_window reduce_window_max reduce_window_min reduce_window_sum"
-    " select_and_gather_add select_and_scatter select_and_scatter_add",
+    "reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add"
+    " select_and_scatter select_and_scatter_add",
     Kind.SWEEP,
+    axes.windows,
     flops=_read_or_written,
 )
 _rows(
-    "bitcast_convert_type iota_2x32_shape optimization_barrier random_bits random_clone"
-    " random_fold_in random_seed random_split random_unwrap random_wrap rng_bit_generator stage"
-    " threefry2x32",
+    "bitcast_convert_type random_bits random_clone random_seed random_split random_unwrap"
+    " random_wrap",
     Kind.SWEEP,
+    axes.leading,
 )
+_rows("random_fold_in threefry2x32", Kind.SWEEP, axes.elementwise)
+_rows("iota_2x32_shape optimization_barrier rng_bit_generator stage", Kind.SWEEP)
 
-_rows("dot_general", Kind.PRODUCT, axes.product, flops=_product_flops)
-_rows("conv_general_dilated", Kind.PRODUCT, flops=_convolution_flops)
+_rows("dot_general", Kind.PRODUCT, axes.product, reduces=axes.contracted, flops=_product_flops)
+_rows(
+    "conv_general_dilated",
+    Kind.PRODUCT,
+    axes.convolution,
+    reduces=axes.convolved,
+    flops=_convolution_flops,
+)
 _rows("sort", Kind.PRODUCT, axes.all_but("dimension"), flops=_sorting_flops)
-_rows("fft", Kind.PRODUCT, flops=_sorting_flops)
+_rows("fft", Kind.PRODUCT, axes.fft, flops=_sorting_flops)
 _rows("symmetric_product", Kind.PRODUCT, axes.batch_of(2))
-_rows("approx_top_k cholesky_update ragged_dot_general random_gamma top_k", Kind.PRODUCT)
+_rows("top_k", Kind.PRODUCT, axes.all_but("axis"))
+_rows("random_gamma", Kind.PRODUCT, axes.elementwise)
+_rows("approx_top_k cholesky_update ragged_dot_general", Kind.PRODUCT)
 
 _rows(
     "cholesky geqp3 geqrf hessenberg householder_product lu ormqr qr triangular_solve tridiagonal",
@@ -252,7 +270,15 @@ UNREPEATABLE = frozenset(name for name, row in _TABLE.items() if not row.repeata
 
 def alignments(eqn: Eqn) -> list[Alignment]:
     """The ways in which an equation can be done in slices. `_core/axes.py` has the notation."""
-    rule = of(eqn.primitive.name).aligned
+    return _applied(of(eqn.primitive.name).aligned, eqn)
+
+
+def reductions(eqn: Eqn) -> list[Alignment]:
+    """The ways in which slices of an equation's operands each give a share of its result."""
+    return _applied(of(eqn.primitive.name).reduces, eqn)
+
+
+def _applied(rule: axes.Rule | None, eqn: Eqn) -> list[Alignment]:
     if rule is None:
         return []
     return [*rule(eqn.params, [aval.shape for aval in jaxprs.types_in(eqn)])]
