@@ -7,7 +7,7 @@ import platform
 import jax
 
 import devplace
-from devplace._core import sites, targets
+from devplace._core import host_memory, sites, targets
 from devplace._format.words import short_bytes
 from devplace._report import display
 from devplace._run import calibration, link
@@ -31,13 +31,7 @@ def memory_of(device: jax.Device) -> int | None:
     """The bytes that a device can hold, if that is known."""
     if device.device_kind != "cpu":  # The stand-in says that it is a GPU, but is of this kind.
         return (device.memory_stats() or {}).get("bytes_limit")
-    if not hasattr(os, "sysconf"):
-        return None
-    container = _first_line("/sys/fs/cgroup/memory.max") or _first_line(
-        "/sys/fs/cgroup/memory/memory.limit_in_bytes"
-    )
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(total, int(container)) if container.isdigit() else total
+    return host_memory.total()
 
 
 def facts() -> dict[str, str | bool]:

@@ -28,6 +28,9 @@ _shardings = private.Module("jax._src.sharding_impls")
 Concrete: Any = private.array.ArrayImpl
 """The class of arrays that hold data, as opposed to tracers and PRNG keys."""
 
+STAGES_EVERY_UPLOAD = jax.__version_info__ < (0, 11)
+"""Whether XLA copies an array into pinned memory on its way to a GPU, even from such memory."""
+
 
 def backends() -> dict[str, Client]:
     return dict(jax.extend.backend.backends())

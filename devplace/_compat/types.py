@@ -46,6 +46,7 @@ class Device(Hashable, Protocol):
     id: int
     client: Client
     device_kind: str
+    local_hardware_id: int
     platform: str
     process_index: int
 

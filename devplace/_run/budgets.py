@@ -16,7 +16,7 @@ from devplace._core.program import Program
 from devplace._core.sites import Location
 from devplace._core.sizes import AUTO
 from devplace._format.words import short_bytes
-from devplace._run import homes
+from devplace._run import free_memory, homes
 from devplace._split import describe
 from devplace._split.budget.fitting import Budgeted, Choice, Fitting
 from devplace._split.cut.peak import Moment
@@ -30,8 +30,6 @@ _GRAINS = (1, 3), (1, 6), (1, 16), (4, 64)
 """By what the budget is divided for a policy's `grain` and `trip`, in the order of the attempts."""
 _CLOSE_ENOUGH = 0.94
 """A plan that uses this share of the budget is not worth improving on."""
-_FREE_SHARE = 0.9
-"""Of a device's free memory, how much `"auto"` takes. The rest is for the allocator's gaps."""
 
 Compilable = Callable[[Plan], Plan]
 
@@ -71,10 +69,7 @@ class Search:
     def _limit(self) -> float:
         if self._program.options.max_bytes != AUTO:
             return float(self._program.options.max_bytes or 0)
-        stats = self._home.site.devices[0].memory_stats() or {}
-        if "bytes_limit" not in stats:
-            return math.inf  # A CPU sets no limit.
-        return _FREE_SHARE * (stats["bytes_limit"] - stats["bytes_in_use"] + self._held())
+        return free_memory.auto_budget(self._program, self._home, self._arguments)
 
     def plan(self, attempts: Sequence[Collection[int]]) -> Plan:
         """The first plan that fits, given the arguments that each attempt may move."""

@@ -18,13 +18,13 @@ import numpy as np
 
 from devplace._compat import arrays, jaxprs, jits, traces
 from devplace._compat.types import Array
-from devplace._core import avals, operations, prices
+from devplace._core import avals, operations, prices, sites
 from devplace._core.boundary import Shardings
 from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, locate, of_sharding
-from devplace._run import arguments, budgets, calibration, homes, placing, propagate, remote
+from devplace._run import arguments, budgets, calibration, homes, pinned, placing, propagate, remote
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader, compiled_segments, reader, span
 from devplace._run.routes import commit, route
@@ -71,7 +71,10 @@ def compilable(program: Program) -> budgets.Compilable:
     pricing = functools.partial(calibration.speeds_of, given=prices.given())
     compiler = functools.partial(compiled_segments, options=options_of(program))
     names = jaxprs.argument_names(program.jaxpr)
-    return functools.partial(dataclasses.replace, compiler=compiler, pricing=pricing, names=names)
+    pageable = frozenset(program.donated)  # XLA cannot update a pinned array in place.
+    return functools.partial(
+        dataclasses.replace, compiler=compiler, pricing=pricing, names=names, pageable=pageable
+    )
 
 
 def place(program: Program, args: Sequence[Array]) -> list[Array]:
@@ -85,6 +88,9 @@ def place(program: Program, args: Sequence[Array]) -> list[Array]:
     program.refuse_budgets_beyond(program.options)
     locations = [*map(locate, arguments.as_sharded(program, args))]
     movable = placing.movable(args, program.donated).difference(arguments.wanted(program))
+    for i in movable:
+        if isinstance(args[i], jax.ShapeDtypeStruct):  # It holds no memory that a move would free.
+            locations[i] = Location(sites.beside_host(), True)
     with jax.enable_x64(program.x64):
         plan = budgets.Search(program, locations, compilable(program)).plan([movable])
     return placing.placed(plan, args, program.donated)
@@ -97,7 +103,11 @@ def options_of(program: Program, **others: Any) -> Options:
 
 def plan_of(program: Program, args: Sequence[Array]) -> Plan:
     """The plan of a call, with the shardings and donation that its `jit` asks for."""
-    return plan_for(program, [locate(x) for x in arguments.as_sharded(program, args)])
+    plan = plan_for(program, [locate(x) for x in arguments.as_sharded(program, args)])
+    pageable = plan.pageable | pinned.pageable(plan, args)
+    if pageable == plan.pageable:
+        return plan
+    return program.memo(("priced", plan, pageable), lambda: plan.with_pageable(pageable))
 
 
 class Launcher:

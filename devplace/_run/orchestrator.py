@@ -22,6 +22,7 @@ from devplace._run import (
     deadlock,
     exhaustion,
     kernel_results,
+    pinned,
     placed_tables,
     remote,
     routes,
@@ -31,7 +32,7 @@ from devplace._run.executables import Executable, Options, executable
 from devplace._run.lanes import CALLER, Action, Env, Job, Lanes, value_of
 from devplace._run.script import Line
 from devplace._run.waits import Waits
-from devplace._split.cut.pacing import Pacing, queues_copies
+from devplace._split.cut.pacing import queues_copies
 from devplace._split.cut.steps import (
     Body,
     Call,
@@ -63,8 +64,8 @@ class Loader:
         self.plan, self.options, self.specs = plan, options, specs or {}
         self.executables: dict[Run, Executable] = {}
         self._tables: list[placed_tables.PlacedTable] = []
-        self._pacing = Pacing(plan.main, plan.slots)
-        self._waits = Waits(plan, self._pacing)
+        self._pacing = plan.pacing
+        self._waits = Waits(plan)
         self._read_once = set(_read_once(plan)) - self._waits.awaited
         self._uploads = {} if options.in_callback else kernel_results.uploads(plan)
         self._explain = functools.partial(exhaustion.explain, plan, self.executables)
@@ -156,12 +157,15 @@ class Loader:
         # A table that is not only moved is sliced on the host, and a slice shares its memory.
         viewed = {*plan.setup.results}
         viewed.update(s for x in plan.setup.steps if not isinstance(x, Move) for s in x.reads)
+        readers = pinned.readers(plan) if plan.setup.params else {}
         with traces.top_level(), arrays.explicit_transfers():
             for slot in plan.setup.params:
                 value = plan.slots[slot].value
                 env[slot] = value.table
                 if slot in viewed and tables.can_change(value.table):
-                    self._tables.append(placed_tables.place(env[slot], value.aval, sites.HOST))
+                    self._tables.append(
+                        placed_tables.place(env[slot], value.aval, sites.HOST, readers.get(slot))
+                    )
                     env[slot] = self._tables[-1].array
             for step in plan.setup.steps:
                 if not isinstance(step, Move):
@@ -171,7 +175,7 @@ class Loader:
                     if (table := plan.slots[old].value.table) is None:
                         env[new] = routes.route(t.aval, t.start, t.end)(env[old])
                     else:
-                        placed = placed_tables.place(table, t.aval, t.end)
+                        placed = placed_tables.place(table, t.aval, t.end, readers.get(new))
                         env[new] = placed.array
                         self._tables += [placed] if new in plan.setup.results else []
         return env

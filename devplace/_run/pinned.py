@@ -6,14 +6,18 @@
 XLA caps each GPU's pool, whatever memory the host has. Asked for more, it waits ten seconds, logs
 its allocator's state, and fails. So devplace counts what it holds there, and stops short of the
 cap. If other code has filled the pool, the first failure shows how much room is really left.
+
+The system cannot swap pinned memory out, and a pool grows by doubling and never shrinks. So all the
+pools together are also kept to a share of the host's memory.
 """
 
 import collections
 import functools
+import math
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -21,12 +25,20 @@ import numpy as np
 
 from devplace._compat import arrays
 from devplace._compat.types import AnyArray, Array, Aval, Device, HostArray
-from devplace._core import avals, tables
+from devplace._core import avals, host_memory, tables
 from devplace._core.sites import PINNED
+from devplace._split.cut import staging
+from devplace._split.plan import Plan
 
 _USABLE = 0.9
 """The share of the pool that devplace counts on, since the allocator rounds sizes up."""
+_OF_THE_HOST = 1 / 3
+"""The share of the host's memory that devplace may pin. The pools then lock up to twice as much."""
 _MOST_SPARE = 8
+
+_pools = weakref.WeakSet["_Pool"]()
+_addresses: dict[object, int] = {}
+"""Where each pinned array starts."""
 
 
 class _Pool:
@@ -38,17 +50,23 @@ class _Pool:
         self._held, self._lock = 0, threading.Lock()
         # An array can be collected while the lock is held, so its size only joins this list.
         self._released: list[int] = []
+        self.most = 0
+        """The most that it has held, which the pool keeps for good."""
+        _pools.add(self)
 
     def held(self, more: int = 0) -> int:
         with self._lock:
             self._held += more
             while self._released:
                 self._held -= self._released.pop()
+            self.most = max(self.most, self._held)
             return self._held
 
     def attempt(self, pin: Callable[[Any], Array], x: AnyArray, size: int) -> Array | None:
         """A pinned copy, if there is room for one."""
-        if self.held() + size <= self.room:
+        others = sum(pool.most for pool in [*_pools] if pool is not self)
+        of_the_host = _OF_THE_HOST * (host_memory.total() or math.inf) - others
+        if self.held() + size <= min(self.room, of_the_host):
             try:
                 return pin(x)
             except jax.errors.JaxRuntimeError as failure:
@@ -57,10 +75,16 @@ class _Pool:
                 self.room = _USABLE * self.held()
         return None
 
-    def count(self, holder: object, size: int) -> None:
-        """Count so many bytes for as long as an object lives."""
+    def count(self, memory: HostArray, size: int) -> None:
+        """Count so many bytes for as long as an array lives."""
+        key = object()
         self.held(size)
-        weakref.finalize(holder, self._released.append, size).atexit = False
+        _addresses[key] = memory.ctypes.data
+        weakref.finalize(memory, self._release, key, size).atexit = False
+
+    def _release(self, key: object, size: int) -> None:
+        self._released.append(size)
+        del _addresses[key]
 
 
 @functools.cache
@@ -70,6 +94,48 @@ def _pool(device: Device) -> _Pool:
 
 def is_used_by(device: Device) -> bool:
     return device.platform != "cpu" and any(m.kind == PINNED for m in device.addressable_memories())
+
+
+def speeds_up(device: Device) -> bool:
+    """Whether an upload to a device is quicker from pinned memory. The stand-in acts as if so."""
+    return is_used_by(device) and not (arrays.STAGES_EVERY_UPLOAD and device.device_kind != "cpu")
+
+
+def among(found: Mapping[int, Any]) -> set[int]:
+    """The keys of those arrays on the host that are in memory which devplace has pinned."""
+    addresses = set(_addresses.copy().values())
+    return {key for key, x in found.items() if addresses and _address(x) in addresses}
+
+
+def pageable(plan: Plan, args: Sequence[Any]) -> set[int]:
+    """The positions of the large arrays on a CPU device that a plan uploads from other memory."""
+    there = {
+        i: x
+        for i, (x, site) in enumerate(zip(args, plan.starts, strict=True))
+        if site.is_local_cpu and type(x) is arrays.Concrete and x.nbytes >= avals.TABLE_BYTES
+    }
+    if not there or plan.home.site.is_cpu:
+        return set()
+    sent = {upload.origin for upload in staging.uploads(plan.replay.call)}
+    return {i for i in there if plan.main.params[i] in sent} - among(there)
+
+
+def _address(x: Any) -> int | None:
+    if isinstance(x, np.ndarray):
+        return x.ctypes.data
+    # A pinned array was ready when it was made, and asking any other would wait for it.
+    is_ready = type(x) is arrays.Concrete and not x.is_deleted() and x.is_ready()
+    return x.unsafe_buffer_pointer() if is_ready and len(x.devices()) == 1 else None
+
+
+def readers(plan: Plan) -> dict[int, Device]:
+    """The slots of the arguments and constants that are worth pinning, with the GPU for each."""
+    return {
+        origin: transfer.end.devices[0]
+        for _, transfer, origin in staging.uploads(plan.replay.call)
+        if isinstance(origin, int) and plan.slots[origin].nbytes >= avals.TABLE_BYTES
+        if transfer.end.is_local and not transfer.end.memory and speeds_up(transfer.end.devices[0])
+    }
 
 
 def download(
@@ -99,7 +165,9 @@ def download(
 
 
 def copy(data: HostArray, aval: Aval, device: Device) -> HostArray | None:
-    """Host data in a device's pinned memory, if there is room."""
+    """Host data in a device's pinned memory, if there is room and its uploads gain."""
+    if not speeds_up(device):
+        return None
     pool, size = _pool(device), avals.nbytes(aval)
     pinned = pool.attempt(arrays.putter(aval, device, PINNED), data, size)
     if pinned is None:

@@ -5,6 +5,7 @@
 What leaves home goes first, so that home never holds more than the plan allows.
 """
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -12,11 +13,11 @@ import jax
 import numpy as np
 
 from devplace._compat import arrays
+from devplace._compat.types import Device
 from devplace._core import avals, sites, tables
 from devplace._core.sites import Site
-from devplace._run import kernel_results, pinned, routes
+from devplace._run import pinned, routes
 from devplace._run.arguments import is_ref, moves
-from devplace._split.cut.steps import Run, walk
 from devplace._split.plan import Plan
 
 
@@ -36,36 +37,64 @@ def movable(args: Sequence[Any], donated: Collection[int]) -> set[int]:
 
 def placed(plan: Plan, args: Sequence[Any], donated: Collection[int]) -> list[Any]:
     """The arguments in their places. An abstract one gets the sharding that it should have."""
-    moved, fetched = list(args), _fetched(plan)
-    for i, to in moves(plan, args):
-        x, site = args[i], to.site
-        if site.is_mesh:
-            continue
-        if isinstance(x, jax.ShapeDtypeStruct):
-            moved[i] = x.update(sharding=arrays.sharding_on(site.devices[0], site.memory))
-        else:
-            # XLA cannot update a pinned buffer in place, so only what is just read goes there.
-            reader = None if i in donated else fetched.get(i)
-            moved[i] = routes.move(_on_the_way(x, site, reader), to)
+    moved, home = list(args), plan.home.site
+    todo = {i: to for i, to in moves(plan, args) if not to.site.is_mesh}
+    for i in [i for i in todo if isinstance(args[i], jax.ShapeDtypeStruct)]:
+        site = todo.pop(i).site
+        moved[i] = args[i].update(sharding=arrays.sharding_on(site.devices[0], site.memory))
+    if todo:
+        plan.peak_on(home.devices[0])  # XLA needs room as it compiles, so that comes first.
+
+    # XLA cannot update a pinned buffer in place, so only what is just read goes there.
+    readers = pinned.readers(plan)
+    settled = {*donated, *pinned.among({i: args[i] for i in todo if _is_jax(args[i])})}
+    for i, to in todo.items():
+        if to.site != home:
+            reader = None if i in settled else readers.get(plan.main.params[i])
+            moved[i] = routes.move(_on_the_way(args[i], to.site, reader), to)
+    for i in _with_room(plan, args, [i for i in todo if todo[i].site == home], donated):
+        moved[i] = routes.move(_on_the_way(args[i], home, None), todo[i])
     return moved
 
 
-def _on_the_way(x: Any, site: Site, reader: Site | None) -> Any:
+def _with_room(
+    plan: Plan, args: Sequence[Any], wanted: list[int], donated: Collection[int]
+) -> list[int]:
+    """Of the arguments that are wanted at home, those that fit beside the ones that have left.
+
+    The caller still holds these there. If that is too much, the donated ones are deleted, as a call
+    would have them, and whatever does not fit even then stays where it is.
+    """
+    home = plan.home.site
+    here = {i: x for i, x in enumerate(args) if _is_jax(x) and sites.locate(x).site == home}
+    sizes = [plan.slots[slot].nbytes for slot in plan.main.params]
+    room = (plan.max_bytes or math.inf) - sum({id(x): sizes[i] for i, x in here.items()}.values())
+    if room < 0 or sum(sizes[i] for i in wanted if i not in here) <= room:
+        return wanted  # With less than none, there is no budget left to keep.
+    needed = {id(x) for i, x in here.items() if i not in donated or plan.starts[i] == home}
+    for i, x in here.items():
+        if id(x) not in needed and not x.is_deleted():
+            x.delete()
+            room += sizes[i]
+    fitting = []
+    for i in wanted:
+        size = 0 if i in here else sizes[i]
+        if size <= room:
+            fitting.append(i)
+            room -= size
+    return fitting
+
+
+def _is_jax(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not is_ref(x)
+
+
+def _on_the_way(x: Any, site: Site, reader: Device | None) -> Any:
     """Host data as it should go to the CPU: pinned if a GPU reads it, and never the user's own."""
     if not (site.is_cpu and sites.locate(x).site.is_cpu):
         return x  # A download lands in pinned memory by itself.
     aval = avals.unsharded(jax.typeof(x))
     if isinstance(x, np.ndarray):  # A CPU device would use its memory as it is.
         x = tables.copied(x, aval.dtype)
-    memory = pinned.copy(np.asarray(x), aval, reader.devices[0]) if reader else None
+    memory = pinned.copy(np.asarray(x), aval, reader) if reader and avals.is_numpy(aval) else None
     return x if memory is None else memory
-
-
-def _fetched(plan: Plan) -> dict[int, Site]:
-    """The arguments that are uploaded, whole or in parts, each with the device that they go to."""
-    uploads = kernel_results.uploads(plan)
-    for step in reversed([*walk(plan.main.steps)]):
-        if isinstance(step, Run) and step.site.makes_views:
-            for site in filter(None, map(uploads.get, step.outputs)):
-                uploads.update(dict.fromkeys(step.inputs, site))
-    return {i: uploads[slot] for i, slot in enumerate(plan.main.params) if slot in uploads}

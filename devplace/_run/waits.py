@@ -17,14 +17,13 @@ those before.
 from devplace._compat import arrays
 from devplace._core.codec import codec_for
 from devplace._run.script import Line
-from devplace._split.cut.pacing import Pacing
 from devplace._split.cut.steps import Move, Run, Step
 from devplace._split.plan import Plan
 
 
 class Waits:
-    def __init__(self, plan: Plan, pacing: Pacing) -> None:
-        self._slots, self._pacing, self._marks = plan.slots, pacing, pacing.marks
+    def __init__(self, plan: Plan) -> None:
+        self._slots, self._pacing, self._marks = plan.slots, plan.pacing, plan.pacing.marks
         paced = {step.site for step in self._marks}
         self._receipts = {site: slot for slot, site in enumerate(paced, len(plan.slots))}
         self.slot_count = len(plan.slots) + len(paced)

@@ -15,12 +15,13 @@ import jax
 
 from devplace._compat import standin
 from devplace._compat.types import Device
-from devplace._core import sites, targets
+from devplace._core import sites, tables, targets
 from devplace._core.errors import PlacementError
 from devplace._core.prices import DESKTOP, Speeds
-from devplace._core.sites import HOME, Location, Site
+from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._format import outlines, plans, words
 from devplace._split import describe
+from devplace._split.cut.pacing import Pacing
 from devplace._split.cut.peak import Moment, Replay
 from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Step, Transfer, walk
 from devplace._split.cut.timing import Timing
@@ -69,6 +70,8 @@ class Plan(Record):
     """The budget that the plan was made for, if any. Its peak at home is within that."""
     names: tuple[str, ...] = ()
     """The place of each array among the function's arguments, such as `params['encoder']`."""
+    pageable: frozenset[int] = frozenset()
+    """The positions of the arguments that are on a CPU device, but not in pinned memory."""
 
     @property
     def steps(self) -> list[Step]:
@@ -136,11 +139,19 @@ class Plan(Record):
 
     @functools.cached_property
     def _timing(self) -> Timing:
-        return Timing(self.main, self.speeds)
+        given = enumerate(self.main.params)
+        slots = {slot for i, slot in given if i in self.pageable or self.slots[slot].site == HOST}
+        # A constant is pinned only if it must be copied anyway.
+        slots.update(s for s in self.main.free if not tables.can_change(self.slots[s].value.table))
+        return Timing(self.pacing.unrolled, self.speeds, slots)
+
+    @functools.cached_property
+    def pacing(self) -> Pacing:
+        return Pacing(self.main, self.slots)
 
     @functools.cached_property
     def replay(self) -> Replay:
-        return Replay(self.main, self.slots)
+        return Replay(self.main, self.slots, self.pacing)
 
     @functools.cached_property
     def _compiled(self) -> Mapping[Run, Measured]:
@@ -150,6 +161,13 @@ class Plan(Record):
         """The same plan, with all that it has compiled, marked as made for a budget."""
         marked = copy.copy(self)
         vars(marked)["max_bytes"] = max_bytes
+        return marked
+
+    def with_pageable(self, positions: frozenset[int]) -> "Plan":
+        """The same plan, priced for arguments that are in other memory than it assumed."""
+        marked = copy.copy(self)
+        vars(marked)["pageable"] = positions
+        vars(marked).pop("_timing", None)
         return marked
 
     def peak_on(self, device: Device) -> Moment:

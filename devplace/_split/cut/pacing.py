@@ -10,32 +10,28 @@ that it is reading, and the next one.
 """
 
 import functools
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
 
 from devplace._core import sites
 from devplace._core.sites import Site
-from devplace._split.cut.order import Order, Traits, Turn, Version
+from devplace._split.cut.order import Traits, Turn
 from devplace._split.cut.steps import (
     Body,
-    Call,
-    Free,
     Move,
     Repeat,
     Run,
     Slot,
     Step,
-    Switch,
     bodies_in,
     walk,
 )
+from devplace._split.cut.unrolled import Arms, Unrolled, all_arms
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.tune import overlap
 
 _WORTH_A_LANE = 2**20
 """A smaller copy takes less time than handing it to another thread, even on a slow link."""
-_DEEPEST_UNROLLED = 3
 _LEAST_IN_A_TRIP = 2048
 """XLA itself holds the host up at 32 launches, and that many trips of this size are not large."""
 
@@ -92,22 +88,6 @@ def _marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
     return {step: max(arriving.intersection(step.inputs)) for step in found}
 
 
-class Unrolled(NamedTuple):
-    """A call, followed without arrays."""
-
-    given: dict[int, Version]
-    """The arguments and constants, by slot."""
-    turns: list[Turn]
-    """In the order of issue. Each is a segment, a move, a `nojit` call, or a loop's last `Free`."""
-    results: list[Version]
-
-
-def _few_trips(loop: Repeat, depth: int) -> int:
-    """Enough to reach a loop's steady state."""
-    trips = 3 if depth < _DEEPEST_UNROLLED else 1
-    return min(loop.length or trips, trips)
-
-
 class Pacing:
     def __init__(self, main: Body, slots: Sequence[Slot]) -> None:
         self._main, self._slots = main, slots
@@ -143,10 +123,10 @@ class Pacing:
         large = {m for m in moves if self.traits(m).copies and self._size(m) >= _WORTH_A_LANE}
         if not large:
             return False
-        walker = _Walker(self, lambda loop, depth: min(_few_trips(loop, depth), 2), lambda _: True)
-        walker.follow(steps, on_lanes=True)
+        body = Body(steps=tuple(steps), results=())
+        call = Unrolled(body, self.traits, opens=lambda _: True, trips=lambda _: 2)
         needed: dict[Turn, int] = {}  # For each turn, a bit for each that it needs the end of.
-        for turn in walker.flushed():
+        for turn in call.turns:
             needed[turn] = 1 << turn.number
             for earlier in turn.after:
                 needed[turn] |= needed[earlier]
@@ -154,12 +134,12 @@ class Pacing:
                 return True
         return False
 
-    def unrolled(self, trips: Callable[[Repeat, int], int] = _few_trips) -> Unrolled:
-        """A call with all arms of each branch, and so many trips of a loop at some depth."""
-        walker, main = _Walker(self, trips, self.opens), self._main
-        given = {slot: walker.env[slot] for slot in (*main.params, *main.free)}
-        walker.follow(main.steps, self.has_lanes)
-        return Unrolled(given, walker.flushed(), [walker.env[slot] for slot in main.results])
+    def unrolled(
+        self, trips: Callable[[Repeat], int] = lambda _: 3, arms: Arms = all_arms
+    ) -> Unrolled:
+        """A call, with so many trips of each loop. Three reach its steady state."""
+        opens = self.opens if self.has_lanes else None
+        return Unrolled(self._main, self.traits, opens, trips, arms)
 
     def traits(self, step: Step) -> Traits:
         if step not in self._traits:
@@ -192,67 +172,3 @@ class Pacing:
 
 def _devices(found: Iterable[Site | None]) -> list[Site]:
     return [site for site in dict.fromkeys(found) if site and site.devices]
-
-
-class _Walker:
-    """Goes through steps as the calling thread does, with a `Version` in place of each array."""
-
-    def __init__(
-        self, pacing: Pacing, trips: Callable[[Repeat, int], int], opens: Callable[[Step], bool]
-    ) -> None:
-        self._pacing, self._trips, self._opens = pacing, trips, opens
-        self._order, self._turns = Order[Turn](), list[Turn]()
-        self._awaited: list[Turn] = []
-        """What the thread has last had to wait for, before it could go on."""
-        self.env: dict[int, Version] = defaultdict(Version)
-
-    def flushed(self) -> list[Turn]:
-        self._turns += self._order.flush()
-        return self._turns
-
-    def follow(self, steps: Sequence[Step], on_lanes: bool, depth: int = 0) -> None:
-        env = self.env
-        for step in steps:
-            is_open = on_lanes and self._opens(step)
-            if isinstance(step, Repeat):
-                self._repeat(step, is_open, depth)
-            elif isinstance(step, Switch):
-                self._wait_for(env[step.inputs[0]].maker, is_open)
-                for arm in step.bodies:
-                    self.follow(arm.steps, is_open, depth + 1)
-                results = [env[slot] for slot in step.bodies[-1].results]
-                env.update(zip(step.outputs, results, strict=True))
-            elif not isinstance(step, Free):
-                turn = self._add(self._pacing.traits(step), step.reads, on_lanes)
-                self._wait_for(turn, isinstance(step, Call))
-
-    def _repeat(self, loop: Repeat, on_lanes: bool, depth: int) -> None:
-        env, body = self.env, loop.body
-        values = [env[slot] for slot in loop.inputs]
-        for _ in range(self._trips(loop, depth)):
-            env.update(zip(body.params, [*values, Version()], strict=False))
-            if loop.length is None:
-                self._wait_for(values[0].maker, on_lanes)
-            self.follow(body.steps, on_lanes, depth + 1)
-            values = [env[slot] for slot in body.results]
-        # What the loop reads is alive until it ends.
-        ending = Traits(Free(slots=tuple(loop.reads)))
-        self._add(ending, loop.reads, on_lanes, [*self._order.held[-1:]])
-        env.update(zip(loop.outputs, values, strict=True))
-
-    def _add(
-        self, traits: Traits, reads: Iterable[int], on_lanes: bool, after: Sequence[Turn] = ()
-    ) -> Turn:
-        turn = Turn(traits, {slot: self.env[slot] for slot in reads})
-        turn.after, turn.in_series = [*self._awaited, *after], not on_lanes
-        turn.outputs = [Version(turn) for _ in traits.step.outputs]
-        self.env.update(zip(traits.step.outputs, turn.outputs, strict=True))
-        self._turns += self._order.add(turn)
-        if turn.in_series:
-            self.flushed()
-        return turn
-
-    def _wait_for(self, turn: Turn | None, does_wait: bool) -> None:
-        if turn and does_wait:
-            self._awaited = [turn]
-            self.flushed()

@@ -18,9 +18,8 @@ from devplace._core.errors import Source
 from devplace._core.liveness import Use
 from devplace._core.sites import Site
 from devplace._format import words
-from devplace._split.cut import pacing
 from devplace._split.cut.order import Turn
-from devplace._split.cut.pacing import Pacing
+from devplace._split.cut.pacing import Pacing, source
 from devplace._split.cut.steps import Body, Call, Move, Run, Slot, Step
 from devplace._split.graph import Copy
 from devplace._split.rows import is_put
@@ -66,9 +65,9 @@ class Moment(NamedTuple):
 class Replay:
     """A plan's steps as they would run, with three trips of each loop and all arms of a branch."""
 
-    def __init__(self, main: Body, slots: Sequence[Slot]) -> None:
+    def __init__(self, main: Body, slots: Sequence[Slot], pacing: Pacing) -> None:
         self._slots = slots
-        call = Pacing(main, slots).unrolled()
+        self.call = call = pacing.unrolled()
         kinds = dict.fromkeys(main.free, "a constant") | dict.fromkeys(main.params, "an argument")
         self._buffers = {x: Buffer(slots[slot], kinds[slot]) for slot, x in call.given.items()}
         given = [*self._buffers.values()]
@@ -110,7 +109,7 @@ class Replay:
         if isinstance(step, Move):
             self._sent.update(reads.values())
             self._received.update(made)
-            if pacing.source(step) and not turn.in_series:
+            if source(step) and not turn.in_series:
                 self._leaving[step.start] += [(turn, buffer) for buffer in reads.values()]
         self._follows.append(follows)
         self._uses.append(Use([*reads.values()], []))
