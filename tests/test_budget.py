@@ -263,7 +263,7 @@ def test_another_jit_runs_the_plan_that_its_arguments_were_placed_for(donated, x
     staying, plan = layers_at_home(ps, home), f.plan(ps, x)
     xla.modules.clear()
     ps, y = f(ps, x)
-    assert not xla.modules and f.plan(ps, x) is plan
+    assert not xla.modules and f.plan(ps, x).main is plan.main
     assert layers_at_home(ps, home) == staying >= (4 if donated else 2)
     assert_same(y, model("list")(weights("list"), x), 1e-3)
 

@@ -30,6 +30,8 @@ _OF_THE_POOL = 0.9
 """The rest is for gaps, and for the buffers on which XLA tries out kernels as it compiles."""
 _OF_THE_DRIVER = 0.8
 """A pool that grows does so in regions, and each ends in a gap of its own."""
+_GRANULE = 2**21
+"""With no pool, each array comes from the driver, which rounds it up to a multiple of this."""
 
 
 def auto_budget(program: Program, home: Location, arguments: Sequence[Location]) -> float:
@@ -41,19 +43,22 @@ def auto_budget(program: Program, home: Location, arguments: Sequence[Location])
     pairs = zip(program.jaxpr.in_avals, arguments, strict=True)
     own = sum(avals.nbytes(aval) for aval, at in pairs if at.site == home.site)
     own += _closed_over(program, home, arguments)
-    budget = _share(device.memory_stats() or {}, _free_by_the_driver(device), own)
-    if budget is None:
+    stats, outside = device.memory_stats() or {}, _free_by_the_driver(device)
+    if "bytes_limit" in stats:
+        return _from_a_pool(stats, outside, own)
+    count = len(program.jaxpr.in_avals) + len(program.jaxpr.out_avals)
+    free = _OF_THE_DRIVER * (outside or 0) - count * _GRANULE
+    if free <= 0:
         raise error(
-            f'max_bytes="auto" needs to know how much memory is free on {home.site.name}, which its'
-            ' allocator does not say. Give a size instead, such as max_bytes="20GB".'
+            f'max_bytes="auto" cannot tell how much would fit on {home.site.name}, whose allocator'
+            ' keeps no count of its memory. Give a size instead, such as max_bytes="20GB", or leave'
+            " XLA_PYTHON_CLIENT_ALLOCATOR unset."
         )
-    return budget
+    return _OF_THE_POOL * own + free
 
 
-def _share(stats: dict[str, int], outside: int | None, own: int) -> float | None:
+def _from_a_pool(stats: dict[str, int], outside: int | None, own: int) -> float:
     """The budget, from the allocator's figures, the driver's free bytes and the call's own."""
-    if "bytes_limit" not in stats:  # There is no pool, and each array comes from the driver.
-        return None if outside is None else _OF_THE_POOL * own + _OF_THE_DRIVER * outside
     in_use, cap = stats["bytes_in_use"], stats["bytes_limit"]
     pool = stats.get("pool_bytes", cap)
     growth = cap - pool if outside is None else min(cap - pool, outside)
