@@ -283,7 +283,7 @@ def test_the_choice_follows_from_types(monkeypatch):
     svd, algorithm = on_cpu(jnp.linalg.svdvals), lax.linalg.SvdAlgorithm.QR
     assert kernels(svd, 4096, 7, 64) == ["svd"]
     assert kernels(on_cpu(lambda a: a @ a), 10**5, 3, 3) == ["dot_general"]
-    for shape in [(16, 7, 64), (100, 2, 2), (4096, 64, 64), (4096, 2, 5000), (4096, 0, 3)]:
+    for shape in [(16, 7, 64), (100, 2, 2), (4096, 129, 129), (4096, 40, 5000), (4096, 0, 3)]:
         assert kernels(svd, *shape) == []
     assert kernels(on_cpu(lambda a: lax.linalg.svd(a, algorithm=algorithm)), 4096, 8, 8) == []
     assert kernels(on_cpu(lambda a: lax.linalg.qr(a, pivoting=True)), 4096, 8, 8) == []

@@ -166,6 +166,20 @@ def lookup(table: Sequence[int], i: Whole) -> Whole:
     return index(f"load i64, ptr {address(name, i * 8)}")
 
 
+class Indices:
+    """A list of indices that a loop can change."""
+
+    def __init__(self, count: int) -> None:
+        self._base = current().name()
+        current().entry.append(f"{self._base} = alloca [{count} x i64], align 8")
+
+    def __getitem__(self, at: Whole) -> Index:
+        return index(f"load i64, ptr {address(self._base, at * 8)}")
+
+    def __setitem__(self, at: Whole, i: Whole) -> None:
+        do(f"store i64 {written(i)}, ptr {address(self._base, at * 8)}")
+
+
 def repeat(start: Whole, stop: Whole, step: int = 1) -> Iterator[Index]:
     """A machine loop, however short."""
     before, body, again, after, i, following = (current().name() for _ in range(6))
@@ -200,6 +214,11 @@ def loop(start: Whole, stop: Whole | None = None, step: int = 1) -> Iterator[Who
         if len(trips) <= _SHORT and len(trips) * current().copies <= _MOST_COPIES:
             return _written_out(trips)
     return repeat(start, stop, step)
+
+
+def backwards(start: Whole, stop: Whole) -> Iterator[Whole]:
+    """Like `reversed(range(start, stop))`."""
+    return (stop - 1 - step for step in loop(stop - start))
 
 
 def chains(start: Whole, stop: Whole) -> Iterator[tuple[Whole, int]]:

@@ -10,20 +10,31 @@ import math
 from collections.abc import Callable, Sequence
 
 from devplace._compat.types import Eqn, Params
-from devplace._kernels import elimination, householder, jacobi
-from devplace._kernels.matrix import Array, stored
+from devplace._kernels import eig, elimination, householder, reductions, schur, spectra
+from devplace._kernels.matrix import Array, by_columns, stored
 
 LONGEST_SIDE = {
-    "svd": (32, 24, 16),
-    "eigh": (32, 16, 16),
-    "qr": (32, 32, 32),
-    "lu": (32, 32, 32),
-    "cholesky": (32, 32, 32),
-    "triangular_solve": (32, 32, 32),
+    "svd": (128, 128, 64),
+    "eigh": (128, 128, 64),
+    "eig": (64, 64, 48),
+    "schur": (64, 64, 48),
+    "hessenberg": (96, 64, 48),
+    "householder_product": (96, 64, 48),
+    "qr": (96, 64, 48),
+    "lu": (64, 48, 32),
+    "cholesky": (64, 48, 32),
+    "triangular_solve": (64, 48, 32),
+    "tridiagonal_solve": (4096, 4096, 4096),
 }
 """The most that a matrix's shorter side may be, for numbers of 4, 8 and 16 bytes."""
 
-_MOST_ENTRIES = 4096
+MOST_ENTRIES = 128 * 128
+"""The most numbers that an operand or a result may have for one matrix."""
+
+THIN_SIDE = 32
+"""With a shorter side of at most this, an `svd` or a `qr` may be of any length."""
+
+_OPTIONS = "algorithm implementation perturb_singular pivoting sort_eig_vals subset_by_index"
 
 Results = Sequence[Array | None]
 Algorithm = Callable[..., Results]
@@ -34,7 +45,7 @@ ALGORITHMS: dict[str, Algorithm] = {}
 
 def is_plain(eqn: Eqn) -> bool:
     """Whether it has no option that only LAPACK has. An explicit `algorithm=` asks for LAPACK's."""
-    chosen = (eqn.params.get(name) for name in ("algorithm", "subset_by_index", "pivoting"))
+    chosen = (eqn.params.get(name) for name in _OPTIONS.split())
     return not any(x is not None and x is not False for x in chosen)
 
 
@@ -45,10 +56,12 @@ def batch_rank(eqn: Eqn) -> int:
 
 def is_small(eqn: Eqn) -> bool:
     """Whether its matrices are of a size at which a kernel wins."""
-    matrix, rank = eqn.invars[0].aval, batch_rank(eqn)
-    longest = LONGEST_SIDE[eqn.primitive.name][matrix.dtype.itemsize // 8]
+    name, matrix, rank = eqn.primitive.name, eqn.invars[0].aval, batch_rank(eqn)
+    side = min(matrix.shape[rank:])
     entries = max(math.prod(v.aval.shape[rank:]) for v in (*eqn.invars, *eqn.outvars))
-    return min(matrix.shape[rank:]) <= longest and entries <= _MOST_ENTRIES
+    if name in ("svd", "qr") and side <= THIN_SIDE and entries == math.prod(matrix.shape[rank:]):
+        return True
+    return side <= LONGEST_SIDE[name][matrix.dtype.itemsize // 8] and entries <= MOST_ENTRIES
 
 
 def write(name: str, params: Params, needed: Sequence[bool], operands: Sequence[Array]) -> Results:
@@ -63,12 +76,35 @@ def _algorithm(name: str) -> Callable[[Algorithm], None]:
 
 @_algorithm("svd")
 def _(params: Params, needed: Sequence[bool], a: Array) -> Results:
-    return jacobi.svd(a, params["full_matrices"], any(needed[1:]))
+    return spectra.svd(a, params["full_matrices"], any(needed[1:]))
 
 
 @_algorithm("eigh")
 def _(params: Params, needed: Sequence[bool], a: Array) -> Results:
-    return jacobi.eigh(a, params["lower"], needed[0])
+    return spectra.eigh(a, params["lower"], needed[0])
+
+
+@_algorithm("eig")
+def _(params: Params, needed: Sequence[bool], a: Array) -> Results:
+    has_left, has_right = params["compute_left_eigenvectors"], params["compute_right_eigenvectors"]
+    values, left, right = eig.eig(a, has_left and needed[1], has_right and needed[-1])
+    return [values, *[left] * has_left, *[right] * has_right]
+
+
+@_algorithm("schur")
+def _(params: Params, needed: Sequence[bool], a: Array) -> Results:
+    return schur.schur(a)[: len(needed)]
+
+
+@_algorithm("hessenberg")
+def _(params: Params, needed: Sequence[bool], a: Array) -> Results:
+    a = by_columns(a)
+    return a, reductions.hessenberg(a)
+
+
+@_algorithm("householder_product")
+def _(params: Params, needed: Sequence[bool], a: Array, tau: Array) -> Results:
+    return [householder.q_of(by_columns(a), tau, a.shape[1])]
 
 
 @_algorithm("qr")
@@ -96,3 +132,8 @@ def _(params: Params, needed: Sequence[bool], a: Array, b: Array) -> Results:
     if params["left_side"]:
         return [elimination.solve_triangular(a, b, lower, params["unit_diagonal"])]
     return [elimination.solve_triangular(a, b.T, lower, params["unit_diagonal"]).T]
+
+
+@_algorithm("tridiagonal_solve")
+def _(params: Params, needed: Sequence[bool], *operands: Array) -> Results:
+    return [elimination.solve_tridiagonal(*operands)]

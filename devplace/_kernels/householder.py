@@ -1,36 +1,30 @@
-"""The QR decomposition by Householder reflections, with LAPACK's choice of signs.
+"""Householder reflections, and the QR decomposition by them, with LAPACK's choice of signs.
 
 Reflection `k` is `1 - tau[k] v v*`. It clears column `k` below the diagonal, and `v`, whose entry
 `k` is 1, is kept in the space that this frees.
 """
 
-from devplace._kernels import vector
-from devplace._kernels.code import Whole, each, loop
-from devplace._kernels.matrix import (
-    Array,
-    Dense,
-    by_columns,
-    dot,
-    identity,
+from collections.abc import Sequence
+
+from devplace._kernels import code, vector
+from devplace._kernels.code import Whole, backwards, loop, smaller
+from devplace._kernels.matrix import Array, Dense, by_columns, identity, stored, zeros
+from devplace._kernels.products import multiply
+from devplace._kernels.tiles import (
+    inner_products,
     largest,
+    less_products,
+    put,
     sum_of_squares,
+    tiles,
 )
 from devplace._kernels.vector import Complex, Number, counter, maximum, scales, sqrt, where
 
-
-def triangulate(a: Array) -> Array:
-    """Overwrite a matrix with R above its diagonal and the reflections below. Gives their taus."""
-    m, n = a.shape
-    tau = Dense((min(m, n),), a.dtype)
-    for k in loop(min(m, n)):
-        v = a.column(k)
-        tau[k] = factor = _reflection(v, k)
-        for j in loop(k + 1, n):
-            _reflect(a.column(j), v, factor.conj(), k)
-    return tau
+THIN = 2
+"""A matrix is *thin* if one side is at least this many times the other."""
 
 
-def _reflection(x: Array, k: Whole) -> Number:
+def reflection(x: Array, k: Whole) -> Number:
     """Turn `x[k:]` into the real number that it is reflected to, followed by `v`. Gives tau."""
     head, rest = x[k], largest(x, k + 1)
     # Each column has its own scale, so that a tiny one is as accurate as its large neighbour.
@@ -42,27 +36,79 @@ def _reflection(x: Array, k: Whole) -> Number:
     if isinstance(head, Complex):
         is_clear &= head.imag.equals(0)
     factor = where(is_clear, 0, 1 / (alpha - beta))
-    for i in each(k + 1, x.shape[0]):
+    for i in loop(k + 1, x.shape[0]):
         x[i] = x[i] * scale * factor
     x[k] = where(is_clear, head, beta * unscale)
     return where(is_clear, 0, (beta - alpha) / beta)
 
 
-def _reflect(x: Array, v: Array, tau: Number, k: Whole) -> None:
-    w = tau * (x[k] + dot(v, x, k + 1))
-    x[k] -= w
-    for i in each(k + 1, x.shape[0]):
-        x[i] -= v[i] * w
+def _reflect_tile(a: Array, columns: Sequence[Whole], v: Array, tau: Number, k: Whole) -> None:
+    products = inner_products(v, a, columns, k + 1)
+    weights = {j: tau * (a[k, j] + x) for j, x in zip(columns, products, strict=True)}
+    put(a.row(k), columns, [a[k, j] - w for j, w in weights.items()])
+    for i in loop(k + 1, a.shape[0]):
+        x = v[i]
+        put(a.row(i), columns, [a[i, j] - x * w for j, w in weights.items()])
+
+
+def reflect(a: Array, start: Whole, v: Array, tau: Number, k: Whole) -> None:
+    """Reflect the columns from `start` on, by a `v` that is 1 at `k` and 0 before it."""
+    for columns in tiles(start, a.shape[1], a.dtype):
+        _reflect_tile(a, columns, v, tau, k)
+
+
+def clear_column(a: Array, j: Whole, k: Whole) -> Number:
+    """Clear column `j` below row `k`, and reflect the later columns with it. Gives tau."""
+    tau = reflection(a.column(j), k)
+    reflect(a, j + 1, a.column(j), tau.conj(), k)
+    return tau
+
+
+def triangulate(a: Array) -> Array:
+    """Overwrite a matrix with R above its diagonal and the reflections below. Gives their taus."""
+    tau = Dense((min(a.shape),), a.dtype)
+    for k in loop(min(a.shape)):
+        tau[k] = clear_column(a, k, k)
+    return tau
 
 
 def multiply_by_q(a: Array, tau: Array, b: Array, is_triangular: bool = False) -> Array:
-    """Overwrite `b` with `Q @ b`. If it is upper triangular, half of the work is saved."""
+    """Overwrite `b` with `Q @ b`. If it is upper triangular, half of the work is saved.
+
+    A tile of `b` stays in the nearest cache while all the reflections pass over it.
+    """
     count = tau.shape[0]
-    for step in loop(count):
-        k = count - 1 - step
-        for j in loop(k if is_triangular else 0, b.shape[1]):
-            _reflect(b.column(j), a.column(k), tau[k], k)
+    for columns in tiles(0, b.shape[1], b.dtype):
+        for k in backwards(0, smaller(columns[-1] + 1, count) if is_triangular else count):
+            _reflect_tile(b, columns, a.column(k), tau[k], k)
     return b
+
+
+def thin_product(a: Array, tau: Array, top: Array, by_rows: bool = True) -> Array:
+    """`Q[:, :n] @ top` for a thin `a` with `n` columns, whose R is lost.
+
+    All the reflections together add `V @ w` to `top`, where V has them as its columns. A small
+    triangular system gives `w`, and then the long result is written only once.
+    """
+    m, n = a.shape
+    for i, j in code.indices((n, n)):
+        a[i, j] = where(counter(i) > counter(j), a[i, j], identity((n, n), a.dtype)[i, j])
+    w, overlaps = stored(zeros((n, n), a.dtype)), Dense((n,), a.dtype)
+    for k in backwards(0, n):
+        v, row = a.column(k), w.row(k)
+        for later in tiles(k + 1, n, a.dtype):
+            put(overlaps, later, inner_products(v, a, later, k))
+        for columns in tiles(0, n, a.dtype):
+            given = less_products(zeros((n,), a.dtype), top.T, v.conj(), columns, loop(k, n))
+            added = less_products(zeros((n,), a.dtype), w.T, overlaps, columns, loop(k + 1, n))
+            put(row, columns, [(x + y) * tau[k] for x, y in zip(given, added, strict=True)])
+    if by_rows:
+        result: Array = multiply(a.reshape((1, m, n)), w.reshape((1, n, n))).reshape((m, n))
+    else:
+        result = multiply(w.T.reshape((1, n, n)), a.T.reshape((1, n, m))).reshape((n, m)).T
+    for at in code.indices((n, n)):
+        result[at] += top[at]
+    return result
 
 
 def q_of(a: Array, tau: Array, columns: int) -> Array:

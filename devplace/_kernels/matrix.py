@@ -35,6 +35,7 @@ class Array:
         self.shape, self.dtype, self._get, self._put = tuple(shape), dtype, get, put
         self.computes = computes
         """Whether reading an entry does arithmetic, which a second read would repeat."""
+        self._transpose_of: Array | None = None
 
     def __getitem__(self, at: Any) -> Number:
         return self._get(*at) if isinstance(at, tuple) else self._get(at)
@@ -56,13 +57,23 @@ class Array:
 
     @property
     def T(self) -> "Array":
-        return self.view(self.shape[::-1], lambda *at: at[::-1])
+        if self._transpose_of:
+            return self._transpose_of
+        transpose = self.view(self.shape[::-1], lambda *at: at[::-1])
+        transpose._transpose_of = self
+        return transpose
 
     def conj(self) -> "Array":
         return Array(self.shape, self.dtype, lambda *at: self[at].conj(), computes=self.computes)
 
     def column(self, j: Whole) -> "Array":
         return self.view(self.shape[:1], lambda i: (i, j))
+
+    def row(self, i: Whole) -> "Array":
+        return self.view(self.shape[1:], lambda j: (i, j))
+
+    def part(self, shape: Sequence[int], top: Whole = 0, left: Whole = 0) -> "Array":
+        return self.view(shape, lambda i, j: (top + i, left + j))
 
     def reshape(self, shape: Sequence[int]) -> "Array":
         def place(*at: Whole) -> list[Whole]:
@@ -159,9 +170,29 @@ def stored(a: Array) -> Dense:
     return memory
 
 
+def copy_into(source: Array, target: Array) -> Array:
+    for at in code.indices(source.shape):
+        target[at] = source[at]
+    return target
+
+
+def workspace(shape: Sequence[int], dtype: np.dtype) -> Array:
+    """Memory for a matrix in which each column is contiguous.
+
+    Columns that are a power of two apart would compete for a few lines of the cache, so the
+    distance is odd.
+    """
+    m, n = shape
+    return Dense((n, m | 1 if m > 8 else m), dtype).T.part(shape)
+
+
 def by_columns(a: Array) -> Array:
-    """A copy of a matrix in which each column is contiguous."""
-    return stored(a.T).T
+    """A copy of a matrix in a `workspace`."""
+    return copy_into(a.T, workspace(a.shape, a.dtype).T).T
+
+
+def zeros(shape: Sequence[int], dtype: np.dtype) -> Array:
+    return Array(shape, dtype, lambda *_: vector.constant(0, dtype))
 
 
 def identity(shape: Sequence[int], dtype: np.dtype) -> Array:
@@ -192,24 +223,6 @@ def fold(
 def total(term: Callable[[Whole], Number], start: Whole, stop: Whole, dtype: np.dtype) -> Number:
     # Adding -0.0 changes nothing, so LLVM leaves it out. Adding 0.0 would change -0.0.
     return fold(operator.add, -vector.constant(0, dtype), term, start, stop)
-
-
-def dot(x: Array, y: Array, start: Whole = 0, stop: Whole | None = None) -> Number:
-    """The inner product of `x[start:stop]` and `y[start:stop]`, with the first conjugated."""
-    return total(lambda i: x[i].conj() * y[i], start, x.shape[0] if stop is None else stop, x.dtype)
-
-
-def sum_of_squares(x: Array, start: Whole = 0, scale: Vector | None = None) -> Vector:
-    def term(i: Whole) -> Vector:
-        return (x[i] if scale is None else x[i] * scale).squared()
-
-    return total(term, start, x.shape[0], vector.real_type(x.dtype))
-
-
-def largest(x: Array, start: Whole = 0) -> Vector:
-    """The size of a vector's largest entry, from some entry on. NaNs are passed over."""
-    zero = vector.constant(0, vector.real_type(x.dtype))
-    return fold(lambda a, b: vector.maximum(b, a), zero, lambda i: x[i].size(), start, x.shape[0])
 
 
 def swap(condition: Vector, x: Array, y: Array) -> None:
