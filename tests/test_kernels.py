@@ -17,7 +17,7 @@ from support import RUNNERS, assert_same, everywhere, normal, python, total, unp
 
 import devplace
 from devplace._core import cores
-from devplace._kernels import handler, limits
+from devplace._kernels import handler, limits, linking
 
 on_cpu = devplace.on("cpu")
 DTYPES = ["float32", "float64", "complex64", "complex128"]
@@ -258,11 +258,11 @@ def test_a_long_program_is_cut_into_several_kernels(xla):
 
     x = normal(COUNT, 1, 1)
     got = devplace.jit(on_cpu(f))(x)
-    assert 1 < len(calls(xla)) < 8 and set(calls(xla)) == {"cholesky_f32"}
+    assert calls(xla) == ["cholesky_f32"] * 60
     assert_same(got, by_lapack(f, x))
 
 
-@pytest.mark.parametrize("side", [4, 48], ids=["kernels", "slices"])
+@pytest.mark.parametrize("side", [4, 48], ids=["kernels", "lapack"])
 def test_what_xla_would_fuse_into_a_sum_is_not_stored(side, cpu):
     def spread(a, points):
         return ((jnp.linalg.eigvalsh(a)[..., None] - points) ** 2).sum((0, 1))
@@ -306,7 +306,7 @@ def test_kernels_compile_for_arm(monkeypatch):
     names = ["svd", "eigh", "qr", "cholesky", "inv"]
     devplace.jit(on_cpu(lambda a: [getattr(jnp.linalg, f)(a) for f in names]))(normal(64, 5, 5))
     machines = [
-        struct.unpack_from("<H", handler.machine_code(t, "aarch64-linux-gnu"), 18) for t in texts
+        struct.unpack_from("<H", linking.machine_code(t, "aarch64-linux-gnu"), 18) for t in texts
     ]
     assert machines == [(183,)] * 5  # ELF's number for AArch64.
 

@@ -37,7 +37,8 @@ def left_to_xla(taken: Sequence[S], readers: Callable[[S], Iterable[object]]) ->
     for step in taken:
         size = max((avals.size(value.aval) for value in step.outputs), default=0)
         origin = max((source.get(value, 0) for value in step.inputs), default=0)
-        is_light = operations.of(step.eqn.primitive.name).is_light
+        row = operations.of(step.eqn.primitive.name)
+        is_light = row.is_light and row.kind is not operations.Kind.BRANCH
         source.update(dict.fromkeys(step.outputs, origin if is_light else size))
         if is_light and size > origin:
             inflated.append(step)

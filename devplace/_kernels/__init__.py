@@ -8,8 +8,10 @@ registers. Every instruction then works on the whole block.
 |---|---|
 | `code`, `vector`, `matrix` | A small language: loops, numbers with one value a lane, and arrays |
 | `jacobi`, `householder`, `elimination` | The decompositions, written in that language |
-| `products`, `rules` | Products, and what each of JAX's primitives does to one matrix |
+| `products`, `functions`, `rules` | Products, `exp` and the like, and what JAX's primitives do |
 | `limits` | Which operations are worth a kernel |
-| `groups`, `rewrite` | Which operations share a kernel, and the program that calls it |
-| `lanes`, `blocks`, `handler` | One kernel's code, and how XLA calls it on its threads |
+| `program`, `flatten` | A jaxpr as a flat list of steps, with its loops and branches |
+| `members`, `groups`, `rewrite` | Which steps share a kernel, and the program that calls it |
+| `lanes`, `writer`, `blocks` | One kernel's code |
+| `handler`, `linking` | How XLA calls it on its threads |
 """

@@ -1,28 +1,26 @@
 """The code for one block of a group: load its operands into lanes, do its steps, store its results.
 
-    void block(void **arrays, char *scratch, int64 row)
+    void block(void **arrays, char *scratch, int64 row, int64 rows)
 
 `arrays` holds the addresses of the operands and then of the results. The text depends neither on
 the length of the batch nor on the machine, so one kernel serves all batches of its matrices.
 """
 
 import math
-from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
 
-from devplace._kernels import code, lanes, rules, vector
-from devplace._kernels.groups import Group, Use
-from devplace._kernels.matrix import Array, Dense, stored
-
-_DEEPEST = 12
-"""An array that reads through more steps than this is stored, which keeps Python's stack short."""
+from devplace._kernels import code, lanes, vector
+from devplace._kernels.groups import Group
+from devplace._kernels.matrix import Array
+from devplace._kernels.members import Use
+from devplace._kernels.writer import Held, Scope
 
 
 class Block(NamedTuple):
     text: str
-    operands: list[Use]
+    operand_count: int
     result_count: int
     lanes: int
     scratch_bytes: int
@@ -30,67 +28,60 @@ class Block(NamedTuple):
 
 def _lanes(group: Group) -> int:
     """Two registers for each number hide the wait for a division, but need twice the cache."""
-    uses = [use for member in group.members for use in (*member.inputs, *member.outputs)]
-    widest = max(vector.real_type(use.value.aval.dtype).itemsize for use in uses)
-    largest = max(math.prod(use.shape) for use in uses if use.axes)
-    return (64 if largest <= 64 else 32) // widest
+    members = [*group.members, *(inner for member in group.members for inner in member.walk())]
+    uses = [use for member in members for use in member.uses if use.axes]
+    floats = (use.value.aval.dtype for use in uses if use.value.aval.dtype.kind in "fc")
+    widest = max((vector.real_type(dtype).itemsize for dtype in floats), default=4)
+    if any(use.value.aval.dtype == np.int64 for use in (*group.takes, *group.gives) if use.axes):
+        widest = 8
+    return (64 if max(math.prod(use.shape) for use in uses) <= 64 else 32) // widest
+
+
+def operands_of(group: Group) -> list[Use]:
+    """What a group takes, but for the constants that are written into its code."""
+    return [u for u in group.takes if u.value.constant is None or not u.value.is_pattern]
+
+
+def layout(use: Use) -> tuple[int, ...]:
+    """Where the batch axes are in XLA's array as a kernel has it. They must be side by side."""
+    first = min(use.axes, default=0)
+    is_adjacent = use.axes == tuple(range(first, first + len(use.axes)))
+    return use.axes if is_adjacent else tuple(range(len(use.axes)))
 
 
 def write(group: Group) -> Block:
-    is_scalar = {use: use.value.constant is not None and not use.shape for use in group.takes}
-    operands = [use for use in group.takes if not is_scalar[use]]
-    reads = Counter([*(use for member in group.members for use in member.inputs), *group.gives])
-    values: dict[Use, Array] = {}
-    depth = Counter[Use]()
-    row = code.Index({"%row": 1})
+    operands = operands_of(group)
 
-    def pointer(number: int) -> str:
-        return code.value(f"load ptr, ptr {code.address('%arrays', 8 * number)}")
+    def place(number: int, use: Use) -> lanes.Place:
+        base = code.value(f"load ptr, ptr {code.address('%arrays', 8 * number)}")
+        return lanes.Place(base, math.prod(use.shape[: layout(use)[0]]) if use.axes else 1)
 
-    def read(use: Use) -> Array:
+    def read(use: Use) -> Held:
         """An operand is loaded when it is first needed, so that it is fresh in the cache."""
         dtype = use.value.aval.dtype
-        if use in values:
-            return values[use]
-        if is_scalar[use]:
-            x = vector.constant(np.asarray(use.value.constant)[()], dtype)
-            return Array((), dtype, lambda: x)
-        if not use.axes:
-            return lanes.shared(pointer(operands.index(use)), use.shape, dtype)
-        values[use] = lanes.load(pointer(operands.index(use)), row, use.shape, dtype)
-        return values[use]
+        if use not in operands:
+            x = vector.constant(np.asarray(use.value.constant, dtype)[()], dtype)
+            return Held(Array((), dtype, lambda: x))
+        load = lanes.load if use.axes else lanes.load_shared
+        return Held.of(load(place(operands.index(use), use), use.shape, dtype))
 
     with code.writing(code.Function(_lanes(group))) as function:
-        for step, inputs, outputs in group.members:
-            function.stage += 1
-            call = rules.Call(
-                step.eqn.params,
-                [*map(read, inputs)],
-                [use.shape for use in outputs],
-                step.outputs[0].aval.dtype,
-                [reads[use] > 0 for use in outputs],
-            )
-            results = rules.RULES[step.eqn.primitive.name].write(call)
-            for use, y in zip(outputs, results, strict=True):
-                if y is None or not reads[use]:
-                    continue
-                depth[use] = 0 if isinstance(y, Dense) else 1 + max(depth[x] for x in inputs)
-                if depth[use] > _DEEPEST or (y.computes and reads[use] > 1):
-                    y, depth[use] = stored(y), 0
-                values[use] = y
-                if use in group.gives:
-                    lanes.store(pointer(len(operands) + group.gives.index(use)), row, values[use])
+        scope = Scope(group.members, group.gives, read)
+        for use in filter(group.gives.__contains__, scope.run()):
+            store = lanes.store if use.axes else lanes.store_shared
+            store(place(len(operands) + group.gives.index(use), use), scope.take(use).array)
 
     offsets, scratch_bytes = _lay_out(function.buffers)
     lines = [
         *function.declarations,
-        "define internal void @block(ptr %arrays, ptr noalias %scratch, i64 %row) noinline {",
+        "define internal void @block(ptr %arrays, ptr noalias %scratch, i64 %row, i64 %rows)",
+        "noinline {",
         *function.entry,
         *(f"{name} = getelementptr i8, ptr %scratch, i64 {at}" for name, at in offsets.items()),
         *function.body,
         "ret void\n}",
     ]
-    return Block("\n".join(lines), operands, len(group.gives), function.lanes, scratch_bytes)
+    return Block("\n".join(lines), len(operands), len(group.gives), function.lanes, scratch_bytes)
 
 
 def _lay_out(buffers: dict[str, code.Buffer]) -> tuple[dict[str, int], int]:

@@ -1,74 +1,38 @@
 """Which operations of a flat program share a kernel.
 
-A kernel starts from each operation that is worth one, and takes in the work around it that treats
-the same matrices independently. Values that pass between them never leave the cache:
+A kernel starts from each operation that is worth one, or from a whole loop that holds such an
+operation. It takes in the work around it that treats the same matrices independently. Values that
+pass between them never leave the cache:
 
-    lu, gather, triangular_solve, triangular_solve, transpose, tanh   ->   kernel, tanh
+    lu, gather, triangular_solve, triangular_solve, transpose, fft   ->   kernel, fft
+    scan, log, reduce_sum, scan in reverse                           ->   kernel
 
 `schedule` gives the program again, as single steps for XLA and groups for kernels.
 """
 
 import dataclasses
-import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 
-from devplace._compat.types import AnyArray, Aval, Eqn
-from devplace._core import operations
+from devplace._compat.types import Eqn
+from devplace._core import fingerprint
 from devplace._core.inflation import left_to_xla
 from devplace._core.operations import Kind
-from devplace._kernels import limits, rules
+from devplace._kernels import limits, members
+from devplace._kernels.members import Axes, Member, Use
+from devplace._kernels.program import Step, Value, kernel_inputs, live
 
-_MOST_STEPS = 128
-"""A longer group is cut, since LLVM's time grows faster than the code."""
-
-Axes = tuple[int, ...]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Value:
-    aval: Aval
-    constant: AnyArray | None = None
+_MOST_COPIES = 256
+"""How many of the steps that lead to a group it may repeat."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Step:
-    eqn: Eqn
-    inputs: tuple[Value, ...]
-    outputs: tuple[Value, ...]
-    in_region: bool
-
-
-class Use(NamedTuple):
-    """A value, and the axes along which its matrices lie. With none, all matrices share it."""
-
-    value: Value
-    axes: Axes
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """One matrix's part of the value."""
-        return tuple(1 if i in self.axes else n for i, n in enumerate(self.value.aval.shape))
-
-    @property
-    def batch(self) -> tuple[int, ...]:
-        return tuple(self.value.aval.shape[axis] for axis in self.axes)
-
-
-class Member(NamedTuple):
-    """A step as part of a kernel."""
-
-    step: Step
-    inputs: tuple[Use, ...]
-    outputs: tuple[Use, ...]
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class Group:
     members: list[Member]
     takes: list[Use]
     gives: list[Use]
+    batch: tuple[int, ...]
 
     @property
     def inputs(self) -> list[Value]:
@@ -79,121 +43,114 @@ class Group:
         return [use.value for use in self.gives]
 
     @property
-    def batch(self) -> tuple[int, ...]:
-        return self.members[0].outputs[0].batch
-
-    @property
     def main(self) -> Eqn:
-        """The decomposition, or else the product, that the kernel is named after."""
-        eqns = (m.step.eqn for m in self.members if _is_seed(m.step))
-        return max(eqns, key=lambda e: (e.primitive.name in operations.DECOMPOSITIONS, _flops(e)))
+        """The operation that the kernel is named after: a factorization, if it has one."""
+        inner = [m for member in self.members for m in member.walk()] or self.members
+        return max(inner, key=_importance).step.eqn
 
     @property
     def flops(self) -> float:
-        return sum(_flops(member.step.eqn) for member in self.members)
+        return sum(member.flops for member in self.members)
+
+    def key(self) -> Hashable:
+        """Groups with one key have the same code, and take their operands in the same order."""
+        numbers: dict[Use, int] = {}
+
+        def name(use: Use) -> Hashable:
+            value = use.value
+            is_written = value.is_pattern and value.constant is not None
+            number = numbers.setdefault(use, len(numbers))
+            return value if is_written else (number, value.aval, value.is_pattern, use.axes)
+
+        steps = [
+            (m if m.step.control else fingerprint.of_operation(m.step.eqn), *map(name, m.uses))
+            for m in self.members
+        ]
+        return *steps, (*map(name, self.takes),), (*map(name, self.gives),)
 
 
-def _flops(eqn: Eqn) -> float:
-    return operations.of(eqn.primitive.name).flops(eqn)
+def _is_factorization(step: Step) -> bool:
+    return step.kind is Kind.DECOMPOSITION and step.name != "triangular_solve"
 
 
-def _is_seed(step: Step) -> bool:
-    return step.in_region and limits.is_worth_a_kernel(step.eqn)
-
-
-def _kind(step: Step) -> Kind:
-    return operations.of(step.eqn.primitive.name).kind
-
-
-def _entries(uses: Sequence[Use]) -> int:
-    return max(math.prod(use.shape) for use in uses)
-
-
-def _aligned(step: Step, position: int, axes: Axes) -> Member | None:
-    """The step as a member, if the matrices of one of its operands or results lie along `axes`."""
-    if not rules.has_rule(step.eqn):
-        return None
-    if _kind(step) is Kind.DECOMPOSITION and not _is_seed(step):
-        return None  # Its own types decide, whatever is next to it.
-    known = {alignment[position]: alignment for alignment in operations.alignments(step.eqn)}
-    if not known.keys() >= set(axes):
-        return None
-    uses, columns = [], zip(*(known[axis] for axis in axes), strict=True)
-    for value, column in zip((*step.inputs, *step.outputs), columns, strict=True):
-        if None in column and len(set(column)) > 1:
-            return None
-        uses.append(Use(value, tuple(axis for axis in column if axis is not None)))
-    member = Member(step, tuple(uses[: len(step.inputs)]), tuple(uses[len(step.inputs) :]))
-    fits = _entries(uses) <= limits.MOST_ENTRIES
-    return member if fits and all(use.axes for use in member.outputs) else None
+def _importance(member: Member) -> tuple[bool, bool, bool, float]:
+    step = member.step
+    return step.is_seed, _is_factorization(step), step.kind is Kind.DECOMPOSITION, member.flops
 
 
 def _followers(steps: Sequence[Step]) -> dict[Step, Member]:
     """The seeds, and whatever can be computed from them matrix by matrix."""
-    members: dict[Step, Member] = {}
+    found: dict[Step, Member] = {}
     axes: dict[Value, Axes] = {}
     for step in steps:
-        if _is_seed(step):
-            offers = [(len(step.inputs), tuple(limits.batch_axes(step.eqn)))]
-        else:
-            offers = [(i, axes[value]) for i, value in enumerate(step.inputs) if value in axes]
-        member = next(filter(None, (_aligned(step, *offer) for offer in offers)), None)
-        if member:
-            members[step] = member
+        offers = [(v, axes[v]) for v in kernel_inputs(step) if axes.get(v)]
+        tried = (members.aligned(step, *offer) for offer in offers[: 1 if step.control else None])
+        if member := members.of_seed(step) or next(filter(None, tried), None):
+            found[step] = member
             axes.update(member.outputs)
-    return members
+    return found
 
 
 def schedule(steps: Sequence[Step], results: Sequence[Value]) -> Iterator[Step | Group]:
     """The steps in an order that respects their needs, with groups in place of some."""
-    readers: dict[Value, list[Step | None]] = defaultdict(list)
-    for step in steps:
-        for value in step.inputs:
-            readers[value].append(step)
-    for value in results:
-        readers[value].append(None)
-    makers = {value: step for step in steps for value in step.outputs}
-    members = _followers(steps)
-    for step in left_to_xla([*members], lambda s: (r for v in s.outputs for r in readers[v])):
-        del members[step]
+    steps = live(steps, results, lambda step: (*step.inputs, *kernel_inputs(step)))
+    taken = _followers(steps)
+    readers: dict[Value, list[Step | None]] = defaultdict(list, {v: [None] for v in results})
+    # A loop's two forms read different values, so only now is it known which are needed.
+    needed = list[Step]()
+    for step in reversed(steps):
+        if step.eqn.effects or any(value in readers for value in step.outputs):
+            needed.append(step)
+            for value in kernel_inputs(step) if step in taken else step.inputs:
+                readers[value].append(step)
+    steps = needed[::-1]
+    makers = {value: (i, step) for i, step in enumerate(steps) for value in step.outputs}
+    in_order = [step for step in steps if step in taken]
+    for step in left_to_xla(in_order, lambda s: (r for v in s.outputs for r in readers[v])):
+        del taken[step]
 
-    for wave in _waves(steps, members):
-        yield from (step for step in wave if step not in members)
-        for part in _connected([members[step] for step in wave if step in members]):
-            for start in range(0, len(part), _MOST_STEPS):
-                piece = part[start : start + _MOST_STEPS]
-                if any(_is_seed(member.step) for member in piece):
-                    yield _group(piece, makers, readers, members)
+    for wave in _waves(steps, taken):
+        yield from (step for step in wave if step not in taken)
+        for part in _connected([taken[step] for step in wave if step in taken]):
+            for piece in _pieces(part):
+                if any(member.step.is_seed or member.step.control for member in piece):
+                    yield _group(piece, makers, readers, taken)
                 else:
                     yield from (member.step for member in piece)
 
 
-def _waves(steps: Sequence[Step], members: dict[Step, Member]) -> list[list[Step]]:
+def _waves(steps: Sequence[Step], taken: dict[Step, Member]) -> list[list[Step]]:
     """Number the steps by how often a value has left a kernel on the way to them.
 
     No path then leaves the members of one wave and comes back, so they can run as one.
     """
     waves: dict[int, list[Step]] = defaultdict(list)
     wave_of: dict[Value, int] = {}
-    made: dict[Value, Use] = {}
+    made: dict[Value, tuple[Use, tuple[int, ...]]] = {}
     last_effect = 0
     for step in steps:
-        uses = members[step].inputs if step in members else [Use(v, ()) for v in step.inputs]
-        needs = [wave_of.get(use.value, 0) + (made.get(use.value, use) != use) for use in uses]
+        if member := taken.get(step):
+            reads = [(use.value, (use, _batch(member))) for use in member.inputs]
+            needs = [wave_of.get(v, 0) + (made.get(v, how) != how) for v, how in reads]
+            made.update((use.value, (use, _batch(member))) for use in member.outputs)
+        else:
+            needs = [wave_of.get(value, 0) + (value in made) for value in step.inputs]
         wave = max(needs, default=0)
         if step.eqn.effects:
             wave = last_effect = max(wave, last_effect)
         waves[wave].append(step)
         wave_of.update(dict.fromkeys(step.outputs, wave))
-        if step in members:
-            made.update((use.value, use) for use in members[step].outputs)
     return [waves[wave] for wave in sorted(waves)]
 
 
-def _connected(members: Sequence[Member]) -> list[list[Member]]:
+def _batch(member: Member) -> tuple[int, ...]:
+    return next(use.batch for use in member.outputs if use.axes)
+
+
+def _connected(wave: Sequence[Member]) -> list[list[Member]]:
     """Members that pass no value between them get kernels of their own, which may be equal."""
     parent: dict[Step, Step] = {}
-    makers = {use.value: member.step for member in members for use in member.outputs}
+    makers = {use.value: member.step for member in wave for use in member.outputs}
 
     def root(step: Step) -> Step:
         while step in parent:
@@ -201,19 +158,44 @@ def _connected(members: Sequence[Member]) -> list[list[Member]]:
             step = parent[step]
         return step
 
-    for member in members:
+    for member in wave:
         for maker in filter(None, (makers.get(use.value) for use in member.inputs)):
             if root(maker) is not root(member.step):
                 parent[root(maker)] = root(member.step)
     parts: dict[Step, list[Member]] = defaultdict(list)
-    for member in members:
+    for member in wave:
         parts[root(member.step)].append(member)
     return list(parts.values())
 
 
+def _pieces(part: list[Member]) -> Iterator[list[Member]]:
+    """Cut what is too long to compile as one.
+
+    If a factorization comes again and again, a piece starts at each. Most are then equal, and
+    compiled once.
+    """
+    sizes = [limits.code_size([member.step.eqn]) for member in part]
+    kinds = [
+        _is_factorization(m.step) and (m.step.name, *(use.shape for use in m.uses)) for m in part
+    ]
+    counts = Counter(filter(None, kinds))
+    repeated = [i for i, kind in enumerate(kinds) if counts[kind] > 1]
+    starts = set[int]()
+    if repeated and sum(sizes) > limits.MOST_CODE:
+        chosen = kinds[max(repeated, key=sizes.__getitem__)]
+        starts.update([i for i in repeated if kinds[i] == chosen][1:])
+    total = 0
+    for i, size in enumerate(sizes):
+        total += size
+        if i in starts or total > limits.MOST_CODE:
+            starts.add(i)
+            total = size
+    return (part[i:j] for i, j in itertools.pairwise(sorted({0, *starts, len(part)})))
+
+
 def _group(
     core: list[Member],
-    makers: dict[Value, Step],
+    makers: dict[Value, tuple[int, Step]],
     readers: dict[Value, list[Step | None]],
     taken: dict[Step, Member],
 ) -> Group:
@@ -221,33 +203,38 @@ def _group(
     inside: set[Step | None] = {member.step for member in core}
     outputs = [u for m in core for u in m.outputs if not inside.issuperset(readers[u.value])]
     known = {use for member in core for use in member.outputs}
+    wanted = dict.fromkeys(use for member in core for use in member.inputs if use not in known)
     leading, inputs = list[Member](), list[Use]()
-
-    def provide(use: Use) -> None:
-        if use in known:
-            return
-        known.add(use)
-        step, member = makers.get(use.value), None
-        if use.axes and step and step not in taken and len(inside) < len(core) + _MOST_STEPS // 2:
-            member = _aligned(step, len(step.inputs) + step.outputs.index(use.value), use.axes)
-        if member and _is_worth_copying(member, inside.issuperset(readers[use.value])):
-            inside.add(member.step)
-            known.update(member.outputs)
-            for operand in member.inputs:
-                provide(operand)
+    while wanted:
+        # The latest comes first, so that all of its readers have been decided.
+        use = max(wanted, key=lambda use: makers.get(use.value, (-1,))[0])
+        del wanted[use]
+        _, step = makers.get(use.value, (None, None))
+        member = None
+        if step and step not in taken and len(leading) < _MOST_COPIES:
+            member = _copy(step, use, has_no_other_reader=inside.issuperset(readers[use.value]))
+        if member:
+            inside.add(step)
             leading.append(member)
+            known.update(member.outputs)
+            wanted = {use: None for use in (*wanted, *member.inputs) if use not in known}
         else:
+            known.add(use)
             inputs.append(use)
-
-    for member in core:
-        for use in member.inputs:
-            provide(use)
-    return Group(leading + core, inputs, outputs)
+    return Group(leading[::-1] + core, inputs, outputs, _batch(core[0]))
 
 
-def _is_worth_copying(member: Member, has_no_other_reader: bool) -> bool:
-    """Whether the kernel then reads no more than it would, and no arithmetic is done twice."""
-    is_free = _kind(member.step) in (Kind.VIEW, Kind.FILL)
-    batched = [use for use in member.inputs if use.axes]
-    is_smaller = not batched or _entries(batched) <= _entries(member.outputs)
-    return is_smaller and (is_free or has_no_other_reader)
+def _copy(step: Step, use: Use, has_no_other_reader: bool) -> Member | None:
+    """A step as a member, if the kernel then reads no more, and no arithmetic is done twice."""
+    if step.kind in (Kind.LOOP, Kind.BRANCH):
+        return None
+    if not use.axes:
+        is_filled = step.kind is Kind.FILL and not any(v.aval.shape for v in step.inputs)
+        is_short = step.kind is not Kind.ASSEMBLY or use.value.aval.size <= 16
+        return members.shared(step) if is_filled or (use.value.is_pattern and is_short) else None
+    is_free = step.kind in (Kind.VIEW, Kind.FILL) or use.value.is_pattern
+    member = members.aligned(step, *use) if is_free or has_no_other_reader else None
+    if member is None:
+        return None
+    read = members.entries(use for use in member.inputs if use.axes)
+    return member if read <= members.entries(member.outputs) else None

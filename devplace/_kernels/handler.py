@@ -1,6 +1,7 @@
 """A block's code as a custom call of XLA's, compiled for this machine by LLVM.
 
-    results = handler.call("svd_f32", block, operands, outputs, rows=4096, threads=2)
+    name = handler.load("svd_f32", block, is_given=[False] * 3)
+    results = handler.call(name, block, operands, outputs, rows=4096, threads=2)
 
 XLA calls the handler on one of its threads, which asks XLA's pool for more. Each thread claims
 rows from an atomic counter until there are none, and the last to finish tells XLA through a
@@ -9,19 +10,16 @@ future. Nothing waits, takes a lock, allocates or touches Python.
 The layouts of XLA's records are those of version 0.3 of `xla/ffi/api/c_api.h`, which jaxlib ships.
 """
 
-import ctypes
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 import xxhash
 
 from devplace._compat.types import Array
-from devplace._kernels import code
+from devplace._kernels import code, linking
 from devplace._kernels.blocks import Block
 from devplace._kernels.code import Index, address, do, index, value, when, written
 
@@ -51,7 +49,7 @@ class _Job:
 
 
 def _job_bytes(block: Block) -> int:
-    return -(-(_Job.ARRAYS + 8 * (len(block.operands) + block.result_count)) // 64) * 64
+    return -(-(_Job.ARRAYS + 8 * (block.operand_count + block.result_count)) // 64) * 64
 
 
 def _pointer(base: str, *path: int) -> str:
@@ -101,6 +99,7 @@ def _work(block: Block) -> None:
     seat, rows = _fetch_and_add(_Job.SEATS, 1), _number("%job", _Job.ROWS)
     scratch = address("%job", seat * block.scratch_bytes + _job_bytes(block))
     arrays, claim = address("%job", _Job.ARRAYS), _number("%job", _Job.CLAIM)
+    length = written(rows)
     with code.Exit() as done:
         for _ in code.repeat(0, rows):
             first = _fetch_and_add(_Job.NEXT_ROW, claim)
@@ -108,7 +107,7 @@ def _work(block: Block) -> None:
             for row in code.repeat(first, code.smaller(first + claim, rows), block.lanes):
                 # The last block reaches back into the one before, and writes the same there.
                 start = written(code.smaller(row, rows - block.lanes))
-                do(f"call void @block(ptr {arrays}, ptr {scratch}, i64 {start})")
+                do(f"call void @block(ptr {arrays}, ptr {scratch}, i64 {start}, i64 {length})")
     do("ret void")
 
 
@@ -143,7 +142,7 @@ def _handle(block: Block, is_given: Sequence[bool]) -> None:
         field, numbers = (_Frame.OPERANDS, operands) if is_operand else (_Frame.RESULTS, results)
         return _pointer("%frame", field, 8 * next(numbers), _Frame.DATA)
 
-    arrays = [*map(next_array, [*[True] * len(block.operands), *is_given, False])]
+    arrays = [*map(next_array, [*[True] * block.operand_count, *is_given, False])]
     job = code.call("ptrmask.p0.i64", "ptr", ("ptr", address(arrays.pop(), 63)), ("i64", "-64"))
     # XLA sorts the attributes by name.
     claim, rows, threads = (
@@ -194,65 +193,24 @@ def module(block: Block, is_given: Sequence[bool]) -> str:
     return "\n".join([*(d for d in declarations if d not in block.text), *parts])
 
 
-def machine_code(text: str, triple: str | None = None) -> bytes:
-    """An object file for this machine, or for a plain one of another kind."""
-    from llvmlite import binding as llvm  # It takes a while to load, and most programs need none.
-
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    own = {"cpu": llvm.get_host_cpu_name(), "features": llvm.get_host_cpu_features().flatten()}
-    target = llvm.Target.from_triple(triple or llvm.get_process_triple())
-    machine = target.create_target_machine(
-        **({} if triple else own), opt=1, reloc="pic", codemodel="small"
-    )
-    parsed = llvm.parse_assembly(text, llvm.create_context())
-    parsed.triple, parsed.data_layout = machine.triple, str(machine.target_data)
-    parsed.verify()
-    # The code is already vectorized and unrolled. LLVM's usual passes, and its higher levels of
-    # optimization, make the first call longer and the kernel no faster.
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.add_aggressive_dce_pass()
-    passes.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    return machine.emit_object(parsed)
-
-
-@functools.cache
-def _linker() -> Any:
-    from llvmlite import binding as llvm
-
-    # JITLink keeps a kernel's code and constants together. The default linker can put them over
-    # 2 GiB apart once CUDA has reserved its addresses, and then aborts the process.
-    return llvm.create_lljit_compiler(use_jit_link=True)
-
-
-_lock = threading.Lock()
-_loaded: dict[str, object] = {}
-"""XLA cannot forget a handler, so each kernel's code stays for the life of the process."""
-
-
-def _load(name: str, text: str) -> None:
-    from llvmlite import binding as llvm
-
-    with _lock:
-        if name not in _loaded:
-            library = llvm.JITLibraryBuilder().add_object_img(machine_code(text))
-            linked = library.add_current_process().export_symbol("handle").link(_linker(), name)
-            _loaded[name] = linked
-            capsule = jax.ffi.pycapsule(ctypes.CFUNCTYPE(None)(linked["handle"]))
-            jax.ffi.register_ffi_target(name, capsule, platform="cpu")
+def load(label: str, block: Block, is_given: Sequence[bool]) -> str:
+    """Compile a kernel if it is new, and give its name. This may raise `linking.Unavailable`."""
+    text = module(block, is_given)
+    # The name is the same in every process, so that JAX's persistent cache finds the program.
+    name = f"devplace_{label}_{xxhash.xxh3_64_hexdigest(text.encode())}"
+    linking.load(name, text)
+    return name
 
 
 def call(
-    label: str,
+    name: str,
     block: Block,
     operands: Sequence[Array],
     outputs: Sequence[Array | jax.ShapeDtypeStruct],
     rows: int,
     threads: int,
 ) -> Sequence[Array]:
-    """Stage a call of a kernel, which is compiled if it is new.
+    """Stage a call of a kernel.
 
     Each of `outputs` is a result's type, or an array to overwrite. In place of such an array the
     call gives a stub, which is ready when the writing is done.
@@ -260,10 +218,7 @@ def call(
     is_given = [not isinstance(y, jax.ShapeDtypeStruct) for y in outputs]
     given = [y for y in outputs if not isinstance(y, jax.ShapeDtypeStruct)]
     types = [y for y in outputs if isinstance(y, jax.ShapeDtypeStruct)]
-    text = module(block, is_given)
-    # The name is the same in every process, so that JAX's persistent cache finds the program.
-    name = f"devplace_{label}_{xxhash.xxh3_64_hexdigest(text.encode())}"
-    _load(name, text)
+    threads = min(threads, -(-rows // block.lanes))
     scratch = _job_bytes(block) + threads * block.scratch_bytes + 64
     types.append(jax.ShapeDtypeStruct((scratch,), np.uint8))
     claim = -(-rows // (threads * _CLAIMS * block.lanes)) * block.lanes

@@ -112,6 +112,11 @@ class Dense(Array):
         else:
             function.buffers[self._base] = code.Buffer(nbytes, function.stage, function.stage)
 
+    @property
+    def name(self) -> str:
+        """That of its memory, which its reshapes share."""
+        return self._base
+
     def reshape(self, shape: Sequence[int]) -> "Dense":
         same = copy.copy(self)
         Array.__init__(same, shape, self.dtype, same._load, same._store)

@@ -2,96 +2,72 @@
 
     lu, gather, triangular_solve, triangular_solve    ->    custom call devplace_lu_f32_...
 
-Calls are opened, so that work on both sides of a `jit` can share a kernel. Loops and branches get
-the same treatment inside.
+A loop or a branch that no kernel can take whole is left to XLA, and gets the same treatment inside.
 """
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from devplace._compat import arrays, jaxprs
-from devplace._compat.types import Array, Atom, Eqn, Jaxpr
-from devplace._kernels import blocks, groups, handler, limits
-from devplace._kernels.groups import Group, Step, Value
-
-T = TypeVar("T", bound=Step | Group)
-
-_REGION = "devplace_region"
-
-
-def in_a_region(eqn: Eqn) -> Eqn:
-    """The equation with a mark that lets it, and all that it holds, use kernels."""
-    info = eqn.source_info
-    return eqn.replace(source_info=info.replace(name_stack=info.name_stack.extend(_REGION)))
+from devplace._compat.types import Array, Jaxpr
+from devplace._core.operations import Kind
+from devplace._kernels import blocks, flatten, groups, handler, limits, linking
+from devplace._kernels.blocks import Block
+from devplace._kernels.groups import Group
+from devplace._kernels.program import Step, Value
 
 
-def _is_marked(eqn: Eqn) -> bool:
-    return _REGION in str(eqn.source_info.name_stack)
-
-
-def _flatten(
-    jaxpr: Jaxpr, args: Sequence[Value], in_region: bool, steps: list[Step]
-) -> list[Value]:
-    """Add a jaxpr's equations to `steps`, with calls opened. Gives its results."""
-    values = dict(zip(jaxpr.invars, args, strict=True))
-    values |= {v: Value(v.aval, x) for v, x in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
-
-    def read(atoms: Sequence[Atom]) -> list[Value]:
-        return [Value(v.aval, v.val) if isinstance(v, jaxprs.Literal) else values[v] for v in atoms]
-
-    for eqn in jaxpr.eqns:
-        is_inside, call = in_region or _is_marked(eqn), jaxprs.call_body(eqn, eqn.invars)
-        # A checkpoint's barrier would be lost, so that is treated like a loop.
-        if call and is_inside and not eqn.params.get("prevent_cse"):
-            outputs = _flatten(call[0], read(call[1]), is_inside, steps)
-        else:
-            outputs = [Value(v.aval) for v in eqn.outvars]
-            steps.append(Step(eqn, tuple(read(eqn.invars)), tuple(outputs), is_inside))
-        values.update(zip(eqn.outvars, outputs, strict=True))
-    return read(jaxpr.outvars)
-
-
-def _without_dead_code(steps: Sequence[T], results: Sequence[Value]) -> list[T]:
+def _without_dead_code(
+    items: Sequence[Step | Group], results: Sequence[Value]
+) -> list[Step | Group]:
     needed, live = set(results), []
-    for step in reversed(steps):
-        if (isinstance(step, Step) and step.eqn.effects) or not needed.isdisjoint(step.outputs):
-            needed.update(step.inputs)
-            live.append(step)
+    for item in reversed(items):
+        if (isinstance(item, Step) and item.eqn.effects) or not needed.isdisjoint(item.outputs):
+            needed.update(item.inputs)
+            live.append(item)
     return live[::-1]
 
 
 class Rewritten:
     """A jaxpr as a function to call under a trace that is being compiled for a CPU."""
 
-    def __init__(self, jaxpr: Jaxpr, in_region: bool = False) -> None:
-        self._params, steps = [Value(aval) for aval in jaxpr.in_avals], list[Step]()
-        self._results = _flatten(jaxpr, self._params, in_region, steps)
-        scheduled = groups.schedule(_without_dead_code(steps, self._results), self._results)
-        self._items = _without_dead_code([*scheduled], self._results)
+    def __init__(self, jaxpr: Jaxpr, in_region: bool = False, trips: int = 1) -> None:
+        self._jaxpr, self._params = jaxpr, [Value(aval) for aval in jaxpr.in_avals]
+        steps, self._results = flatten.flatten(jaxpr, self._params, in_region, trips)
+        self._items = _without_dead_code([*groups.schedule(steps, self._results)], self._results)
+        self._groups = [item for item in self._items if isinstance(item, Group)]
 
     def direct_results(self) -> set[int]:
         """The positions of the results that a kernel writes as they are, and nothing else reads."""
         reads = Counter([*self._results, *(v for item in self._items for v in item.inputs)])
-        uses = (use for item in self._items if isinstance(item, Group) for use in item.gives)
-        direct = {value for value, axes in uses if axes == tuple(range(len(axes)))}
+        uses = (use for group in self._groups for use in group.gives)
+        direct = {use.value for use in uses if blocks.layout(use) == use.axes}
         return {i for i, v in enumerate(self._results) if v in direct and reads[v] == 1}
 
     def __call__(self, *args: Array, into: Mapping[int, Array] | None = None) -> list[Array]:
-        """Kernels write the direct results in `into` to those arrays, and give stubs for them."""
+        """Kernels write the direct results in `into` to those arrays, and give stubs for them.
+
+        If a kernel cannot be loaded, the program runs as it was, and gives no stubs.
+        """
         env = dict(zip(self._params, args, strict=True))
         targets = {self._results[i]: target for i, target in (into or {}).items()}
+        try:
+            kernels = _load(self._groups, targets)
+        except linking.Unavailable:
+            return jaxprs.evaluate(self._jaxpr, *args)
 
         def read(value: Value) -> Any:
             return env[value] if value.constant is None else value.constant
 
         for item in self._items:
             if isinstance(item, Group):
-                results = _call_kernel(item, read, targets)
+                results = _call_kernel(item, *kernels[item], read, targets)
             else:
                 results = _bind(item, [*map(read, item.inputs)])
             env.update(zip(item.outputs, results, strict=True))
@@ -99,42 +75,65 @@ class Rewritten:
 
 
 def _bind(step: Step, args: list[Array]) -> list[Array]:
+    eqn, params = step.eqn, step.eqn.params
+
     def rewritten(param: Any) -> Any:
         if type(param) is tuple:
             return tuple(map(rewritten, param))
         if not jaxprs.is_jaxpr(param):
             return param
-        body = jaxprs.close(param)
-        new = jaxprs.trace(Rewritten(body, step.in_region).__call__, body.in_avals)
-        return new if body is param else new.jaxpr
+        program = Rewritten(param, step.in_region, step.trips * limits.trips_of(eqn))
+        return jaxprs.trace(program.__call__, param.in_avals)
 
-    eqn, params = step.eqn, step.eqn.params
     with jaxprs.located_at(eqn), eqn.ctx.manager:
-        if any(inner is not eqn for inner in limits.found_in(eqn)):
+        is_placed = step.in_region or flatten.surrounds_a_region(eqn)
+        may_hold = is_placed and step.kind in (Kind.LOOP, Kind.BRANCH)
+        if may_hold and any(limits.found_in(eqn, step.trips)):
             params = {name: rewritten(param) for name, param in params.items()}
         return jaxprs.apply(eqn.primitive, args, params)
 
 
+def _load(
+    wanted: Sequence[Group], targets: Mapping[Value, Array]
+) -> dict[Group, tuple[str, Block]]:
+    """Each group's kernel. Equal groups are written once."""
+    found, known = {}, dict[Hashable, tuple[str, Block]]()
+    for group in wanted:
+        is_given = tuple(value in targets for value in group.outputs)
+        if (key := (group.key(), is_given)) not in known:
+            block, main = blocks.write(group), group.main
+            dtype = jaxprs.types_in(main)[0].dtype
+            label = f"{main.primitive.name.replace('-', '_')}_{dtype.kind}{8 * dtype.itemsize}"
+            known[key] = handler.load(label, block, is_given), block
+        found[group] = known[key]
+    return found
+
+
 def _call_kernel(
-    group: Group, read: Callable[[Value], Array], targets: Mapping[Value, Array]
+    group: Group,
+    name: str,
+    block: Block,
+    read: Callable[[Value], Array],
+    targets: Mapping[Value, Array],
 ) -> list[Array]:
-    """A kernel takes and gives arrays whose batch axes come first. XLA moves those that do not."""
-    block, main, first = blocks.write(group), group.main, range(len(group.batch))
-    operands = [
-        jnp.moveaxis(read(v), axes, first) if axes else read(v) for v, axes in block.operands
-    ]
+    """XLA moves the batch axes of an array in which they are not side by side."""
+    operands = []
+    for use in blocks.operands_of(group):
+        x = read(use.value)
+        x = np.asarray(x, use.value.aval.dtype) if isinstance(x, int | float | complex) else x
+        operands.append(jnp.moveaxis(x, use.axes, blocks.layout(use)) if use.axes else x)
     outputs: list[Array | jax.ShapeDtypeStruct] = []
-    for value, axes in group.gives:
-        rest = [n for axis, n in enumerate(value.aval.shape) if axis not in axes]
-        outputs.append(
-            targets.get(value, jax.ShapeDtypeStruct((*group.batch, *rest), value.aval.dtype))
-        )
-    dtype = main.invars[0].aval.dtype
-    label = f"{main.primitive.name}_{dtype.kind}{8 * dtype.itemsize}"
+    for use in group.gives:
+        shape = [n for axis, n in enumerate(use.value.aval.shape) if axis not in use.axes]
+        for axis, size in zip(blocks.layout(use), use.batch, strict=True):
+            shape.insert(axis, size)
+        outputs.append(targets.get(use.value, jax.ShapeDtypeStruct(shape, use.value.aval.dtype)))
     rows, threads = math.prod(group.batch), limits.threads_for(group.flops)
-    with jaxprs.located_at(main):
-        results = handler.call(label, block, operands, outputs, rows, threads)
+    with jaxprs.located_at(group.main):
+        results = handler.call(name, block, operands, outputs, rows, threads)
     return [
-        y if value in targets else arrays.with_type(jnp.moveaxis(y, first, axes), value.aval)
-        for (value, axes), y in zip(group.gives, results, strict=True)
+        y
+        if use.value in targets
+        else arrays.with_type(jnp.moveaxis(y, blocks.layout(use), use.axes), use.value.aval)
+        for use, y in zip(group.gives, results, strict=True)
     ]

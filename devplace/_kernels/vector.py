@@ -70,6 +70,10 @@ def counter(i: code.Whole) -> "Vector":
     return constant(i, INT)
 
 
+def lane_numbers() -> "Vector":
+    return Vector(f"<{', '.join(f'i32 {k}' for k in range(code.current().lanes))}>", INT)
+
+
 def typed(x: Number, dtype: np.dtype) -> Number:
     """A Python number or a real vector as one of this type."""
     if isinstance(x, Vector) and dtype.kind == "c":
@@ -146,6 +150,16 @@ class Vector:
     def __or__(self, other: Number) -> "Vector":
         return self._binary(other, "", "or")
 
+    def __xor__(self, other: Number) -> "Vector":
+        return self._binary(other, "", "xor")
+
+    def __lshift__(self, bits: int) -> "Vector":
+        return self._binary(bits, "", "shl")
+
+    def __rshift__(self, bits: int) -> "Vector":
+        """It shifts zeros in."""
+        return self._binary(bits, "", "lshr")
+
     def __invert__(self) -> "Vector":
         return self._binary(-1, "", "xor")
 
@@ -153,6 +167,11 @@ class Vector:
         """Whether this is true in some lane, as a condition for `code.when`."""
         argument = vector_type(BOOL), self.name
         return code.call(f"vector.reduce.or.{_suffix(BOOL)}", "i1", argument)
+
+    def in_lane(self, lane: code.Whole) -> code.Index:
+        """What an `INT` is in one lane."""
+        scalar = code.value(f"extractelement {self}, i64 {code.written(lane)}")
+        return code.index(f"sext i32 {scalar} to i64")
 
     def cast(self, instruction: str, dtype: np.dtype) -> "Vector":
         return Vector(code.value(f"{instruction} {self} to {vector_type(dtype)}"), dtype)
@@ -233,6 +252,25 @@ class Complex:
 
 def from_parts(parts: list[Vector]) -> Number:
     return Complex(*parts) if len(parts) == 2 else parts[0]
+
+
+def converted(x: Number, dtype: np.dtype) -> Number:
+    """A number as one of another type, by XLA's rules."""
+    if x.dtype == dtype:
+        return x
+    if dtype == BOOL:
+        return ~x.equals(0)
+    if "c" in (x.dtype.kind, dtype.kind):
+        parts = x.parts if dtype.kind == "c" else [x.real]
+        return typed(from_parts([converted(part, real_type(dtype)) for part in parts]), dtype)
+    if x.dtype == BOOL:
+        return where(x, constant(1, dtype), 0)
+    kinds, widens = x.dtype.kind + dtype.kind, dtype.itemsize > x.dtype.itemsize
+    if kinds == "fi":
+        name = f"fptosi.sat.{_suffix(dtype)}.{_suffix(x.dtype)}"
+        return Vector(code.call(name, vector_type(dtype), (vector_type(x.dtype), x.name)), dtype)
+    casts = {"if": ("sitofp", "sitofp"), "ff": ("fptrunc", "fpext"), "ii": ("trunc", "sext")}
+    return x.cast(casts[kinds][widens], dtype)
 
 
 def where(condition: Vector, a: Number, b: Number) -> Number:

@@ -87,6 +87,7 @@ class WithKernels(OnDevice):
             results = launch(*args, *targets.values())
             # XLA does not know that the targets are being written, so nothing else would wait.
             jax.block_until_ready(results)
-            return [targets.get(i, y) for i, y in enumerate(results)]
+            # A result in place of a stub means that its kernel could not be loaded.
+            return [targets.get(i, y) if y.size == 1 else y for i, y in enumerate(results)]
 
         return call

@@ -27,7 +27,6 @@ from devplace._split.cut.steps import (
     Step,
     Switch,
     Transfer,
-    kernels_of,
     walk,
 )
 from devplace._split.graph import Control, Graph, Node, Op, Role, Value
@@ -151,7 +150,7 @@ def _segment(segment: Segment, number: int) -> Data:
                 "name": name_of_op(n),
                 "line": str(n.source),
                 "reason": n.why,
-                "kernels": _names(kernels_of(n)) if segment.kernels else [],
+                "kernels": _names([eqn for node, eqn, _ in segment.on_kernels if node is n]),
             }
             for n in leaves
         ],

@@ -18,8 +18,7 @@ from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep.fetches import is_fetch
 from devplace._kernels import limits
-from devplace._split import walks
-from devplace._split.graph import Node, Op, Python, Record, Role, Value
+from devplace._split.graph import Loop, Node, Op, Python, Record, Role, Value
 
 Slots = tuple[int, ...]
 
@@ -45,9 +44,13 @@ def may_use_kernels(node: Node) -> bool:
     return node.obeyed is not None and not node.obeyed.is_home
 
 
-def kernels_of(node: Node) -> list[Eqn]:
-    """The equations in a node that run on vector kernels, if it is on a CPU."""
-    return [*limits.found_in(node.eqn)] if isinstance(node, Op) and may_use_kernels(node) else []
+def _kernels_in(nodes: Iterable[Node], trips: int) -> Iterator[tuple[Node, Eqn, int]]:
+    for node in nodes:
+        if isinstance(node, Op) and may_use_kernels(node):
+            yield from ((node, *found) for found in limits.found_in(node.eqn, trips))
+        for body in node.bodies:
+            each = limits.trips_for(node.length) if isinstance(node, Loop) else 1
+            yield from _kernels_in(body.nodes, trips * each)
 
 
 class Segment(Record):
@@ -77,16 +80,20 @@ class Segment(Record):
         return frozenset().union(*(node.effects for node in self.nodes))
 
     @functools.cached_property
+    def on_kernels(self) -> tuple[tuple[Node, Eqn, int], ...]:
+        """Its equations that are worth a vector kernel, each with its node and its trips."""
+        return tuple(_kernels_in(self.nodes, 1)) if self.site.is_local_cpu else ()
+
+    @functools.cached_property
     def kernels(self) -> tuple[Eqn, ...]:
         """The decompositions and products in it that run on vector kernels."""
-        if not (self.site.is_local_cpu):
-            return ()
-        return tuple(eqn for node in walks.walk(self.nodes) for eqn in kernels_of(node))
+        return tuple(eqn for _, eqn, _ in self.on_kernels)
 
     @property
     def threads(self) -> int:
         """How many threads share out the batches of its kernels."""
-        return limits.threads_for(sum(survey.survey_eqn(eqn).cost for eqn in self.kernels))
+        work = (survey.survey_eqn(eqn).cost * trips for _, eqn, trips in self.on_kernels)
+        return limits.threads_for(sum(work))
 
     @property
     def needs_x64(self) -> bool:

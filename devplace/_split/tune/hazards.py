@@ -15,7 +15,7 @@ from devplace._compat.types import Eqn
 from devplace._core import operations, survey
 from devplace._kernels import limits
 from devplace._split.cut.steps import Segment, may_use_kernels
-from devplace._split.graph import Node, Op
+from devplace._split.graph import Loop, Node, Op
 
 _FEWEST_FLOPS = 2e4
 """JAX leaves a batch on one thread under 2e5 flops, by a count that can be ten times ours."""
@@ -23,29 +23,31 @@ _FEWEST_FLOPS = 2e4
 
 def pooled_calls(segment: Segment) -> int:
     """How many such calls a segment may have waiting at once."""
-    return _of_nodes(segment.nodes) if segment.primitives & operations.DECOMPOSITIONS else 0
+    return _of_nodes(segment.nodes, 1) if segment.primitives & operations.DECOMPOSITIONS else 0
 
 
-def _of_nodes(nodes: Sequence[Node]) -> int:
+def _of_nodes(nodes: Sequence[Node], trips: int) -> int:
     def count(node: Node) -> int:
         if isinstance(node, Op):
-            return _of_eqn(node.eqn, may_use_kernels(node))
-        return max((_of_nodes(body.nodes) for body in node.bodies), default=0)
+            return _of_eqn(node.eqn, may_use_kernels(node), trips)
+        each = limits.trips_for(node.length) if isinstance(node, Loop) else 1
+        return max((_of_nodes(body.nodes, trips * each) for body in node.bodies), default=0)
 
     return _at_once((node.reads, node.outputs, count(node)) for node in nodes)
 
 
-def _of_eqn(eqn: Eqn, in_region: bool) -> int:
-    if in_region and limits.is_worth_a_kernel(eqn):
+def _of_eqn(eqn: Eqn, in_region: bool, trips: int) -> int:
+    if in_region and limits.is_worth_a_kernel(eqn, trips):
         return 0
     if eqn.primitive.name in operations.DECOMPOSITIONS:
         shape = max((v.aval.shape for v in eqn.invars), key=math.prod)
         return math.prod(shape[:-2]) > 1 and math.prod(shape) * max(shape[-2:]) >= _FEWEST_FLOPS
-    counts = [0]
+    counts, trips = [0], trips * limits.trips_of(eqn)
     for body in survey.bodies(eqn):
         if survey.survey(body).primitives & operations.DECOMPOSITIONS:
             steps = (
-                (jaxprs.variables(e.invars), e.outvars, _of_eqn(e, in_region)) for e in body.eqns
+                (jaxprs.variables(e.invars), e.outvars, _of_eqn(e, in_region, trips))
+                for e in body.eqns
             )
             counts.append(_at_once(steps))
     return max(counts)
