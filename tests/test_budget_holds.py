@@ -186,3 +186,55 @@ def test_orchestrate_inside_a_jit_does_not_lose_a_device_put(xla, cpu, home):
     assert xla.on_cpu()
     with refused("outermost|orchestrate"):
         jax.jit(devplace.orchestrate(jax.jit(there)))(ROW)
+
+
+def with_collectives(ws, x):
+    x = lax.all_gather(lax.psum(x, "i"), "i")[0] + lax.axis_index("i")
+    step = lambda h, w: (lax.pmean(jax.nn.relu(away(h * h) @ w), "i"), None)  # noqa: E731
+    return lax.scan(step, x, ws)[0]
+
+
+def test_a_pmap_over_one_device_has_a_budget(home, xla):
+    plain = jax.pmap(with_collectives, "i", devices=[home])
+    f, args = (
+        devplace.orchestrate(plain, max_bytes=5 * LAYER),
+        (np.stack(weights())[None], ROW[None]),
+    )
+    got = f(*args)
+    assert xla.on_cpu() and f.plan(*args).peak_bytes[home] <= 5 * LAYER
+    assert_same(got, want := plain(*args))
+    assert (
+        got.sharding.is_equivalent_to(want.sharding, 3) and got.sharding.mesh == want.sharding.mesh
+    )
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+def test_a_mesh_of_one_device_is_that_device(kind, home):
+    mesh = jax.make_mesh((1,), ("rows",), (getattr(jax.sharding.AxisType, kind),), devices=[home])
+    ws = jax.device_put(weights(), jax.NamedSharding(mesh, jax.P()))
+    x = jax.device_put(ROW, jax.NamedSharding(mesh, jax.P()))
+    f, want = devplace.jit(listed, max_bytes=8 * LAYER), listed(ws, x)
+    with refused("already"):
+        f(ws, x)
+    args = f.place(ws, x)
+    assert 2 < sum(w.devices() == {home} for w in args[0]) < 8
+    for got in (f(*args), f.lower(*args).compile()(*args)):
+        assert_same(got, want)
+        assert jax.typeof(got) == jax.typeof(want) and got.sharding.mesh == mesh
+    step = devplace.jit(descend, max_bytes=4 * LAYER)
+    assert_same(step(weights(2), x), descend(weights(2), ROW), 1e-3)
+
+
+def test_a_results_sharding_does_not_depend_on_what_ran_before():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), "rows")
+    x = jax.device_put(jnp.ones((8, 8)), jax.NamedSharding(mesh, jax.P()))
+
+    def loop(sharding):
+        def step(h, _):
+            return jnp.sin(devplace.transfer(h, sharding)), None
+
+        return devplace.jit(lambda x: lax.scan(step, x, length=3)[0])
+
+    shardings = [jax.NamedSharding(mesh, spec) for spec in (jax.P("rows"), jax.P(None, "rows"))]
+    for f, sharding in zip([*map(loop, shardings)], shardings, strict=True):
+        assert f(x).sharding.is_equivalent_to(sharding, 2)

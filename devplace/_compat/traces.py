@@ -45,6 +45,7 @@ _guards = "host_to_device", "device_to_host", "device_to_device"
 _checks = *_debugging, *(getattr(jax, f"transfer_guard_{way}") for way in _guards)
 _key_reuse: Any = jax.debug_key_reuse
 _NO_MESH = jax.sharding.AbstractMesh((), ())
+NO_DEVICES: Mesh = mesh.empty_concrete_mesh
 _value_of = operator.attrgetter("value")
 
 # `jax.jit` skips the current trace when its C++ cache has the call. This flag is part of that
@@ -135,7 +136,7 @@ def refuse_tracers(values: Sequence[object]) -> None:
 def ambient_mesh(concrete: Mesh | None = None) -> Iterator[None]:
     """`jax.set_mesh`, but allowed while tracing. None clears the mesh."""
     abstract = _NO_MESH if concrete is None else concrete.abstract_mesh
-    devices = _concrete_mesh.swap_local(concrete or mesh.empty_concrete_mesh)
+    devices = _concrete_mesh.swap_local(concrete or NO_DEVICES)
     types = _mesh_settings.abstract_mesh_context_manager.swap_local(abstract)
     try:
         yield

@@ -15,7 +15,7 @@ from devplace._compat.types import Array, Aval
 from devplace._core import avals, sites
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, Site
-from devplace._run import arguments, homes, launch, meshes, propagate
+from devplace._run import arguments, homes, launch, meshes, one_device, propagate
 from devplace._run.executables import Executable, Options
 from devplace._run.orchestrator import Loader
 from devplace._split.cut.steps import Run, walk
@@ -68,7 +68,7 @@ def results(
 ) -> list[jax.ShapeDtypeStruct | Aval]:
     """The types of a call's results, each with the sharding that it will have."""
     specs = propagate.plan_specs(plan, [*map(arguments.held, args)])
-    asked = dict(program.boundary.out_shardings)
+    asked = dict(one_device.out_shardings(program, plan, args))
     found: list[jax.ShapeDtypeStruct | Aval] = []
     for i, aval in enumerate(program.jaxpr.out_avals):
         if not avals.is_array(aval):

@@ -21,7 +21,7 @@ from devplace._core.errors import error
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, Site
 from devplace._format.words import short_bytes
-from devplace._run import routes
+from devplace._run import homes, one_device, routes
 from devplace._split.plan import Plan
 
 Arrangement = Callable[[Sequence[Array]], Sequence[Array]]
@@ -40,12 +40,14 @@ def held(x: Any) -> Array:
 
 
 def wanted(program: Program) -> dict[int, Sharding]:
-    """The `in_shardings` that name devices."""
-    types = program.jaxpr.in_avals
+    """The `in_shardings` that name devices. But a budget chooses when an array comes home."""
+    types, needless = program.jaxpr.in_avals, list[Site]([HOST])
+    if program.options.max_bytes and program.boundary.in_shardings:
+        needless.append(homes.of_call(program, ()).site)
     return {
         i: sharding
         for i, sharding in program.boundary.in_shardings
-        if sites.of_sharding(sharding) != HOST and avals.is_array(types[i])
+        if one_device.site(sites.of_sharding(sharding)) not in needless and avals.is_array(types[i])
     }
 
 
@@ -80,7 +82,8 @@ def arrangement(
         found = places(program, plan, expected).items()
         hops = [(i, hop) for i, place in found if (hop := _hop(args[i], place, i))]
     # What a budget sends away from home must be gone before anything else arrives.
-    leaving = {i for i in program.donated if plan.max_bytes and plan.starts[i] != plan.home.site}
+    away = (i for i in program.donated if plan.max_bytes and plan.starts[i] != plan.home.site)
+    leaving = {i for i in away if sites.locate(args[i]).site.devices != plan.starts[i].devices}
 
     def arrange(args: Sequence[Array]) -> Sequence[Array]:
         moved = list(args)
@@ -109,7 +112,7 @@ def misfit(program: Program, plan: Plan, args: Sequence[Array]) -> str | None:
     """Why a plan cannot keep to its budget with the arguments where they are, if it cannot."""
     home, types, extra = plan.home.site, program.jaxpr.in_avals, 0
     for i, (x, start) in enumerate(zip(args, plan.starts, strict=True)):
-        site = sites.locate(x).site
+        site = one_device.site(sites.locate(x).site)
         if site != start and len(site.devices) > 1:
             return f"array {i} among the arguments of {program.name} is sharded over {site.name}"
         if site == home != start and (start == HOST or i not in program.donated):
@@ -129,10 +132,14 @@ def _within_budget(
     if problem := misfit(program, plan, args):
         raise error(f"{problem}. Move them first, with `args = f.place(*args)`.")
     return [
-        (i, functools.partial(routes.move, to=to))
+        (i, functools.partial(move, to=to))
         for i, to in moves(plan, args)
         if sites.locate(args[i]).site != to.site
     ]
+
+
+def move(x: Array, to: Location) -> Array:
+    return routes.move(one_device.array(x), to)
 
 
 def _hop(x: Array, place: Sharding | Site, position: int) -> routes.Hop | None:

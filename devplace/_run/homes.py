@@ -17,6 +17,7 @@ from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.survey import Trait
 from devplace._keep.fetches import is_fetch
+from devplace._run import one_device
 
 
 def choose(arguments: Sequence[Location], targets: Collection[Site] = ()) -> Location:
@@ -73,8 +74,10 @@ def _under_a_budget(program: Program, arguments: Sequence[Location]) -> Location
     home = program.home
     if home is None or (home.site.is_local_cpu and program.options.device is None):
         targets = targets_of(program)
-        named = [*(at.site for at in arguments), *boundary.demanded(program.jaxpr)]
+        sharded = [at.site for at in arguments if len(at.site.devices) > 1]
+        named = [*sharded, *boundary.demanded(program.jaxpr)]
         home = choose([Location(s, True) for s in named if s.is_mesh and s not in targets])
+    home = one_device.location(home)
     if not home.site.is_local:
         raise error(
             f"max_bytes is a budget for one local device, but the home of {program.name} is"

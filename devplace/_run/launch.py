@@ -24,7 +24,17 @@ from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, locate, of_sharding
-from devplace._run import arguments, budgets, calibration, homes, pinned, placing, propagate, remote
+from devplace._run import (
+    arguments,
+    budgets,
+    calibration,
+    homes,
+    one_device,
+    pinned,
+    placing,
+    propagate,
+    remote,
+)
 from devplace._run.executables import Options
 from devplace._run.orchestrator import Loader, compiled_segments, reader, span
 from devplace._run.routes import commit, route
@@ -58,12 +68,19 @@ def plan_for(program: Program, locations: Sequence[Location]) -> Plan:
     def build() -> Plan:
         program.refuse_budgets_beyond(program.options)
         if program.options.max_bytes:
-            return budgets.Search(program, locations, compilable(program)).for_call()
+            return _search(program, locations).for_call()
         home = homes.of_call(program, locations)
         shared = remote.as_all_see(locations, home, homes.targets_of(program))
         return compilable(program)(split(program, Policy(home), shared, program.donated))
 
     return program.memo(("plan", tuple(locations), traces.current_mesh()), build)
+
+
+def _search(program: Program, locations: Sequence[Location]) -> budgets.Search:
+    home, plain = homes.of_call(program, locations), one_device.program(program)
+    if home != homes.of_call(plain, ()):
+        plain = plain.changed(home=home)
+    return budgets.Search(plain, [*map(one_device.location, locations)], compilable(program))
 
 
 def compilable(program: Program) -> budgets.Compilable:
@@ -92,7 +109,7 @@ def place(program: Program, args: Sequence[Array]) -> list[Array]:
         if isinstance(args[i], jax.ShapeDtypeStruct):  # It holds no memory that a move would free.
             locations[i] = Location(sites.beside_host(), True)
     with jax.enable_x64(program.x64):
-        plan = budgets.Search(program, locations, compilable(program)).plan([movable])
+        plan = _search(program, locations).plan([movable])
     return placing.placed(plan, args, program.donated)
 
 
@@ -185,7 +202,7 @@ class Launcher:
             results = [copied(x) if id(x) in buffers else x for x in results]
         for i, sharding in self._shardings:
             x = results[i]
-            if isinstance(x, jax.Array) and not x.sharding.is_equivalent_to(sharding, x.ndim):
+            if isinstance(x, jax.Array) and not _has(x, sharding):
                 results[i] = jax.device_put(x, sharding)
         for i, committed in self._commits:
             results[i] = commit(results[i], committed)
@@ -216,6 +233,11 @@ def copied(x: Array) -> Array:
     return commit(route(x.aval, site, site, copy=True)(x), committed)
 
 
+def _has(x: Array, sharding: jax.sharding.Sharding) -> bool:
+    lacks_mesh = isinstance(sharding, jax.NamedSharding) and not locate(x).site.is_mesh
+    return x.sharding.is_equivalent_to(sharding, x.ndim) and not lacks_mesh
+
+
 def _is_settled(entry: tuple[int, jax.sharding.Sharding]) -> bool:
     """Whether a result's sharding names its devices, and leaves no dimension to XLA."""
     spec = getattr(entry[1], "spec", ())
@@ -235,7 +257,7 @@ def launcher_for(program: Program, plan: Plan, args: Sequence[Array], options: O
         message = f"Some donated buffers were not usable: {types}. No result has their size."
         warnings.warn_explicit(message, UserWarning, *Source.here().line)
     loader = loader_for(plan, args, Loader, options)
-    return Launcher(loader, args, donated, program.boundary.out_shardings)
+    return Launcher(loader, args, donated, one_device.out_shardings(program, plan, args))
 
 
 def load(program: Program, args: Sequence[Array], on_caller: bool = False) -> Launcher:

@@ -16,8 +16,8 @@ from devplace._compat import arrays
 from devplace._compat.types import Device
 from devplace._core import avals, sites, tables
 from devplace._core.sites import Site
-from devplace._run import pinned, routes
-from devplace._run.arguments import is_ref, moves
+from devplace._run import pinned
+from devplace._run.arguments import is_ref, move, moves
 from devplace._split.plan import Plan
 
 
@@ -38,7 +38,7 @@ def movable(args: Sequence[Any], donated: Collection[int]) -> set[int]:
 def placed(plan: Plan, args: Sequence[Any], donated: Collection[int]) -> list[Any]:
     """The arguments in their places. An abstract one gets the sharding that it should have."""
     moved, home = list(args), plan.home.site
-    todo = {i: to for i, to in moves(plan, args) if not to.site.is_mesh}
+    todo = {i: to for i, to in moves(plan, args) if not _stays_on_a_mesh(args[i], to.site)}
     for i in [i for i in todo if isinstance(args[i], jax.ShapeDtypeStruct)]:
         site = todo.pop(i).site
         moved[i] = args[i].update(sharding=arrays.sharding_on(site.devices[0], site.memory))
@@ -51,9 +51,9 @@ def placed(plan: Plan, args: Sequence[Any], donated: Collection[int]) -> list[An
     for i, to in todo.items():
         if to.site != home:
             reader = None if i in settled else readers.get(plan.main.params[i])
-            moved[i] = routes.move(_on_the_way(args[i], to.site, reader), to)
+            moved[i] = move(_on_the_way(args[i], to.site, reader), to)
     for i in _with_room(plan, args, [i for i in todo if todo[i].site == home], donated):
-        moved[i] = routes.move(_on_the_way(args[i], home, None), todo[i])
+        moved[i] = move(_on_the_way(args[i], home, None), todo[i])
     return moved
 
 
@@ -83,6 +83,11 @@ def _with_room(
             fitting.append(i)
             room -= size
     return fitting
+
+
+def _stays_on_a_mesh(x: Any, site: Site) -> bool:
+    here = sites.locate(x).site
+    return here.is_mesh and here.devices == site.devices
 
 
 def _is_jax(x: Any) -> bool:
