@@ -224,6 +224,32 @@ def test_a_users_own_types_enter_and_leave_a_region(only, run, xla):
     check(lambda on: lambda x: join(on("cpu", only=only)(swap)(split(x))), run, xla)
 
 
+def test_a_users_own_types_enter_and_leave_a_jit(xla):
+    part, pair = jax.typeof(X), Pair(jnp.asarray(X), jnp.asarray(X + 1))
+    swap = Opaque(lambda p: Pair(p.second, jnp.log1p(p.first)), PairType(part), PairType(part))
+    f = devplace.jit(devplace.on("cpu")(swap))
+    for got in (f(pair), devplace.jit(lambda: devplace.on("cpu")(swap)(pair))()):
+        assert_same((got.first, got.second), (X + 1, np.log1p(X)))
+    assert xla.on_cpu()
+    with refused("hijax type.*not planned"):
+        f.plan(pair)
+
+
+@pytest.mark.skipif(not hasattr(hijax, "MutableHiType"), reason="later versions have no boxes")
+def test_a_box_is_used_inside_a_program_and_refused_at_its_edge(xla):
+    from jax._src.hijax import Box
+
+    def update(box):
+        box.set(jnp.log1p(box.get()))
+        return box.get()
+
+    assert_same(devplace.jit(devplace.on("cpu")(lambda x: update(Box(x))))(X), np.log1p(X))
+    assert_same(devplace.on("cpu")(jax.jit(update))(Box(X)), np.log1p(X))
+    assert xla.on_cpu()
+    with refused("mutable type"):
+        devplace.jit(devplace.on("cpu")(update))(Box(X))
+
+
 def with_custom_rule(layer):
     f = jax.custom_vjp(layer)
     f.defvjp(lambda x: (layer(x), x), lambda x, ct: jax.vjp(layer, x)[1](ct))

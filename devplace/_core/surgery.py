@@ -26,8 +26,12 @@ def fix_inputs(jaxpr: Jaxpr, makers: Mapping[int, Jaxpr]) -> Jaxpr:
 
 
 def lift_variables(jaxpr: Jaxpr) -> tuple[Jaxpr, list[Array]]:
-    """Turn the closed-over tracers and `Ref`s, which are not constant, into leading inputs."""
-    lifted = {i: c for i, c in enumerate(jaxpr.consts) if isinstance(c, traces.Tracer | jax.Ref)}
+    """Turn what is closed over and is no constant array, such as a tracer, into leading inputs."""
+    lifted = {
+        i: c
+        for i, (c, v) in enumerate(zip(jaxpr.consts, jaxpr.constvars, strict=True))
+        if isinstance(c, traces.Tracer | jax.Ref) or v.aval.is_high
+    }
     if not lifted:
         return jaxpr, []
 

@@ -23,7 +23,7 @@ from devplace._core.options import NO_OPTIONS, JitOptions
 from devplace._core.sizes import Size
 from devplace._core.targets import Target
 from devplace._jit import stages
-from devplace._jit.tracing import NotPlain, Tracer
+from devplace._jit.tracing import Call, NotPlain, Tracer
 from devplace._on import layers
 from devplace._on.on import on, refuse_lazy
 from devplace._run import exhaustion, heap, launch
@@ -125,7 +125,12 @@ class Jitted(Generic[P, R]):
         except (TypeError, ValueError):
             caches.tracer.trace(args, kwargs)  # For JAX's own account of a bad argument.
             raise
-        launcher, closed_over, out_tree = caches.warm.get(key) or self._load(key, args, kwargs)
+        if (warm := caches.warm.get(key)) is None:
+            call = caches.tracer.trace(args, kwargs)
+            if call.has_high_types:
+                return call.out_tree.unflatten(call.program(*call.args))
+            warm = caches.warm[key] = self._load(call)
+        launcher, closed_over, out_tree = warm
         if self._lease is not None:
             self._lease.sweep()
         return out_tree.unflatten(launcher(closed_over + leaves))
@@ -146,8 +151,8 @@ class Jitted(Generic[P, R]):
             )
         return call.out_tree.unflatten(call.program(*call.args))
 
-    def _load(self, key: Hashable, args: Sequence[object], kwargs: Mapping[str, object]) -> _Warm:
-        program, operands, traced, out_tree = self._tracer.trace(args, kwargs)
+    def _load(self, call: Call) -> _Warm:
+        program, operands, traced, out_tree = call
         if any(isinstance(x, jax.ShapeDtypeStruct | traces.Tracer) for x in operands):
             traces.refuse_tracers(operands)
             raise TypeError(
@@ -158,7 +163,6 @@ class Jitted(Generic[P, R]):
             self._lease = heap.lease(launch.plan_of(program, operands))
         launcher = launch.load(program, operands, on_caller=self._lease is not None)
         closed_over = operands[: len(operands) - jits.in_tree(traced).num_leaves]
-        self._caches[0].warm[key] = launcher, closed_over, out_tree
         return launcher, closed_over, out_tree
 
     def plan(self, *args: object, **kwargs: object) -> Plan:

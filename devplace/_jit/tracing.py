@@ -18,7 +18,7 @@ from devplace._compat import jaxprs, jits, traces
 from devplace._compat.types import Tree
 from devplace._core import overrides, survey, targets
 from devplace._core.cache import Cache
-from devplace._core.errors import explaining_recursion
+from devplace._core.errors import error, explaining_recursion
 from devplace._core.options import JitOptions
 from devplace._core.program import Program
 from devplace._core.sites import HOME, Location
@@ -52,6 +52,12 @@ class Call(NamedTuple):
     def has_rules(self) -> bool:
         return Trait.RULES in survey.survey(self.traced.jaxpr).traits
 
+    @property
+    def has_high_types(self) -> bool:
+        """Whether it takes or gives a type of the user's own, which only a `bind` takes apart."""
+        jaxpr = self.program.jaxpr
+        return jaxpr.is_high and any(aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals))
+
     def within(self, options: JitOptions) -> "Call":
         return self._replace(program=self.program.within(options))
 
@@ -68,7 +74,13 @@ class Call(NamedTuple):
     def in_open_blocks(self) -> "Call":
         """The call with the blocks that are open around it, for a stage that runs nothing."""
         program = operations.under(scope.tags_for(self.program.jaxpr), self.program)
-        return self._replace(program=program).within(layers.open_options(traces.enclosing()))
+        call = self._replace(program=program).within(layers.open_options(traces.enclosing()))
+        if call.has_high_types and not call.is_plain:
+            raise error(
+                f"{program.name} takes or returns a hijax type, so it can be called, but not"
+                " planned or lowered by itself. Do that to a function of the arrays in that type."
+            )
+        return call
 
 
 def call_of(traced: jax.stages.Traced, args: Sequence[Any], tag: Tag | None, known: Cache) -> Call:

@@ -53,6 +53,8 @@ def _programs(eqn: Eqn) -> list[Program] | None:
         return [eqn.params["program"]]
     if eqn.primitive.name not in ("custom_jvp_call", "custom_vjp_call"):
         return None
+    if any(map(jaxprs.is_box, jaxprs.types_in(eqn))):
+        return None
     body = eqn.params["call_jaxpr"].eqns
     inner = [_programs(e) for e in body if not operations.of(e.primitive.name).glue]
     return None if None in inner else [program for found in inner for program in found or ()]

@@ -5,11 +5,11 @@ found.program(x)    # on("cpu") { x -> sin x }. Each `sin` of this type shares t
 """
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from devplace._compat import jaxprs, jits, traces
-from devplace._compat.types import Array, Aval, Params, Primitive
+from devplace._compat.types import Array, Aval, Jaxpr, Params, Primitive
 from devplace._core import survey
 from devplace._core.boundary import Boundary
 from devplace._core.cache import Cache
@@ -56,6 +56,7 @@ def operation(
     """The program of one operation. Under a tag its results stay where they are computed."""
 
     def build() -> Operation:
+        refuse_containers(primitive.name, types, jaxprs.in_params(params))
         is_jit = primitive is jits.jit_p and not is_staged
         if is_jit and (tag is None or Boundary.of_jit(params) or params["compiler_options_kvs"]):
             program, variables = of_jit(params, tag, None)
@@ -96,6 +97,7 @@ def is_hashable(key: object) -> bool:
 
 def of_jit(params: Params, tag: Tag | None, home: Location | None) -> Operation:
     """The program of a `jit` call, given the parameters of JAX's primitive for it."""
+    refuse_containers(params["name"], (), [params["jaxpr"]])
     jaxpr, variables = lift_variables(jaxprs.replaced(params["jaxpr"]))
     boundary = Boundary.of_jit(params).after(len(variables))
     if boundary.in_shardings or boundary.out_shardings:
@@ -106,6 +108,18 @@ def of_jit(params: Params, tag: Tag | None, home: Location | None) -> Operation:
     options = JitOptions(compiler_options=params["compiler_options_kvs"])
     program = Program(jaxpr, params["name"], tag, home, boundary=boundary, options=options)
     return Operation(program, variables)
+
+
+def refuse_containers(name: str, types: Iterable[Aval], bodies: Iterable[Jaxpr]) -> None:
+    """A program may make and use JAX's experimental mutable types, but cannot take or give one."""
+    ends = (v.aval for body in bodies for v in (*body.constvars, *body.invars, *body.outvars))
+    for aval in (*types, *ends):
+        if jaxprs.is_box(aval):
+            raise error(
+                f"{name} takes, closes over or returns a {aval.str_short()}, a mutable type that"
+                " devplace cannot follow across devices. Pass the value that is in it, or use a"
+                " jax.Ref."
+            )
 
 
 def refuse_layouts(params: Params) -> None:
@@ -119,6 +133,7 @@ def refuse_layouts(params: Params) -> None:
 def under(tags: Sequence[Tag], program: Program) -> Program:
     """A program as it is inside some annotations, the innermost first."""
     for tag in tags:
+        refuse_containers(program.name, (), [program.jaxpr])
         jaxpr = jaxprs.trace(program, program.jaxpr.in_avals)
         jaxpr = jaxprs.with_argument_names(jaxpr, jaxprs.argument_names(program.jaxpr))
         outer = Program(jaxpr, program.name, tag, left_in_place=program.left_in_place)

@@ -24,7 +24,7 @@ from devplace._core.sites import Location
 from devplace._core.survey import Trait
 from devplace._on import merge, residuals, runner
 from devplace._on.halves import Halves, known_part
-from devplace._on.operations import leaves_results
+from devplace._on.operations import leaves_results, refuse_containers
 from devplace._on.scope import Scope
 from devplace._run import bridge, homes, launch
 
@@ -246,6 +246,7 @@ def _discharge(
 def _lower_types(*args: Array, program: Program, **_: object) -> list[Array]:
     """Replace JAX's high-level primitives and types by the ordinary ones that they stand for."""
     jaxpr = program.jaxpr
+    refuse_containers(program.name, (), [jaxpr])  # A custom rule may have brought one to light.
     counts = [len(aval.lo_ty()) if aval.is_high else 1 for aval in jaxpr.out_avals]
 
     def build() -> Program:

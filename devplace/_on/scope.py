@@ -35,6 +35,7 @@ Home = Callable[[], Location | None]
 
 _MOVES = {transfer_p, anchor_p, return_p, fetch_p}
 _COMPUTE_NOTHING = named(Kind.PLACEMENT)
+_MAKE_BOXES = {"new_box", "new_log"}
 
 _shortcuts = Cache(64)
 
@@ -130,9 +131,13 @@ class Scope(Layer):
         self, primitive: Primitive, types: tuple[Aval, ...], params: Params
     ) -> Operation | None:
         """One operation under the tag, or None if the tag has nothing to say about it."""
-        if not _computes(primitive, types):
+        if not _computes(primitive):
             return None
         tag = self._tag_here()
+        if any(map(jaxprs.is_box, types)) or primitive.name in _MAKE_BOXES:
+            inside = map(survey.survey, jaxprs.in_params(params))
+            if not any(tag.is_total or contents.may_come_to_match(tag) for contents in inside):
+                return None
         if tag.is_total and primitive is placed_p and _is_total(params["program"].tag):
             self._note(params["program"].jaxpr)
             return None  # The innermost annotation wins.
@@ -324,15 +329,15 @@ def _is_total(tag: Tag | None) -> bool:
     return tag is not None and tag.is_total
 
 
-def _computes(primitive: Primitive, types: Sequence[Aval]) -> bool:
+def _computes(primitive: Primitive) -> bool:
     """Whether a primitive computes something, as opposed to saying where a value is."""
-    if primitive in _MOVES or primitive.name in _COMPUTE_NOTHING or primitive.ref_primitive:
-        return False
-    return not any(map(jaxprs.is_box, types))
+    return not (
+        primitive in _MOVES or primitive.name in _COMPUTE_NOTHING or primitive.ref_primitive
+    )
 
 
 def _is_uncompiled(primitive: Primitive, types: Sequence[Aval], params: Params) -> bool:
     if primitive is python_p or not jaxprs.has_only_impl(primitive):
         return False
     is_call = any(True for _ in jaxprs.in_params(params))
-    return _computes(primitive, types) and not (is_call or any(map(jaxprs.is_ref, types)))
+    return _computes(primitive) and not (is_call or any(map(jaxprs.is_ref, types)))
