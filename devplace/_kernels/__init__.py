@@ -14,4 +14,5 @@ registers. Every instruction then works on the whole block.
 | `members`, `groups`, `rewrite` | Which steps share a kernel, and the program that calls it |
 | `lanes`, `writer`, `blocks` | One kernel's code |
 | `handler`, `linking` | How XLA calls it on its threads |
+| `dot` | Another kind of kernel in that language, for one large product with few rows |
 """

@@ -19,6 +19,7 @@ from devplace._compat.types import Eqn, Jaxpr
 from devplace._core import cores, operations, survey
 from devplace._core.operations import Kind
 from devplace._kernels import decompositions, linking, rules
+from devplace._kernels.dot import limits as few_rows
 
 FEWEST_ROWS = 64
 """The smallest batch. It must fill a block, which has up to 16 lanes."""
@@ -115,10 +116,10 @@ def threads_for(flops: float) -> int:
 
 def found_in(eqn: Eqn, trips: int = 1) -> Iterator[tuple[Eqn, int]]:
     """What gets a kernel, at any depth of an equation in a region on a CPU, each with its trips."""
-    if is_worth_a_kernel(eqn, trips):
+    if is_worth_a_kernel(eqn, trips) or few_rows.is_worth_a_kernel(eqn):
         yield eqn, trips
     for body in bodies(eqn):
-        if not _LINEAR_ALGEBRA.isdisjoint(survey.survey(body).primitives):
+        if survey.survey(body).primitives & (_LINEAR_ALGEBRA | few_rows.PRODUCTS):
             for inner in body.eqns:
                 yield from found_in(inner, trips * trips_of(eqn))
 

@@ -19,13 +19,15 @@ from devplace._compat.types import Array, Jaxpr
 from devplace._core.operations import Kind
 from devplace._kernels import blocks, flatten, groups, handler, limits, linking
 from devplace._kernels.blocks import Block
+from devplace._kernels.dot import calls
+from devplace._kernels.dot.calls import Product
 from devplace._kernels.groups import Group
 from devplace._kernels.program import Step, Value
 
+_Item = Step | Group | Product
 
-def _without_dead_code(
-    items: Sequence[Step | Group], results: Sequence[Value]
-) -> list[Step | Group]:
+
+def _without_dead_code(items: Sequence[_Item], results: Sequence[Value]) -> list[_Item]:
     needed, live = set(results), []
     for item in reversed(items):
         if (isinstance(item, Step) and item.eqn.effects) or not needed.isdisjoint(item.outputs):
@@ -40,7 +42,8 @@ class Rewritten:
     def __init__(self, jaxpr: Jaxpr, in_region: bool = False, trips: int = 1) -> None:
         self._jaxpr, self._params = jaxpr, [Value(aval) for aval in jaxpr.in_avals]
         steps, self._results = flatten.flatten(jaxpr, self._params, in_region, trips)
-        self._items = _without_dead_code([*groups.schedule(steps, self._results)], self._results)
+        items = calls.with_products([*groups.schedule(steps, self._results)])
+        self._items = _without_dead_code(items, self._results)
         self._groups = [item for item in self._items if isinstance(item, Group)]
 
     def direct_results(self) -> set[int]:
@@ -59,6 +62,7 @@ class Rewritten:
         targets = {self._results[i]: target for i, target in (into or {}).items()}
         try:
             kernels = _load(self._groups, targets)
+            products = {item: item.load() for item in self._items if isinstance(item, Product)}
         except linking.Unavailable:
             return jaxprs.evaluate(self._jaxpr, *args)
 
@@ -68,6 +72,8 @@ class Rewritten:
         for item in self._items:
             if isinstance(item, Group):
                 results = _call_kernel(item, *kernels[item], read, targets)
+            elif isinstance(item, Product):
+                results = item.call(*products[item], read)
             else:
                 results = _bind(item, [*map(read, item.inputs)])
             env.update(zip(item.outputs, results, strict=True))
@@ -88,6 +94,8 @@ def _bind(step: Step, args: list[Array]) -> list[Array]:
     with jaxprs.located_at(eqn), eqn.ctx.manager:
         is_placed = step.in_region or flatten.surrounds_a_region(eqn)
         may_hold = is_placed and step.kind in (Kind.LOOP, Kind.BRANCH)
+        if step.in_region and calls.reads_stacks(eqn):
+            return Rewritten(calls.with_stacks_whole(eqn), True, step.trips)(*args)
         if may_hold and any(limits.found_in(eqn, step.trips)):
             params = {name: rewritten(param) for name, param in params.items()}
         return jaxprs.apply(eqn.primitive, args, params)
