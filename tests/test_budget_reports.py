@@ -12,6 +12,7 @@ from support import X, assert_same, away, normal, refused
 
 import devplace
 from devplace._core import sites
+from devplace._format import modules
 from devplace._format.repeats import runs
 from devplace._report.display import is_stand_in
 from devplace._run import link, routes
@@ -146,6 +147,61 @@ def test_equal_layers_print_as_one():
     ws = [devplace.transfer(np.ones((128, 128), "f"), "cpu")] * 48
     plan = devplace.jit(listed, max_bytes=12 * LAYER).plan(ws, jnp.ones((4, 128)))
     assert len(plan.transfers) == 48 and len(str(plan).splitlines()) < 20
+
+
+def layers(count):
+    def layer():
+        return {"mlp": np.ones((128, 128), "f") / 128, "norm": np.ones(128, "f")}
+
+    return {"encoder": [layer() for _ in range(count)], "head": np.ones((128, 256), "f")}
+
+
+def encode(params, x):
+    for layer in params["encoder"]:
+        x = jnp.tanh(x * layer["norm"] @ layer["mlp"])
+    return (x @ params["head"]).sum()
+
+
+@pytest.mark.parametrize("wrap", [devplace.jit, devplace.orchestrate])
+def test_a_plan_sums_its_arguments_by_module_before_its_steps(wrap):
+    plan = wrap(encode, max_bytes=8 * LAYER).plan(layers(24), jnp.ones((4, 128)))
+    assert [[*row.values()] for row in plan.to_dict()["modules"]] == [
+        ["params['encoder'][*]['mlp']", 24, 0, 24 * LAYER],
+        ["params['head']", 1, 0, 2 * LAYER],
+        ["params['encoder'][*]['norm']", 24, 0, 24 * 512],
+        ["x", 1, 2048, 0],
+    ]
+    summary, steps = str(plan).split("steps:")
+    assert summary.splitlines()[1].startswith("time: ") and "['encoder'][*]['mlp']" in summary
+    assert "['mlp']" in steps and len(steps.splitlines()) < 20
+
+
+def test_modules_are_few_whatever_the_arguments():
+    many = [modules.Named(f"p.{name}[{i}]", 1, True) for name in "abcdefghijkl" for i in range(9)]
+    assert [(row["name"], row["count"]) for row in modules.summed(many)] == [("p", 108)]
+    loose = [modules.Named(name, 1, True) for name in "abcdefghijkl"]
+    assert [*modules.summed(loose)[-1].values()] == ["others", 5, 5, 0]
+    assert modules.summed([]) == [] and modules.common([]) == ""
+
+
+def test_a_profile_folds_a_donating_step_and_draws_its_budget(home):
+    def scaled(ws, x):
+        for i, w in enumerate(ws):
+            x = jnp.tanh(x @ w)
+            ws[i] = w * x.mean()
+        return ws
+
+    ws = devplace.transfer([normal(128, 128) + i for i in range(24)], "cpu")
+    f, x = devplace.jit(scaled, max_bytes=8 * LAYER, donate_argnums=0), jnp.ones((4, 128))
+    report = devplace.profile(f, ws, x)
+    assert report.plan.to_dict() == f.plan(ws, x).to_dict() and not ws[0].is_deleted()
+    assert "repeats:" in str(report) and len(str(report).splitlines()) < 50
+    assert max(held for _, held in report.memory["cpu:0"]) < 36 * LAYER, "updates are in place"
+    _, at_home, _, key = report._figure().axes
+    assert [*at_home.lines[-1].get_ydata()] == [8 * LAYER] * 2
+    explained = [line.partition(".")[0] for line in key.texts[0].get_text().splitlines()]
+    assert sorted(explained) == sorted({event.mark for event in report.events})
+    assert 3 * len(explained) < len(report.events)
 
 
 def test_runs_cover_a_sequence():

@@ -1,4 +1,3 @@
-import itertools
 import json
 import math
 import threading
@@ -8,17 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax
 from support import X, assert_same, away, normal, refused
 
 import devplace
 from devplace._core import sites
 from devplace._jit.subjects import trace
-from devplace._report import autoplace, candidates, prices, timeline
-from devplace._report.advice import Row
+from devplace._report import autoplace, pieces, timeline
 from devplace._report.choose import Flow, Operation, choose, cost
+from devplace._report.pieces import Cutter, Piece
+from devplace._report.trial import Trial
 from devplace._run import script
 from devplace._run.orchestrator import Loader
 
@@ -33,7 +31,7 @@ def test_profile_counts_crossings_and_names_dead_regions(tmp_path, xla):
     f(x + 0)
     xla.modules.clear()
     report = devplace.profile(f, x)
-    assert not x.is_deleted() and xla.on_cpu(), "it compiles afresh, and donates nothing"
+    assert not x.is_deleted() and xla.on_cpu(), "it compiles afresh, and donates a copy"
     assert all(
         report.seconds[phase] > 0 for phase in ("trace", "split", "compile", "transfer", "run")
     )
@@ -118,67 +116,146 @@ def test_names_stay_text_and_arms_are_true_and_false(tmp_path):
         devplace.jit(devplace.nojit(inner, result=(X, X)))(X)
 
 
-@st.composite
-def graphs(draw):
-    count, time = draw(st.integers(1, 5)), st.integers(0, 9).map(float)
-    operations = [
-        Operation(
-            (draw(time | st.just(math.inf)), draw(time), draw(time)),
-            draw(st.sampled_from([None, *range(i)])),
-            draw(st.none() | st.frozensets(st.sampled_from(range(i)))) if i else None,
-        )
-        for i in range(count)
+def test_a_profile_shares_the_time_out_among_the_lines(home):
+    @jax.jit
+    def inner(h):
+        return jnp.sort(h, axis=0)
+
+    def f(x):
+        gaps = x[:, None] - x[None, :]  # As an array, this would be 17 GB.
+        first = lax.slice(gaps, (0, 0, 0), (2**15, 1, 4))[:, 0]
+        h = lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, inner(-c[1])), (0, first))[1]
+        return away(h.sum())
+
+    report, start = devplace.profile(f, normal(2**15, 4)), f.__code__.co_firstlineno
+    slowest = max(report.lines, key=lambda row: row["seconds"])
+    assert (slowest["line"], slowest["names"]) == (f"{__file__}:{start - 2}", ["sort"])
+    assert slowest["device"] == sites.at(home).name
+    assert [row["names"] for row in report.lines if row["device"] == "cpu:0"] == [["log1p"]]
+    assert sum(row["seconds"] for row in report.lines) == pytest.approx(report.seconds["run"])
+    assert f"test_reports.py:{start - 2}" in str(report)
+
+
+def test_pieces_get_their_real_inputs_and_counts():
+    def f(x):
+        def step(c):
+            return c[0] + 1, lax.cond(c[0] < 0, jnp.sort, jnp.linalg.cholesky, c[1] * 4)
+
+        return lax.while_loop(lambda c: c[0] < 3, step, (0, x))[1]
+
+    program, args, *_ = trace(devplace.jit(f), (jnp.eye(2),), {})
+    (found,) = Trial(program, args).measure(lambda piece, operands: operands).values()
+    named = {piece.names[0]: piece for piece in found if not piece.is_light}
+    assert [(name, piece.calls) for name, piece in named.items()] == [
+        ("while", 1),
+        ("cond", 3),
+        ("cholesky", 3),
     ]
-    index = st.integers(0, count - 1)
-    flow = st.builds(
-        Flow,
-        st.none() | index,
-        st.lists(index, max_size=3).map(tuple),
-        st.tuples(st.just(0.0), time, time),
-    )
-    return operations, draw(st.lists(flow, max_size=6))
+    assert (named["cholesky"].inside, named["cond"].inside) == (named["cond"], named["while"])
+    assert_same(found[named["cholesky"]], [4 * np.eye(2, dtype=np.float32)])
 
 
-@settings(max_examples=200, derandomize=True, deadline=None, database=None)
-@given(graphs())
-def test_the_choice_is_that_of_brute_force(graph):
-    everything = itertools.product(range(3), repeat=len(graph[0]))
-    assert cost(*graph, choose(*graph)) == min(cost(*graph, devices) for devices in everything)
+def test_what_is_inside_a_loop_never_costs_more_than_the_loop():
+    loop, rest = Piece(None, None), Piece(None, None)
+    alone = {loop: 1.0, Piece(None, loop): 6.0, Piece(None, loop): 2.0, rest: 3.0}
+    assert [*pieces.own(pieces.fitted(alone)).values()] == [0, 0.75, 0.25, 3]
+    assert [*pieces.own(pieces.fitted(alone, 8)).values()] == [0, 1.5, 0.5, 6]
+
+
+def operations(*seconds, inside=None, after=()):
+    """The caller, and operations 1, 2 and so on."""
+    caller = Operation((0, *[math.inf] * (len(seconds[0]) - 1)))
+    inside, after = inside or {}, dict(after)
+    return [caller] + [
+        Operation(times, inside.get(i), frozenset(after.get(i, ())))
+        for i, times in enumerate(seconds, 1)
+    ]
 
 
 def test_a_shared_input_is_paid_for_once_and_a_loop_takes_its_body_along():
-    pair, shared = [Operation((5, 1))] * 2, [Flow(None, (0, 1), (0, 6))]
-    assert (choose(pair[:1], [Flow(None, (0,), (0, 6))]), choose(pair, shared)) == ((0,), (1, 1))
-    nest = [Operation((1, 3)), Operation((9, 1), inside=0)]
-    assert cost(nest, [Flow(None, (1,), (0, 5))], (1, 0)) == 3
-    assert choose(nest, [Flow(None, (1,), (0, 5))]) == (1, 0)
-    assert choose(nest, []) == (0, 1)
+    assert choose(operations((5, 1)), [Flow({0, 1}, (0, 6))]) == [0, 0]
+    assert choose(operations((5, 1), (5, 1), after={2: [1]}), [Flow({0, 1, 2}, (0, 6))]) == [
+        0,
+        1,
+        1,
+    ]
+    nest = operations((1, 3), (9, 1), inside={2: 1})
+    assert cost(nest, [Flow({1, 2}, (0, 5))], (0, 1, 1))[0] == 4
+    assert (choose(nest, [Flow({1, 2}, (0, 5))]), choose(nest, [])) == ([0, 1, 1], [0, 0, 1])
 
 
 def test_independent_operations_are_spread_over_equal_devices():
-    def three(*waits):
-        return [Operation((4, 4, 4), after=frozenset(after)) for after in waits]
-
-    moves = [Flow(None, (i,), (0, 1, 1)) for i in range(3)]
-    assert sorted(choose(three([], [], []), moves)) == [0, 1, 2]
-    assert choose(three([], [0], [1]), moves) == (0, 0, 0)
-    many = [Operation((4.0,) * 9, after=frozenset())] * 16
-    assert cost(many, [], choose(many, [])) == 8
+    three, moves = [(4, 4, 4)] * 3, [Flow({0, i}, (0, 1, 1)) for i in (1, 2, 3)]
+    assert sorted(choose(operations(*three), moves)[1:]) == [0, 1, 2]
+    assert choose(operations(*three, after={2: [1], 3: [2]}), moves) == [0] * 4
+    many = operations(*[(4.0,) * 9] * 16)
+    assert cost(many, [], choose(many, []))[0] == 8
 
 
-def test_every_device_is_a_candidate_and_branches_are_independent(monkeypatch):
+@pytest.fixture
+def clock(monkeypatch, home):
+    """Times by decree: a piece takes what `clock` has for its name, at home and on a CPU."""
+    times, real = {}, Trial.seconds.func
+
+    def alone(self, piece, args, site):
+        return piece.calls * times.get(piece.names[0], (0, 0))[site.is_cpu]
+
+    def steps(trial):
+        real(trial)
+        return {step: sum(pieces.own(t).values()) for step, t in trial.pieces().items()}
+
+    monkeypatch.setattr(Cutter, "seconds", alone)
+    monkeypatch.setattr(Trial, "seconds", property(steps))
+    monkeypatch.setattr(autoplace, "time_programs", lambda ps, args: [2.0, 1.0][: len(ps)])
+    return times
+
+
+def test_any_slow_line_is_a_candidate_and_the_rest_is_accounted_for(clock, xla):
+    def f(x):
+        h = jnp.tanh(x @ x)
+        h = jnp.sort(h)
+        h = lax.cumsum(h)
+        return jnp.sin(h)
+
+    clock |= dict(dot_general=(30, 90), sort=(50, 1), cumsum=(19.5, 1), sin=(0.5, 0))
+    advice, x = devplace.autoplace(f, jnp.eye(4)), normal(4, 4)
+    start = f.__code__.co_firstlineno
+    assert [(r.names, r.line[1] - start, r.device == "cpu:0") for r in advice.table] == [
+        (("dot_general",), 1, False),
+        (("sort",), 2, True),
+        (("cumsum",), 3, True),
+    ]
+    assert advice.accounted == pytest.approx(0.995) and "100% of the call" in str(advice)
+    assert advice.lines[0].endswith(f'only="sort"):  # around test_reports.py:{start + 2}')
+    xla.modules.clear()
+    got = advice.fun(x)
+    assert xla.on_cpu("stablehlo.sort") and xla.at_home("dot_general|sine")
+    assert_same(got, f(x))
+
+
+@pytest.mark.parametrize("latency, moved", [(1e-3, "cholesky"), (0.2, "scan"), (1e3, None)])
+def test_crossings_are_priced_for_every_trip(latency, moved, clock):
+    def f(x):
+        return lax.scan(lambda h, _: (jnp.linalg.cholesky(h), None), x, length=10)[0]
+
+    clock |= dict(scan=(11, 3), cholesky=(1, 0.1))
+    with devplace.speeds(latency=latency):
+        lines = devplace.autoplace(f, jnp.eye(2)).lines
+    assert [line.split('"')[3] for line in lines] == [moved] * bool(moved)
+
+
+def test_every_device_is_a_candidate_and_branches_are_independent(clock, monkeypatch):
     def f(x):
         a = jnp.linalg.cholesky(x)
         b = jnp.linalg.cholesky(2 * x)
         return jnp.linalg.cholesky(a + b + 9 * x)
 
-    seen = []
-    monkeypatch.setattr(prices, "time_programs", lambda ps, *a, **k: dict.fromkeys(ps, 1.0))
+    seen, clock["cholesky"] = [], (1, 1)
     monkeypatch.setattr(autoplace, "choose", lambda *graph: seen.append(graph) or choose(*graph))
     advice = devplace.autoplace(f, jnp.eye(2))
-    assert [operation.after for operation in seen[0][0]] == [set(), set(), {0, 1}]
+    assert [operation.after for operation in seen[0][0][1:]] == [set(), set(), {1, 2}]
     assert len(advice.table[0].seconds) == len({*jax.local_devices(), *jax.devices("cpu")})
-    assert sum(map(bool, choose(*seen[0]))) == 1
+    assert len(advice.lines) == 1
 
 
 def slow_on_the_accelerator(x):
@@ -202,7 +279,7 @@ def test_autoplace_moves_what_pays_and_leaves_what_does_not(cpu, home):
     x = jnp.asarray(X)
     advice = devplace.autoplace(devplace.jit(f, static_argnums=1, donate_argnums=0), x, 2)
     choices = {row.names: row.device for row in advice.table}
-    assert choices[("cond",)] == "cpu:0" and choices[("cholesky",)] == advice.home, advice
+    assert "cpu:0" in (choices["cond",], choices["scan",]) and advice.accounted > 0.5, advice
     assert advice.after < advice.before and advice.lines and not x.is_deleted()
     assert max(map(len, str(advice).splitlines())) <= 80
     devplace.testing.assert_runs_on(advice.fun.plan(x, 2), "cholesky", home)
@@ -210,24 +287,12 @@ def test_autoplace_moves_what_pays_and_leaves_what_does_not(cpu, home):
     assert_same(advice.fun(x, 2), np.sqrt(np.tanh(np.tanh(X))))
 
 
-def test_autoplace_never_returns_what_measured_slower(monkeypatch):
-    monkeypatch.setattr(autoplace, "choose", lambda operations, flows: (1,) * len(operations))
-    monkeypatch.setattr(
-        prices,
-        "time_programs",
-        lambda programs, *a, **k: {n: 1.0 + (n == "after") for n in programs},
-    )
+def test_autoplace_never_returns_what_measured_slower(clock, monkeypatch):
+    clock["cholesky"] = 9, 1
+    monkeypatch.setattr(autoplace, "time_programs", lambda programs, args: [1.0, 2.0])
     advice = devplace.autoplace(jnp.linalg.cholesky, jnp.eye(2))
     assert (advice.lines, advice.after, advice.rejected) == ([], 1.0, 2.0)
     assert len(advice.fun.plan(jnp.eye(2)).transfers) == 0
-
-
-def test_what_is_inside_a_loop_never_costs_more_than_the_loop():
-    def row(seconds):
-        return Row((), ("", 0), {"home": seconds, "cpu": seconds}, {}, "home")
-
-    operations = prices.operations_of([row(1.0), row(6.0), row(2.0)], [None, 0, 0])
-    assert [operation.seconds[0] for operation in operations] == [0, 0.75, 0.25]
 
 
 def test_autoplace_moves_what_the_accelerator_cannot_compile():
@@ -249,21 +314,6 @@ def test_autoplace_reaches_a_library_function_and_a_branch_not_taken():
 def test_profile_needs_real_arrays():
     with refused("real arrays"):
         devplace.profile(jnp.sin, jax.ShapeDtypeStruct((3,), np.float32))
-
-
-def test_candidates_get_their_real_inputs_and_counts(home):
-    def f(x):
-        def step(c):
-            return c[0] + 1, jnp.linalg.cholesky(c[1] * 4)
-
-        return lax.while_loop(lambda c: c[0] < 3, step, (0, x))[1] + devplace.on("cpu")(
-            jnp.linalg.inv
-        )(x)
-
-    program, args, *_ = trace(devplace.jit(f), (jnp.eye(2),), {})
-    loop, inner = candidates.find(program, args, sites.at(home))
-    assert (loop.name, inner.name, inner.calls, inner.inside) == ("while", "cholesky", 3, loop)
-    assert_same(inner.args, [4 * np.eye(2, dtype=np.float32)])
 
 
 def test_autoplace_refuses_effects():

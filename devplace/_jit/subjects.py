@@ -56,7 +56,10 @@ def trace_as_called(fun: Subject, args: Sequence[object], kwargs: dict[str, Any]
     if isinstance(fun, Method):
         return trace_as_called(fun.__func__, (fun.__self__, *args), kwargs)
     if isinstance(fun, Orchestrated):
-        return fun.traced(args, kwargs)
+        call = fun.as_run(args, kwargs)
+        # What the function computes before its jitted call is known there only by its type.
+        is_real = not any(isinstance(x, jax.ShapeDtypeStruct) for x in call.args)
+        return call if is_real else fun.traced(args, kwargs)
     return fun._tracer.trace(args, kwargs)
 
 

@@ -1,24 +1,26 @@
 """What `autoplace` returns, and how it prints.
 
-print(advice)    # A verdict, a table with a `Row` for each costly line, and the lines to paste.
+print(advice)    # A verdict, a table with a `Row` for each slow line, and the lines to paste.
 """
 
 import dataclasses
 import math
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from devplace._core.errors import Line
 from devplace._format.words import WIDTH, short_bytes, short_lines
 from devplace._report import display
-from devplace._report.candidates import NO_LINE
 from devplace._report.timing import short_time
+
+NO_LINE = "", 0
+"""For an operation that none of the user's own code leads to."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """The costly operations of one kind on one line. Times are seconds per call of the function."""
+    """The slow operations of one kind on one line. Times are seconds per call of the function."""
 
     names: tuple[str, ...]
     line: Line
@@ -73,6 +75,8 @@ class Advice:
     """The seconds of a placement that looked better in parts, but was not when timed whole."""
     memory: MemoryAdvice | None = None
     """If `max_bytes` was given."""
+    accounted: float = 0.0
+    """The share of the call's time that the lines in `table` take."""
 
     def __repr__(self) -> str:
         parts = list(self._on_memory(self.memory)) if self.memory else []
@@ -116,7 +120,7 @@ class Advice:
 
     def _table(self) -> str:
         if not self.table:
-            return "There is no decomposition, solve or loop that could go to another device."
+            return "There is no slow line that could go to another device."
         # Devices of one kind share their measurements, so only the first has columns.
         columns: dict[tuple[str, tuple[float, ...]], str] = {}
         for device in self.table[0].seconds:
@@ -131,14 +135,17 @@ class Advice:
             "choice",
         ]
         rows = [
-            ["+".join(r.names), line_text(r.line), *(_show(t[i]) for _, t in columns), r.device]
+            [_listed(r.names, 2), line_text(r.line), *(_show(t[i]) for _, t in columns), r.device]
             for i, r in enumerate(self.table)
         ]
-        key = '"on" is the time to run there, and "to" that of the transfers there and back.'
-        return f"{display.table(header, rows, range(2, len(header) - 1))}\n\n{key}"
+        key = display.paragraph(
+            f'These lines take {self.accounted:.0%} of the call. "on" is the time to run there, and'
+            ' "to" the price of the transfers there and back.'
+        )
+        return f"{display.table(header, rows, range(2, len(header) - 1), cut=0)}\n\n{key}"
 
 
-def _listed(names: list[str], most: int = 6) -> str:
+def _listed(names: Sequence[str], most: int = 6) -> str:
     rest = len(names) - most
     return ", ".join(names[:most]) + (f" and {rest:,} more" if rest > 0 else "")
 

@@ -1,8 +1,8 @@
-"""`autoplace`: measure where the costly operations run fastest, and place them there.
+"""`autoplace`: measure where a function's slow lines run fastest, and place them there.
 
-candidates.find(...)    # The costly operations, with their real inputs.
-prices.measure(...)     # What each takes on each device, and what moving its arrays takes.
-choose(...)             # The fastest placement by those prices, which is then timed whole.
+Trial(program, args)     # The splitter's own plan, which can be run in pieces.
+candidates.study(...)    # What its slow lines take on each device, and what their arrays cost.
+choose(...)              # The fastest placement by those times, which is then timed whole.
 """
 
 import contextlib
@@ -10,15 +10,15 @@ import dataclasses
 import functools
 import json
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 from devplace._compat import jaxprs
-from devplace._core import sites, sizes, survey, targets
+from devplace._compat.types import Array
+from devplace._core import sites, sizes, targets
 from devplace._core.errors import PlacementError, error
 from devplace._core.program import Program
 from devplace._core.sites import Site
@@ -27,19 +27,22 @@ from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._jit.orchestrate import Orchestrated
 from devplace._jit.subjects import Function, Subject, rewrap, trace, trace_as_called
 from devplace._jit.tracing import Call
+from devplace._on.operations import under
 from devplace._on.scope import Scope
-from devplace._report import candidates, fitting, prices
-from devplace._report.advice import Advice, MemoryAdvice, line_text
-from devplace._report.candidates import NO_LINE, Occurrence
-from devplace._report.choose import Operation, choose
-from devplace._run import homes
+from devplace._report import candidates, fitting
+from devplace._report.advice import NO_LINE, Advice, MemoryAdvice, Row, line_text
+from devplace._report.choose import choose
+from devplace._report.timing import interleaved
+from devplace._report.trial import Trial
+from devplace._run import homes, launch
 
-_MOST_CANDIDATES = 16
+T = TypeVar("T")
+
 _CLEAR_GAIN = 0.95
 """A placement must take less than this share of the time, so that noise does not choose it."""
 
 
-class _Study(NamedTuple):
+class _Case(NamedTuple):
     """The user's function and arguments, and their trace."""
 
     fun: Function
@@ -53,7 +56,7 @@ class _Study(NamedTuple):
 def autoplace(
     fun: Function, /, *args: object, max_bytes: Size | None = None, **kwargs: object
 ) -> Advice:
-    """Measure where a function's decompositions, solves and loops run fastest, transfers included.
+    """Measure where a function's slow lines run fastest, transfers included.
 
     ```python
     advice = devplace.autoplace(jax.grad(loss), w, x)
@@ -73,8 +76,8 @@ def autoplace(
     budget = sizes.budget(max_bytes)
     plain = rewrap(fun, arguments=(args, kwargs), max_bytes=budget)
     call = trace(plain, args, kwargs)
-    study = _Study(fun, args, kwargs, plain, call, _home_of(call, budget is not None))
-    return _for_speed(study) if budget is None else _within(study, budget)
+    case = _Case(fun, args, kwargs, plain, call, _home_of(call, budget is not None))
+    return _for_speed(case) if budget is None else _within(case, budget)
 
 
 def _home_of(call: Call, has_budget: bool) -> Site:
@@ -102,9 +105,9 @@ def _home_of(call: Call, has_budget: bool) -> Site:
     return home
 
 
-def _within(study: _Study, budget: Budget) -> Advice:
-    """The advice under a budget, which `study.plain` has already."""
-    fun, args, kwargs, plain, undonated, home = study
+def _within(case: _Case, budget: Budget) -> Advice:
+    """The advice under a budget, which `case.plain` has already."""
+    fun, args, kwargs, plain, undonated, home = case
     call = trace_as_called(plain, args, kwargs)
     before = fitting.peak_without_budget(call, home)
     try:
@@ -117,7 +120,7 @@ def _within(study: _Study, budget: Budget) -> Advice:
     memory = MemoryAdvice(plan.max_bytes, before, plan.peak_on(home.devices[0]).nbytes)
     if not memory.was_over:
         try:
-            advice = _for_speed(study)
+            advice = _for_speed(case)
             placed = trace_as_called(rewrap(advice.fun), args, kwargs) if advice.lines else call
             after = fitting.fitted(placed).plan.peak_on(home.devices[0]).nbytes
         except PlacementError:  # The budget binds what is timed too, which donates nothing.
@@ -127,7 +130,7 @@ def _within(study: _Study, budget: Budget) -> Advice:
     seconds = math.inf
     # Timing donates nothing, and without its donation a call may not fit.
     with contextlib.suppress(PlacementError):
-        (seconds,) = prices.time_programs({0: undonated.program}, {0: operands}).values()
+        (seconds,) = time_programs([undonated.program], operands)
     memory = dataclasses.replace(
         memory,
         arguments=fitting.waiting_arguments(plan),
@@ -142,39 +145,41 @@ def _within(study: _Study, budget: Budget) -> Advice:
     return Advice(plain, [], lines, home.name, math.inf, seconds, memory=memory)
 
 
-def _for_speed(study: _Study) -> Advice:
-    _, args, kwargs, plain, (program, operands, *_), home = study
+def _for_speed(case: _Case) -> Advice:
+    _, args, kwargs, plain, (program, operands, *_), home = case
     cpu = targets.resolve("cpu")
     devices = list(dict.fromkeys([home, cpu, *targets.local_sites()]))
-    groups = _group(candidates.find(program, operands, home)) if len(devices) > 1 else []
-    operations, flows, rows = prices.measure(groups, devices)
-    choice = _effective(operations, choose(operations, flows))
-    tags = [
-        Tag(devices[d], frozenset(row.names), line=row.line if row.line != NO_LINE else None)
-        for row, operation, d in zip(rows, operations, choice, strict=True)
-        if d and not (operation.inside is not None and choice[operation.inside])
-    ]
+    unsupported, rows, share, tags = Tag(cpu, frozenset({UNSUPPORTED})), list[Row](), 0.0, []
+    if len(devices) > 1:
+        trial = _compiled(lambda: Trial(program, operands))
+        trial = trial or Trial(under([unsupported], program), operands)
+        operations, flows, rows, share = candidates.study(trial, devices, unsupported)
+        choice = choose(operations, flows)
+        del trial
+        tags = [
+            Tag(devices[d], frozenset(row.names), line=row.line if row.line != NO_LINE else None)
+            for row, operation, d in zip(rows, operations[1:], choice[1:], strict=True)
+            if d and not (operation.inside and choice[operation.inside])
+        ]
 
     def attempt() -> tuple[Subject, float, float]:
         placed = rewrap(plain, functools.partial(_under, tags))
-        programs: dict[str, Program] = {"before": program}
-        if tags:
-            programs["after"] = trace(placed, args, kwargs).program
-        times = prices.time_programs(programs, dict.fromkeys(programs, operands), budget=1.0)
-        return placed, times["before"], times.get("after", math.inf)
+        programs = [program, trace(placed, args, kwargs).program] if tags else [program]
+        before, after, *_ = *time_programs(programs, operands), math.inf
+        return placed, before, after
 
     placed, before, after = attempt()
     if math.isinf(min(before, after)):
         # What was not measured, such as a branch that was not taken, may not compile either.
-        tags.insert(0, Tag(cpu, frozenset({UNSUPPORTED})))
+        tags.insert(0, unsupported)
         placed, before, after = attempt()
     if not after < _CLEAR_GAIN * before:
         if math.isinf(before):
             program(*operands)  # For its error.
-        return Advice(plain, rows, [], home.name, before, before, after if tags else None)
-    pairs = zip(rows, choice, strict=True)
-    table = [dataclasses.replace(row, device=devices[d].name) for row, d in pairs]
-    return Advice(placed, table, [_to_paste(tag) for tag in tags], home.name, before, after)
+        rejected = after if tags else None
+        return Advice(plain, rows, [], home.name, before, before, rejected, accounted=share)
+    table = [dataclasses.replace(r, device=devices[choice[i]].name) for i, r in enumerate(rows, 1)]
+    return Advice(placed, table, [*map(_to_paste, tags)], home.name, before, after, accounted=share)
 
 
 def _under(tags: Sequence[Tag], fun: Function) -> Function:
@@ -195,25 +200,21 @@ def _to_paste(tag: Tag) -> str:
     return f'with devplace.on("{target}", only={only}):  # around {line_text(tag.line)}'
 
 
-def _group(found: Sequence[Occurrence]) -> list[list[Occurrence]]:
-    """The costliest sets of operations that one pasted line would move, in program order."""
-    groups = defaultdict(list)
-    for occurrence in found:
-        groups[occurrence.key].append(occurrence)
-    for group in groups.values():
-        # Beside a decomposition these come from its derivative, which a pasted block cannot name.
-        group[:] = [o for o in group if o.name != "triangular_solve"] or group
-
-    def estimate(group: list[Occurrence]) -> float:
-        return sum(o.calls * survey.survey(o.jaxpr).cost for o in group)
-
-    costliest = sorted(groups.values(), key=estimate, reverse=True)[:_MOST_CANDIDATES]
-    return [group for group in groups.values() if group in costliest]
+def _compiled(build: Callable[[], T]) -> T | None:
+    """None if a device cannot compile an operation."""
+    try:
+        return build()
+    except PlacementError as failure:
+        if not isinstance(failure.__cause__, NotImplementedError):
+            raise
+    return None
 
 
-def _effective(operations: Sequence[Operation], choice: Sequence[int]) -> list[int]:
-    """The choice in which what is inside a loop that moves has that loop's device."""
-    devices: list[int] = []
-    for operation, device in zip(operations, choice, strict=True):
-        devices.append((operation.inside is not None and devices[operation.inside]) or device)
-    return devices
+def time_programs(programs: Sequence[Program], args: Sequence[Array]) -> list[float]:
+    """The median seconds of each, or infinity if it cannot be compiled."""
+    launchers = {
+        i: _compiled(functools.partial(launch.load, p, args)) for i, p in enumerate(programs)
+    }
+    calls = {i: functools.partial(call, args) for i, call in launchers.items() if call}
+    times = interleaved(calls, 1.0, 5)
+    return [times[i].median if i in times else math.inf for i in launchers]

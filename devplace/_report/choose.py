@@ -1,87 +1,87 @@
-"""The fastest placement for given costs. This measures nothing, and knows nothing of JAX.
+"""The fastest placement for given times. This measures nothing, and knows nothing of JAX.
 
-Device 0 is home. An operation inside a loop that moves goes along with it, at no further cost.
-Each device does one thing at a time, so operations overlap if they are on different devices and
-neither needs the other's results.
+Device 0 is home, and device 1 the CPU. The planner's minimum cut first chooses between those two,
+as if all work ran in turn. But operations on different devices overlap if neither needs the other's
+results. So single operations then go to any device, for as long as that shortens the whole.
 """
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-_MOST_TRIED = 20_000
-"""After this many partial placements, the search settles for the best that it has found."""
+from devplace._core import sides
+
+CALLER = 0
+"""The operation that stands for all that stays home. It has the arguments, and gets the results."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Operation:
     seconds: tuple[float, ...]
-    """Its time on each device; at home, without that of the operations inside it."""
+    """Its time on each device, without that of the operations inside it."""
     inside: int | None = None
-    """The earlier operation, a loop, that holds it."""
-    after: frozenset[int] | None = None
-    """The earlier operations that it must wait for; None for all of them."""
+    """The earlier operation, a loop or a branch, that holds it. If that moves, this goes along."""
+    after: frozenset[int] = frozenset()
+    """The earlier operations that it must wait for."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Flow:
-    """An array that operations read. It reaches each device once, and home if one made it."""
+    """Arrays that some operations make or read. Where those are apart, they cross once for each."""
 
-    maker: int | None
-    readers: tuple[int, ...]
+    users: frozenset[int]
     seconds: tuple[float, ...]
-    """The cost of moving it between home and each device."""
+    """For moving them between home and each device."""
 
 
-def cost(operations: Sequence[Operation], flows: Sequence[Flow], devices: Sequence[int]) -> float:
-    """The time of a placement. Given only its first few devices, a lower bound on that."""
-    active: dict[int, int] = {}
+def cost(
+    operations: Sequence[Operation], flows: Sequence[Flow], devices: Sequence[int]
+) -> tuple[float, float]:
+    """When the last operation ends; and to tell ties apart, the sum of when they all do."""
     outermost: list[int] = []
     for i, operation in enumerate(operations):
-        outer = operation.inside
-        outermost.append(i if outer is None else outermost[outer])
-        if i < len(devices) and (outer is None or active.get(outer) == 0):
-            active[i] = devices[i]
+        outermost.append(i if operation.inside is None else outermost[operation.inside])
 
     # What is inside a loop, and the moves that an operation needs, count towards its time.
     busy: dict[int, float] = defaultdict(float)
-    for i, device in active.items():
-        busy[outermost[i]] += operations[i].seconds[device]
+    for i, operation in enumerate(operations):
+        busy[outermost[i]] += operation.seconds[devices[i]]
     for flow in flows:
-        away = [i for i in (flow.maker, *flow.readers) if i is not None and active.get(i)]
-        for device, first in {active[i]: i for i in sorted(away, reverse=True)}.items():
-            busy[outermost[first]] += flow.seconds[device]
+        first_users = {devices[i]: i for i in sorted(flow.users, reverse=True)}
+        for device, i in first_users.items() if len(first_users) > 1 else ():
+            busy[outermost[i]] += flow.seconds[device]
 
     ends: dict[int, float] = {}
     free_from: dict[int, float] = defaultdict(float)
+    for i in dict.fromkeys(outermost):
+        ready = max((ends[outermost[j]] for j in operations[i].after), default=0.0)
+        ends[i] = free_from[devices[i]] = max(ready, free_from[devices[i]]) + busy[i]
+    return max(ends.values()), sum(ends.values())
+
+
+def choose(operations: Sequence[Operation], flows: Sequence[Flow]) -> list[int]:
+    """The device of each operation. On a tie, work stays where it is."""
+    pairs = [(operation.seconds[0], operation.seconds[1]) for operation in operations]
+    cut = sides.away(pairs, [sides.Array(flow.users, flow.seconds[1]) for flow in flows])
+    best = _along(operations, [*map(int, cut)])
+    while True:
+        start = best
+        for i, operation in enumerate(operations):
+            held = {i}
+            held.update(j for j, other in enumerate(operations) if other.inside in held)
+            moves = (
+                _along(operations, [device if j in held else d for j, d in enumerate(best)])
+                for device in range(len(operation.seconds))
+            )
+            moved = min(moves, key=lambda devices: cost(operations, flows, devices))
+            if cost(operations, flows, moved)[0] < cost(operations, flows, best)[0]:
+                best = moved
+        if best is start:
+            return best
+
+
+def _along(operations: Sequence[Operation], devices: list[int]) -> list[int]:
     for i, operation in enumerate(operations):
-        if operation.inside is None:
-            earlier = ends if operation.after is None else {outermost[j] for j in operation.after}
-            ready = max((ends[j] for j in earlier), default=0.0)
-            if i in active:
-                ends[i] = free_from[active[i]] = max(ready, free_from[active[i]]) + busy[i]
-            else:
-                ends[i] = ready + min(operation.seconds)
-    return max(ends.values(), default=0.0)
-
-
-def choose(operations: Sequence[Operation], flows: Sequence[Flow]) -> tuple[int, ...]:
-    """The device of each operation, by branch and bound. On a tie, work stays home."""
-    at_home = (0,) * len(operations)
-    best, least, tried = at_home, cost(operations, flows, at_home), 0
-
-    def extend(devices: tuple[int, ...], bound: float) -> None:
-        nonlocal best, least, tried
-        if bound >= least or (tried > _MOST_TRIED and least < math.inf):
-            return
-        if len(devices) == len(operations):
-            best, least = devices, bound
-            return
-        longer = [(*devices, d) for d in range(len(operations[len(devices)].seconds))]
-        tried += len(longer)
-        for next_bound, choice in sorted((cost(operations, flows, c), c) for c in longer):
-            extend(choice, next_bound)
-
-    extend((), 0.0)
-    return best
+        if operation.inside is not None and devices[operation.inside]:
+            devices[i] = devices[operation.inside]
+    return devices

@@ -2,14 +2,16 @@
 
 import dataclasses
 import functools
+import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from devplace._compat.types import Array
 from devplace._core import sites
 from devplace._report.timeline import Memory
 from devplace._run.executables import Options
@@ -68,6 +70,7 @@ class Recorder(Loader):
     ) -> None:
         super().__init__(plan, options, specs)
         self._recording: Recording | None = None
+        self._visitor: Callable[[Run, Sequence[Array]], None] | None = None
         self._read_once.clear()  # So that an upload counts as a transfer, not as its segment.
 
     def record(self, call: Callable[[], object]) -> Recording:
@@ -81,11 +84,31 @@ class Recorder(Loader):
         del results
         return recording
 
+    def visit(
+        self, call: Callable[[], object], visitor: Callable[[Run, Sequence[Array]], None]
+    ) -> None:
+        """Make a call, and show the visitor each segment with its operands before its first run."""
+        seen, lock = set[Run](), threading.Lock()
+
+        def once(step: Run, args: Sequence[Array]) -> None:
+            with lock:
+                if step not in seen:
+                    seen.add(step)
+                    visitor(step, jax.block_until_ready(args))
+
+        self._visitor = once
+        try:
+            jax.block_until_ready(call())
+        finally:
+            self._visitor = None
+
     def observe(self, step: Step, action: Action) -> Action:
         donated = [step.inputs[i] for i in step.donated] if isinstance(step, Run) else []
 
         def observed(env: Env) -> None:
             recording = self._recording
+            if self._visitor and isinstance(step, Run):
+                self._visitor(step, [env[slot] for slot in step.inputs])
             if recording is None:
                 return action(env)
             jax.block_until_ready([env[slot] for slot in step.inputs])
@@ -94,7 +117,8 @@ class Recorder(Loader):
             action(env)
             jax.block_until_ready([env[slot] for slot in step.outputs])
             recording.laps.append(Lap(step, start, time.perf_counter()))
-            for key in spent:
+            for key, slot in zip(spent, donated, strict=True):
+                recording.alive.setdefault(key, (slot, None))  # It may be an argument.
                 recording.freed(key, when=start)
             for slot in step.outputs:
                 if id(env[slot]) not in given:

@@ -1,10 +1,11 @@
 """Timing that waits for results, leaves warm-up out, and gives rivals the same conditions."""
 
 import dataclasses
+import functools
 import math
 import statistics
 import time
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -86,6 +87,13 @@ def seconds(fun: Callable[[], object], calls: int = 1) -> float:
             if hasattr(leaf, "block_until_ready"):
                 leaf.block_until_ready()
     return (time.perf_counter() - start) / calls
+
+
+def least(call: Callable[..., object], operands: Callable[[], Sequence[object]]) -> float:
+    """The quickest of a few calls, each with operands that were made beforehand."""
+    return min(
+        seconds(functools.partial(call, *jax.block_until_ready(operands()))) for _ in range(3)
+    )
 
 
 def interleaved(
