@@ -82,6 +82,8 @@ def test_a_budgeted_plan_says_what_streams_and_what_that_costs(keep):
     assert data["max_bytes"] == 8 * LAYER and data["arguments"] == {
         "at_home": {"count": 1, "nbytes": x.nbytes},
         "away": {"count": 1, "nbytes": 48 * LAYER},
+        "on_the_cpu": {"count": 1, "nbytes": 48 * LAYER},
+        "elsewhere": {"count": 0, "nbytes": 0},
     }
     assert data["traffic"]["to_home"] == 48 * LAYER
     assert "link" not in str(devplace.jit(away).plan(X)) + plan.explain()

@@ -1,6 +1,7 @@
 """Large constants: telling when two are the same, and copying one."""
 
 import math
+import mmap
 from collections.abc import Hashable
 
 import numpy as np
@@ -17,12 +18,12 @@ def identity(table: object) -> Hashable:
 
 
 def can_change(table: object) -> bool:
-    """Whether this is a NumPy array that can be written to, itself or through the one it views."""
-    while isinstance(table, np.ndarray):
-        if table.flags.writeable:
+    """Whether this is a NumPy array that can be written to, itself or through what it views."""
+    while isinstance(table, np.ndarray | memoryview):
+        if isinstance(table, np.ndarray) and table.flags.writeable:
             return True
-        table = table.base
-    return False
+        table = table.base if isinstance(table, np.ndarray) else table.obj
+    return isinstance(table, bytearray | mmap.mmap) and not memoryview(table).readonly
 
 
 def is_aligned(table: np.ndarray, dtype: np.dtype) -> bool:

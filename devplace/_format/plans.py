@@ -51,6 +51,11 @@ def _each_trip(loop: Data) -> str:
     return f"for each trip of the while loop at {short_lines(loop['lines'])}"
 
 
+def _is_spread(plan: Data) -> bool:
+    """Whether a call begins with arrays that are neither at home nor on the CPU."""
+    return any(plan[arrays]["elsewhere"]["count"] for arrays in ("arguments", "constants"))
+
+
 def _summary(plan: Data) -> Iterator[str]:
     """What a budget keeps at home, and what a whole call moves."""
 
@@ -59,7 +64,10 @@ def _summary(plan: Data) -> Iterator[str]:
 
     if plan["max_bytes"]:
         yield f"budget: {short_bytes(plan['max_bytes'])} on {plan['home']}"
-        for label, side in (("stays at home", "at_home"), ("waits on the CPU", "away")):
+        sides = {"stays at home": "at_home", "waits on the CPU": "on_the_cpu"}
+        if _is_spread(plan):
+            sides["stays on other devices"] = "elsewhere"
+        for label, side in sides.items():
             amounts = [amount(plan["arguments"][side], "argument")]
             if plan["constants"][side]["count"]:
                 amounts.append(amount(plan["constants"][side], "constant"))
@@ -94,7 +102,8 @@ def _modules(plan: Data) -> list[list[str]]:
         ]
         for row in plan["modules"]
     ]
-    return [["", "arrays", "at home", "on the CPU"], *rows] if plan["max_bytes"] and rows else []
+    header = ["", "arrays", "at home", "away" if _is_spread(plan) else "on the CPU"]
+    return [header, *rows] if plan["max_bytes"] and rows else []
 
 
 def _lines(plan: Data, folds: bool = True) -> list[Line]:

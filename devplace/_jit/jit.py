@@ -26,7 +26,7 @@ from devplace._jit import stages
 from devplace._jit.tracing import Call, NotPlain, Tracer
 from devplace._on import layers
 from devplace._on.on import on, refuse_lazy
-from devplace._run import exhaustion, heap, launch
+from devplace._run import callers, copies, exhaustion, heap, launch
 from devplace._split.plan import Plan
 
 P = ParamSpec("P")
@@ -86,16 +86,19 @@ class Jitted(Generic[P, R]):
         self._caches: list[_Caches] = shared if shared is not None else []
         self._is_shared = shared is not None
         self._lease: heap.Lease | None = None
+        self._keeper = copies.Keeper() if options.max_bytes else None
         if not self._caches:
             self.clear_cache()
         traces.clear_with_jax(self)
 
     def clear_cache(self) -> None:
-        """Forget every trace, executable and placed table, and give preserved memory back."""
+        """Forget every trace, executable and kept copy, and give preserved memory back."""
         tracer = Tracer(self._fun, self._options, self._for_jax, self._is_shared)
         # Until it shows an annotation or a table, a function is dispatched by `jax.jit` itself.
         self._caches[:] = [_Caches(tracer, None if self._options else tracer.plain(), {})]
         self._lease = None
+        if self._keeper:
+            self._keeper.cache_clear()
 
     cache_clear = clear_cache
 
@@ -104,6 +107,9 @@ class Jitted(Generic[P, R]):
         return self._caches[0].tracer
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        if self._keeper and not callers.is_innermost(self._keeper):
+            with callers.opened(callers.Caller(self._keeper)):
+                return self(*args, **kwargs)
         settings, caches = traces.eager_settings(), self._caches[0]
         if settings is None:
             return self._call_traced(args, kwargs)

@@ -20,7 +20,7 @@ from devplace._compat import hooks, jaxprs, jits, traces
 from devplace._compat.types import Array, Params, Primitive
 from devplace._core import avals, sizes, survey
 from devplace._core.cache import Cache
-from devplace._core.errors import error, explaining_recursion
+from devplace._core.errors import error, explaining_recursion, printable
 from devplace._core.options import JitOptions
 from devplace._core.primitives import placed_p
 from devplace._core.program import Program
@@ -34,7 +34,8 @@ from devplace._on.blocks import OpenBlocks
 from devplace._on.layers import Function, Layer, Results, Shortcut, open_options
 from devplace._on.on import refuse_lazy
 from devplace._on.operations import Operation
-from devplace._run import launch
+from devplace._run import callers, launch
+from devplace._run.copies import Keeper
 from devplace._split.plan import Plan
 
 P = ParamSpec("P")
@@ -59,9 +60,12 @@ _thread = _Thread()
 class _Orchestrator(Layer):
     """Makes a program of each call or loop that holds a placement, and passes on the rest."""
 
-    def __init__(self, options: JitOptions) -> None:
+    def __init__(
+        self, options: JitOptions, keeper: Keeper | None = None, run: "Run | None" = None
+    ) -> None:
         super().__init__()
-        self.options = options
+        self.options, self.keeper, self._run = options, keeper, run
+        self._as_caller = contextlib.ExitStack()
 
     def prepare(self) -> None:
         # A shortcut passes by the layers around this one, so it must ask for all that they do.
@@ -76,10 +80,16 @@ class _Orchestrator(Layer):
             if not runner.is_orchestrated():
                 _thread.runner.enter_context(runner.orchestrating())
             _thread.layers.add(self)
+            plans = self._run._plans if self._run else None
+            caller = callers.Caller(self.keeper, plans, lambda: self.applies)
+            self._as_caller.enter_context(callers.opened(caller))
         return self
 
     def __exit__(self, *_: object) -> None:
         super().__exit__()
+        self._as_caller.close()
+        if self._run and self.keeper:
+            self.keeper.cache_clear()
         _thread.layers.discard(self)
         if not _thread.layers:
             _thread.runner.close()
@@ -194,14 +204,23 @@ class Orchestrated(Generic[P, R]):
 
     __wrapped__: Callable[P, R]
 
-    def __init__(self, fun: Callable[P, R], options: JitOptions) -> None:
+    def __init__(
+        self, fun: Callable[P, R], options: JitOptions, keeper: Keeper | None = None
+    ) -> None:
         refuse_lazy(fun, "orchestrate")
         functools.update_wrapper(self, fun, updated=())
-        self._options = options
+        self._options, self._keeper = options, keeper or _keeper_for(options)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        with _Orchestrator(self._options):
+        with _Orchestrator(self._options, self._keeper):
             return self.__wrapped__(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        """Give up the copies that calls have kept, and clear the function's own cache."""
+        if self._keeper:
+            self._keeper.cache_clear()
+        if hasattr(self.__wrapped__, "clear_cache"):
+            self.__wrapped__.clear_cache()
 
     def plan(self, *args: P.args, **kwargs: P.kwargs) -> Plan:
         """The plan of all that a call does, as one program. Nothing is run or changed."""
@@ -260,7 +279,7 @@ class Orchestrated(Generic[P, R]):
         bind = getattr(type(self.__wrapped__), "__get__", None)
         if instance is None or bind is None:
             return self
-        return Orchestrated(bind(self.__wrapped__, instance, owner), self._options)
+        return Orchestrated(bind(self.__wrapped__, instance, owner), self._options, self._keeper)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -301,14 +320,36 @@ class _Traced:
 _ARRAYS = jax.Array | np.ndarray | jax.ShapeDtypeStruct | jax.Ref
 
 
+def _keeper_for(options: JitOptions) -> Keeper | None:
+    return Keeper() if options.max_bytes else None
+
+
+class Run:
+    """What `with orchestrate() as run` gives."""
+
+    def __init__(self) -> None:
+        self._plans: dict[Plan, None] = {}
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The plans that the block's calls have used, each once, the latest last."""
+        return [*self._plans]
+
+    def __repr__(self) -> str:
+        names = ", ".join(printable(plan.name) for plan in self.plans)
+        return f"<devplace.orchestrate with the plans [{names}]>"
+
+
 class Block:
     """What `orchestrate()` gives: a context manager, which also decorates."""
 
     def __init__(self, options: JitOptions) -> None:
         self._options = options
 
-    def __enter__(self) -> None:
-        _open_blocks.open(self, _Orchestrator(self._options))
+    def __enter__(self) -> Run:
+        run = Run()
+        _open_blocks.open(self, _Orchestrator(self._options, _keeper_for(self._options), run))
+        return run
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         _open_blocks.close(self, failure is not None)
@@ -343,10 +384,12 @@ def orchestrate(
     so is a transfer that only `orchestrate` could carry out.
 
     With `max_bytes`, as in `devplace.jit`, every such call is kept within that budget, whether it
-    holds an annotation or not.
+    holds an annotation or not. The weights that fit stay on the device between calls, until the
+    block ends or the decorated function goes.
 
     **Returns:** as a decorator, a callable that also has `plan` and `place`. If the
-    function has `lower` or `trace`, these are orchestrated too.
+    function has `lower` or `trace`, these are orchestrated too. As a block, an object whose `plans`
+    are those that its calls have used.
     """
     block = Block(JitOptions(max_bytes=sizes.budget(max_bytes)))
     return block if fun is None else block(fun)

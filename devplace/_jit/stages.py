@@ -155,7 +155,7 @@ class Compiled(_Stage, Generic[R]):
         program, plan = self._call.program, self.plan
         if program.options.max_bytes and arguments.misfit(program, plan, operands):
             return launch.load(program, operands)  # Another plan may have room for them.
-        return self._launcher.after(arguments.arrangement(program, plan, self._call.args, operands))
+        return self._launcher.given(program, self._call.args, operands)
 
     def _check(self, tree: Tree, leaves: Sequence[Array]) -> None:
         wanted = [*map(avals.describe, self._own(self._call.program.jaxpr.in_avals))]

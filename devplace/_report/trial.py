@@ -17,7 +17,7 @@ from devplace._compat.types import Array
 from devplace._core.program import Program
 from devplace._report.pieces import Cutter, Piece
 from devplace._report.recording import Recorder, Recording
-from devplace._run import arguments, launch
+from devplace._run import arguments, callers, copies, launch
 from devplace._split.cut.steps import Run, Step
 
 T = TypeVar("T")
@@ -38,7 +38,8 @@ class Trial:
         self._arrange = arguments.arrangement(program, self.plan, expected, self._operands)
         self.loader = launch.loader_for(self.plan, expected, Recorder, options)
         self._launcher = launch.Launcher(self.loader, expected, self._donated)
-        self.cutter = Cutter(options)
+        self._given = functools.partial(self._launcher.given, program, expected)
+        self.cutter, self.keeper = Cutter(options), copies.Keeper()
 
     def prepared(self) -> Callable[[], object]:
         """One call, with its arguments where a call before it would have left them."""
@@ -47,11 +48,16 @@ class Trial:
             args[i] = launch.copied(args[i]) if isinstance(args[i], jax.Array) else args[i]
         args = [*self._arrange(args)] if self._arrange else args
         jax.block_until_ready([x for x in args if isinstance(x, jax.Array)])
-        return functools.partial(self._launcher, args)
+        return functools.partial(self._launch, self._given(args), args)
+
+    def _launch(self, launcher: launch.Launcher, args: Sequence[Array]) -> list[Array]:
+        with callers.opened(callers.Caller(self.keeper)):
+            return launcher(args)
 
     @functools.cached_property
     def runs(self) -> list[Recording]:
-        """A few calls, from the quickest to the slowest."""
+        """A few warm calls, from the quickest to the slowest."""
+        jax.block_until_ready(self.prepared()())
         runs = [self.loader.record(self.prepared()) for _ in range(_RUNS)]
         return sorted(runs, key=lambda run: run.end - run.start)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Sharding
 
 from devplace._compat import arrays, traces
@@ -131,11 +132,24 @@ def _within_budget(
     """A budget chooses where results stay, so it takes them back even where they are committed."""
     if problem := misfit(program, plan, args):
         raise error(f"{problem}. Move them first, with `args = f.place(*args)`.")
+    copies = copied(program, plan, args)
     return [
         (i, functools.partial(move, to=to))
         for i, to in moves(plan, args)
-        if sites.locate(args[i]).site != to.site
+        if sites.locate(args[i]).site != to.site and i not in copies
     ]
+
+
+def copied(program: Program, plan: Plan, args: Sequence[Array]) -> set[int]:
+    """The arguments that a budget's plan has at home as copies, which `copies.py` supplies."""
+    home = plan.home.site
+    wanted = (i for i, site in enumerate(plan.starts) if site == home and plan.max_bytes)
+    there = {i for i in wanted if sites.locate(args[i]).site.is_cpu and not home.is_cpu}
+    return {i for i in there.difference(program.donated) if _has_data(args[i])}
+
+
+def _has_data(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and not is_ref(x) and avals.is_numpy(jax.typeof(x))
 
 
 def move(x: Array, to: Location) -> Array:

@@ -7,7 +7,8 @@ pool can grow. No buffer can span the two, so only the larger counts:
     a card of 24 GB, with 18 in the pool and 2 held by others: 18 are free in the pool, 4 outside
     "auto" is nine tenths of 18
 
-What the call itself already has on the GPU is added, since a plan's peak counts that too.
+What the call itself already has on the GPU is added, since a plan's peak counts that too. So are
+the copies that earlier calls have left there, which it may drop.
 """
 
 import ctypes
@@ -23,6 +24,7 @@ from devplace._core import avals, sites, survey
 from devplace._core.errors import error
 from devplace._core.program import Program
 from devplace._core.sites import Location
+from devplace._run import copies
 from devplace._split.policy import Policy
 from devplace._split.split import split
 
@@ -42,7 +44,7 @@ def auto_budget(program: Program, home: Location, arguments: Sequence[Location])
         jax.block_until_ready(jax.device_put(np.zeros(1, np.uint8), device))
     pairs = zip(program.jaxpr.in_avals, arguments, strict=True)
     own = sum(avals.nbytes(aval) for aval, at in pairs if at.site == home.site)
-    own += _closed_over(program, home, arguments)
+    own += _closed_over(program, home, arguments) + copies.nbytes_on(home.site)
     stats, outside = device.memory_stats() or {}, _free_by_the_driver(device)
     if "bytes_limit" in stats:
         return _from_a_pool(stats, outside, own)

@@ -18,7 +18,7 @@ import numpy as np
 
 from devplace._compat import arrays, jaxprs, jits, traces
 from devplace._compat.types import Array
-from devplace._core import avals, operations, prices, sites
+from devplace._core import avals, operations, prices, sites, tables
 from devplace._core.boundary import Shardings
 from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
@@ -28,6 +28,8 @@ from devplace._run import (
     arguments,
     budgets,
     calibration,
+    callers,
+    copies,
     homes,
     one_device,
     pinned,
@@ -57,11 +59,13 @@ def _signature(x: Array) -> Hashable:
     if type(x) is arrays.Concrete:
         is_local = type(x.sharding) is jits.OneDeviceSharding
         return (jits.local_signature if is_local else jits.array_signature)(x)
+    if isinstance(x, np.ndarray):
+        return jax.typeof(x), "writable" if tables.can_change(x) else "read-only"
     is_nowhere = isinstance(x, _NOT_ON_A_DEVICE)
     return (jax.typeof(x), isinstance(x, traces.Tracer) if is_nowhere else locate(x))
 
 
-_NOT_ON_A_DEVICE = (float, int, np.ndarray, np.generic, complex, traces.Tracer)
+_NOT_ON_A_DEVICE = (float, int, np.generic, complex, traces.Tracer)
 
 
 def plan_for(program: Program, locations: Sequence[Location]) -> Plan:
@@ -139,7 +143,9 @@ class Launcher:
     ) -> None:
         self.loader, plan = loader, loader.plan
         self._run = loader.main()
-        self._constants = loader.constants()
+        self._supply = copies.Supply(plan) if plan.max_bytes else None
+        self._copied: dict[int, int] = {}
+        self._constants = loader.constants(self._supply.constants if self._supply else ())
         self._params = span(plan.main.params)
         self._results, self._donated = reader(plan.main.results), donated
         self._written = plan.written_refs[::-1]
@@ -161,9 +167,13 @@ class Launcher:
         self._must_prepare = bool(self._refs or donated)
         self._must_finish = bool(self._shardings or self._commits or self._refs or donated)
 
-    def after(self, arrange: arguments.Arrangement | None) -> "Launcher":
-        """The same, for arguments that must first be moved."""
-        launcher = copy.copy(self)
+    def given(self, program: Program, expected: Sequence[Any], args: Sequence[Array]) -> "Launcher":
+        """The same for arguments like `args`, which may be elsewhere than the plan `expected`."""
+        launcher, plan = copy.copy(self), self.loader.plan
+        arrange = arguments.arrangement(program, plan, expected, args)
+        launcher._copied = {
+            plan.main.params[i]: i for i in sorted(arguments.copied(program, plan, args))
+        }
         launcher._arrange, launcher._must_prepare = arrange, self._must_prepare or bool(arrange)
         return launcher
 
@@ -171,8 +181,13 @@ class Launcher:
         if not is_checked and traces.is_checking():
             with arrays.explicit_transfers():
                 return self._debug(args) if traces.is_debugging() else self(args, True)
-        env = self._constants.copy()
+        env, supply = self._constants.copy(), self._supply
+        keeper = callers.note(self.loader.plan) if callers.thread.open else None
+        if supply:
+            wanted = supply.prepare({slot: args[i] for slot, i in self._copied.items()})
         env[self._params] = self._values(args) if self._must_prepare else args
+        if supply:
+            supply.fill(env, wanted, keeper)
         self._run(env)
         results = [*self._results(env)]
         return self._finish(args, results) if self._must_finish else results
@@ -265,8 +280,7 @@ def load(program: Program, args: Sequence[Array], on_caller: bool = False) -> La
 
     def build() -> Launcher:
         plan, expected = plan_of(program, args), arguments.as_sharded(program, args)
-        arrange = arguments.arrangement(program, plan, expected, args)
         options = options_of(program, on_caller=on_caller)
-        return launcher_for(program, plan, expected, options).after(arrange)
+        return launcher_for(program, plan, expected, options).given(program, expected, args)
 
     return program.memo(("launcher", *signatures(args), traces.current_mesh(), on_caller), build)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -150,7 +150,7 @@ class Loader:
         start, finish = map(self._function, self._halves(step, is_apart=True))
         return dataclasses.replace(job, action=start, finish=finish)
 
-    def constants(self) -> Env:
+    def constants(self, but: Collection[int] = ()) -> Env:
         """Run the plan's setup. Each call starts from a copy of the slots that this fills."""
         plan = self.plan
         env: Env = [None] * self._waits.slot_count
@@ -174,7 +174,7 @@ class Loader:
                 for old, new, t in zip(step.inputs, step.outputs, step.transfers, strict=True):
                     if (table := plan.slots[old].value.table) is None:
                         env[new] = routes.route(t.aval, t.start, t.end)(env[old])
-                    else:
+                    elif new not in but:
                         placed = placed_tables.place(table, t.aval, t.end, readers.get(new))
                         env[new] = placed.array
                         self._tables += [placed] if new in plan.setup.results else []

@@ -16,7 +16,7 @@ from devplace._compat import arrays
 from devplace._compat.types import Device
 from devplace._core import avals, sites, tables
 from devplace._core.sites import Site
-from devplace._run import pinned
+from devplace._run import copies, pinned
 from devplace._run.arguments import is_ref, move, moves
 from devplace._split.plan import Plan
 
@@ -43,7 +43,8 @@ def placed(plan: Plan, args: Sequence[Any], donated: Collection[int]) -> list[An
         site = todo.pop(i).site
         moved[i] = args[i].update(sharding=arrays.sharding_on(site.devices[0], site.memory))
     if todo:
-        plan.peak_on(home.devices[0])  # XLA needs room as it compiles, so that comes first.
+        # This also compiles the plan, for which XLA needs room too.
+        copies.make_room(home, copies.room_beside(plan))
 
     # XLA cannot update a pinned buffer in place, so only what is just read goes there.
     readers = pinned.readers(plan)

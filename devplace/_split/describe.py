@@ -116,10 +116,13 @@ def by_module(main: Body, slots: Sequence[Slot], names: Sequence[str], home: Sit
 
 def whereabouts(slots: Sequence[Slot], home: Site) -> Data:
     """How many of some arrays are at home and how many away from it, with their bytes."""
-    sizes: dict[str, list[int]] = {"at_home": [], "away": []}
+    sizes: dict[str, list[int]] = {"at_home": [], "away": [], "on_the_cpu": [], "elsewhere": []}
     for slot in slots:
         if slot.value.literal is None:
             sizes["at_home" if slot.site == home else "away"].append(slot.value.nbytes)
+            if slot.site != home:
+                is_on_cpu = slot.site.is_cpu or slot.site.memory
+                sizes["on_the_cpu" if is_on_cpu else "elsewhere"].append(slot.value.nbytes)
     return {side: {"count": len(found), "nbytes": sum(found)} for side, found in sizes.items()}
 
 
