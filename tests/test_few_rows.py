@@ -232,6 +232,12 @@ def test_a_scan_copies_no_row_of_its_stack(reverse, xla):
     assert kernels(xla) == ["int8"] and largest_made(xla) < K * K // 2
 
 
+def test_weights_that_are_closed_over_stay_packed(xla):
+    w, s = devplace.transfer((whole(N, 4 * K, dtype="int8"), scales(N, 1)), "cpu")
+    agrees(xla, lambda x: x @ (w.astype(BF16) * s).T, whole(4 * K))
+    assert kernels(xla) == ["int8"] and largest_made(xla) < K * N
+
+
 @pytest.mark.parametrize("run", RUNNERS)
 def test_under_any_jit_and_in_a_gradient(run, xla):
     x, w = whole(2, K), whole(K, N)

@@ -62,12 +62,10 @@ class Product:
             if self.chosen is None:
                 y = self._multiply(name, block, x, [*map(read, self.formula.stored)])
             else:
-                ends = jnp.cumsum(read(self.step.inputs[2]))
-                is_past = np.arange(len(x), dtype=np.int32)[:, None] >= ends[None]
-                groups = is_past.sum(1, dtype=np.int32)
+                groups = groups_of(len(x), sizes := read(self.step.inputs[2]))
                 stored = [groups if v is self.chosen else read(v) for v in self.formula.stored]
                 y = self._multiply(name, block, x, stored).reshape(aval.shape)
-                y = jnp.where(is_past[:, -1:], 0, y)
+                y = jnp.where(groups[:, None] < len(sizes), y, 0)
             return [arrays.with_type(y.reshape(aval.shape).astype(aval.dtype), aval)]
 
     def _multiply(self, name: str, block: Block, x: Array, stored: Sequence[Array]) -> Array:
@@ -85,6 +83,12 @@ class Product:
         own = [d for d in digits if d in tiling.results and d not in batch]
         order = [*batch, tiling.rows, *own] if shape.side else [*batch, *own, tiling.rows]
         return _arranged(_added(parts), tiling.results, order)
+
+
+def groups_of(rows: int, sizes: Array) -> Array:
+    """The group of each row of a `ragged_dot`. For a row in none, it is the number of groups."""
+    ends = jnp.cumsum(sizes).astype(np.int32)
+    return (lax.iota(np.int32, rows)[:, None] >= ends[None]).sum(1, dtype=np.int32)
 
 
 @jax.jit

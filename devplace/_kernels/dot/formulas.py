@@ -16,8 +16,9 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
-from devplace._compat.types import Params
-from devplace._core import operations
+from devplace._compat import jaxprs
+from devplace._compat.types import Eqn, Params
+from devplace._core import avals, operations
 from devplace._core.operations import Kind
 from devplace._kernels.dot import numbers
 from devplace._kernels.dot.terms import (
@@ -34,10 +35,11 @@ from devplace._kernels.dot.terms import (
 from devplace._kernels.program import Step, Value
 from devplace._kernels.vector import BOOL, INT
 
-_SMALL = 256
+SMALL = 256
 """A value that is so many times smaller than the weights is left to XLA."""
-_LONGEST, _DEEPEST = 256, 48
+_LONGEST, DEEPEST = 256, 48
 
+_PLAIN = Kind.VIEW, Kind.FILL, Kind.ASSEMBLY, Kind.ELEMENTWISE, Kind.SWEEP
 _BYTE = np.dtype(np.uint8)
 
 At = Sequence[Affine]
@@ -71,7 +73,7 @@ def formula_for(
             Affine(tuple((d, d.unit) for d in digits if d.axis == axis))
             for axis in range(len(shape))
         ]
-        reader = _Reader(makers, given, math.prod(shape) // _SMALL)
+        reader = _Reader(makers, given, math.prod(shape) // SMALL)
         try:
             if chosen:
                 at[0] = _position(reader.entry(chosen, at[:1]), weights.aval.shape[0])
@@ -110,9 +112,7 @@ class _Reader:
         if step is None or is_small or value in self._given or not _has_rule(step):
             return self._load(value, at)
         try:
-            term = (
-                _rule_for(step)(_Entry(self, step, value, at)) if self._depth < _DEEPEST else None
-            )
+            term = _rule_for(step)(_Entry(self, step, value, at)) if self._depth < DEEPEST else None
         except Irregular:
             term = None
         if term is None or term.length > _LONGEST:
@@ -179,16 +179,26 @@ def _rule(*names: str) -> Callable[[_Rule], None]:
     return lambda rule: _RULES.update(dict.fromkeys(names, rule))
 
 
-def _has_rule(step: Step) -> bool:
-    values, eqn = (*step.inputs, *step.outputs), step.eqn
+def can_take_in(eqn: Eqn) -> bool:
+    """Whether there is a rule for an equation, or for all that it calls."""
+    if call := jaxprs.call_body(eqn, eqn.invars):
+        return all(map(can_take_in, call[0].eqns))
+    types = jaxprs.types_in(eqn)
     is_known = eqn.primitive.name in _RULES or (
         operations.of(eqn.primitive.name).kind is Kind.ELEMENTWISE and numbers.can_compute(eqn)
     )
-    return is_known and all(numbers.can_read(v.aval.dtype) and v.aval.size for v in values)
+    return is_known and all(
+        avals.is_array(t) and numbers.can_read(t.dtype) and t.size for t in types
+    )
+
+
+def _has_rule(step: Step) -> bool:
+    """A call is still a step only if it is outside a region."""
+    return step.kind in _PLAIN and can_take_in(step.eqn)
 
 
 def _rule_for(step: Step) -> _Rule:
-    return _RULES.get(step.eqn.primitive.name, _elementwise)
+    return _RULES.get(step.name, _elementwise)
 
 
 def _stretched(at: At, shape: Sequence[int]) -> At:

@@ -5,9 +5,11 @@ def f(x):
 """
 
 from devplace._core import avals, operations
+from devplace._split import weights
+from devplace._split.cut.steps import may_use_kernels
 from devplace._split.graph import Graph, Loop, Node, Role, Send, Value, variables
 from devplace._split.policy import Policy
-from devplace._split.walks import inside
+from devplace._split.walks import inside, walk
 
 _AT_EACH_CALL = operations.named(operations.Kind.CALLBACK) | operations.UNREPEATABLE
 """Such as a draw from XLA's own generator, which each call must make anew."""
@@ -21,6 +23,9 @@ def hoist(graph: Graph, policy: Policy) -> tuple[tuple[Node, ...], Graph]:
     constant: dict[Node, None] = {}
     known: set[Value] = set()
     from_tables: set[Value] = set()
+    # A kernel reads weights as they are stored, which is quicker than reading them unpacked.
+    on_kernels = (n for n in walk(graph.nodes) if n.site.is_local_cpu and may_use_kernels(n))
+    unpacking = weights.Unpacking(graph, filter(weights.operands, on_kernels)).nodes
 
     def is_table(value: Value) -> bool:
         return value in from_tables or avals.is_table(value.table, value.aval)
@@ -29,7 +34,12 @@ def hoist(graph: Graph, policy: Policy) -> tuple[tuple[Node, ...], Graph]:
         for node in graph.nodes:
             is_fixed = all(v in known or v.table is not None for v in variables(node.reads))
             can_keep = policy.keeps_constants(node.site) or node.role is Role.REBUILT
-            if is_fixed and can_keep and _can_run_early(node, always_runs):
+            if (
+                is_fixed
+                and can_keep
+                and node not in unpacking
+                and _can_run_early(node, always_runs)
+            ):
                 constant[node] = None
                 known.update(node.outputs)
                 if any(map(is_table, node.reads)):
