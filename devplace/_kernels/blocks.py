@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from devplace._core.operations import Kind
 from devplace._kernels import code, lanes, vector
 from devplace._kernels.groups import Group
 from devplace._kernels.matrix import Array
-from devplace._kernels.members import Use
+from devplace._kernels.members import Use, entries
 from devplace._kernels.writer import Held, Scope
 
 
@@ -27,14 +28,19 @@ class Block(NamedTuple):
 
 
 def _lanes(group: Group) -> int:
-    """Two registers for each number hide the wait for a division, but need twice the cache."""
-    members = [*group.members, *(inner for member in group.members for inner in member.walk())]
-    uses = [use for member in members for use in member.uses if use.axes]
+    """Two registers for each number hide the wait for a division in a decomposition.
+
+    They need twice the cache and twice the code, and leave a product half as many registers.
+    """
+    inner = [m for member in group.members for m in member.walk()]
+    uses = [use for member in (*group.members, *inner) for use in member.uses if use.axes]
     floats = (use.value.aval.dtype for use in uses if use.value.aval.dtype.kind in "fc")
     widest = max((vector.real_type(dtype).itemsize for dtype in floats), default=4)
     if any(use.value.aval.dtype == np.int64 for use in (*group.takes, *group.gives) if use.axes):
         widest = 8
-    return (64 if max(math.prod(use.shape) for use in uses) <= 64 else 32) // widest
+    work = {k: sum(m.flops for m in inner if m.step.kind is k) for k in Kind}
+    waits = work[Kind.DECOMPOSITION] > work[Kind.PRODUCT] and entries(uses) <= 64
+    return (64 if waits else 32) // widest
 
 
 def operands_of(group: Group) -> list[Use]:
