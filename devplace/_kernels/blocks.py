@@ -38,7 +38,7 @@ def _lanes(group: Group) -> int:
     widest = max((vector.real_type(dtype).itemsize for dtype in floats), default=4)
     if any(use.value.aval.dtype == np.int64 for use in (*group.takes, *group.gives) if use.axes):
         widest = 8
-    work = {k: sum(m.flops for m in inner if m.step.kind is k) for k in Kind}
+    work = {k: sum(m.flops * m.step.trips for m in inner if m.step.kind is k) for k in Kind}
     waits = work[Kind.DECOMPOSITION] > work[Kind.PRODUCT] and entries(uses) <= 64
     return (64 if waits else 32) // widest
 

@@ -253,6 +253,16 @@ def indices(shape: Sequence[int]) -> Iterator[tuple[Whole, ...]]:
         yield from ((i, *rest) for rest in indices(shape[1:]))
 
 
+def entries(shape: Sequence[int]) -> Iterator[tuple[Whole, ...]]:
+    """Like `indices`, for a short body with no loop in it. The last axis is written out further."""
+    if not shape:
+        yield ()
+        return
+    for at in indices(shape[:-1]):
+        has_room = current().copies <= _SHORT
+        yield from ((*at, i) for i in (each if has_room else loop)(shape[-1]))
+
+
 @contextlib.contextmanager
 def when(condition: str) -> Iterator[None]:
     """Skip a block, in all lanes, unless a condition holds."""

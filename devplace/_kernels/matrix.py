@@ -170,13 +170,13 @@ class Cell:
 def stored(a: Array) -> Dense:
     """A copy in memory."""
     memory = Dense(a.shape, a.dtype)
-    for at in code.indices(a.shape):
+    for at in code.entries(a.shape):
         memory[at] = a[at]
     return memory
 
 
 def copy_into(source: Array, target: Array) -> Array:
-    for at in code.indices(source.shape):
+    for at in code.entries(source.shape):
         target[at] = source[at]
     return target
 

@@ -193,7 +193,9 @@ def _whole(step: Step, value: Value, axes: Axes) -> Member | None:
     members = [m for m in member.walk() if not operations.of(m.step.name).indexes]
     beside = entries(use for m in members if m.step.is_seed for use in m.uses)
     # Each block repeats what all matrices share, so that must be the lesser part.
-    own = sum(m.flops for m in members if m.outputs[0].axes) / math.prod(start.batch)
-    common = sum(m.flops for m in members if not m.outputs[0].axes)
-    is_small = all(_fits(m, beside) for m in members) and common <= own + limits.MOST_ENTRIES
+    work = [(m.flops * m.step.trips, bool(m.outputs[0].axes)) for m in members]
+    own = sum(flops for flops, is_batched in work if is_batched) / math.prod(start.batch)
+    common = sum(flops for flops, is_batched in work if not is_batched)
+    slack = limits.MOST_ENTRIES * max(inner.trips for inner in steps)
+    is_small = all(_fits(m, beside) for m in members) and common <= own + slack
     return member if is_small and any(use.axes for use in member.outputs) else None

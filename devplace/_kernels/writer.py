@@ -15,10 +15,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from devplace._kernels import code, rules
-from devplace._kernels.matrix import Array, Dense, stored
+from devplace._kernels.matrix import Array, Dense, copy_into, stored
 from devplace._kernels.members import Member, Use
 from devplace._kernels.program import Body, Branch, Loop
-from devplace._kernels.rules.shapes import copy
 from devplace._kernels.vector import where
 
 _DEEPEST = 12
@@ -154,13 +153,13 @@ class Scope:
                     own[use(stack.row)] = Held.of(_row(held.array, at), [held])
                 ends = self._body(member, loop.bodies[0], lent, own, is_last=going is None)
                 for i, stack_memory in stacks.items():
-                    copy(ends[i].array, _row(stack_memory, at))
+                    copy_into(ends[i].array, _row(stack_memory, at))
                 moves = [(a, end) for a, end in zip(carries, ends, strict=False) if not _is(end, a)]
                 # The carries change all at once, so an end must not read one that has changed.
                 changing = {a.name for a, _ in moves}
                 news = [stored(x.array) if x.memory & changing else x.array for _, x in moves]
                 for (a, _), new in zip(moves, news, strict=True):
-                    for k in code.indices(a.shape):
+                    for k in code.entries(a.shape):
                         a[k] = new[k] if going is None else where(going, new[k], a[k])
         # What one trip reads from before the loop, the next reads too.
         for buffer in function.buffers.values():
@@ -178,7 +177,7 @@ class Scope:
             with code.when(chosen.equals(number).any()):
                 results = self._body(member, body, lent, {}, is_last=False)
                 for result, output in zip(results, outputs, strict=True):
-                    copy(result.array, output)
+                    copy_into(result.array, output)
         return [*map(Held.of, outputs)]
 
 

@@ -17,9 +17,9 @@ from jax import lax
 from devplace._compat.types import Eqn
 from devplace._kernels import code, vector
 from devplace._kernels.code import Whole
-from devplace._kernels.matrix import Array, Dense, stored
+from devplace._kernels.matrix import Array, Dense, copy_into, stored
 from devplace._kernels.rules.arithmetic import greater, lesser
-from devplace._kernels.rules.shapes import copy, others, settled, window
+from devplace._kernels.rules.shapes import others, settled, window
 from devplace._kernels.rules.table import Call, Results, rule
 from devplace._kernels.vector import BOOL, INT, Number, Vector, constant, counter, where
 
@@ -45,7 +45,7 @@ def _(call: Call) -> Results:
 @rule("dynamic_update_slice", overwrites=True)
 def _(call: Call) -> Results:
     a, update, *starts = call.operands
-    copy(update, window(a, update.shape, _corner(a, update.shape, starts)))
+    copy_into(update, window(a, update.shape, _corner(a, update.shape, starts)))
     return [a]
 
 
@@ -132,7 +132,7 @@ def _(call: Call) -> Results:
             for at in code.indices(part.shape):
                 part[at] = where(is_inside, found[at], call.params["fill_value"])
         elif found is not part:
-            copy(found, part)
+            copy_into(found, part)
     return [result]
 
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from devplace._kernels import code
 from devplace._kernels.code import Whole
-from devplace._kernels.matrix import Array, Dense, stored
+from devplace._kernels.matrix import Array, Dense, copy_into, stored
 from devplace._kernels.rules.table import Call, Results, rule
 from devplace._kernels.vector import constant, converted, counter
 
@@ -49,11 +48,6 @@ def window(
     return a.view(
         shape, lambda *at: [i * step + start for i, (start, step) in zip(at, corner, strict=True)]
     )
-
-
-def copy(source: Array, into: Array) -> None:
-    for at in code.indices(source.shape):
-        into[at] = source[at]
 
 
 def _parts(a: Array, axis: int, shapes: Sequence[Sequence[int]]) -> list[Array]:
@@ -123,7 +117,7 @@ def _(call: Call) -> Results:
     axis = call.params["axis" if "axis" in call.params else "dimension"]
     parts = _parts(result, axis, [a.shape for a in call.operands])
     for a, part in zip(call.operands, parts, strict=True):
-        copy(a, part)
+        copy_into(a, part)
     return [result]
 
 
@@ -133,5 +127,5 @@ def _(call: Call) -> Results:
 def _(call: Call) -> Results:
     (a, filling), padding = call.operands, call.params["padding_config"]
     result = stored(stretched(filling, call.shapes[0], []))
-    copy(a, window(result, a.shape, [p[0] for p in padding], [p[2] + 1 for p in padding]))
+    copy_into(a, window(result, a.shape, [p[0] for p in padding], [p[2] + 1 for p in padding]))
     return [result]
