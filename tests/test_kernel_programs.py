@@ -72,8 +72,41 @@ def filters(steps=100):
     [kalman, jax.grad(kalman), jax.grad(lambda *args: kalman(*args, jax.checkpoint), (0, 2))],
     ids=["value", "gradient", "checkpoint"],
 )
+@pytest.mark.quick_every(3)
 def test_a_batch_of_filters_is_one_kernel(f, xla):
     assert_one_kernel(jax.vmap(f), filters(), xla)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_what_the_filters_share_is_summed_after_the_loop(xla):
+    def loss(f, h, ys):
+        return jax.vmap(kalman, (None, 0, 0))(f, h, ys).sum()
+
+    f, h, ys = filters()
+    assert_one_kernel(jax.grad(loss), (f[0], h, ys), xla)
+
+
+@pytest.mark.parametrize(
+    "start, add, waits",
+    [
+        (0.0, lambda total, x: total / 2 - x.T @ np.tri(3), True),
+        (1.0, lambda total, x: total + x, False),
+        (0.0, lambda total, x: total + x + 1, False),
+        (0.0, lambda total, x: total + x * x, False),
+        (0.0, lambda total, x: total + jnp.tanh(x), False),
+    ],
+)
+@pytest.mark.quick_every(2)
+def test_only_a_linear_sum_over_the_batch_waits(start, add, waits, light_batches_too, xla):
+    def f(a):
+        def step(state, _):
+            return (jnp.sin(state[0] @ a), add(state[1], state[0].sum(0))), state[1]
+
+        return lax.scan(step, (a, jnp.full((3, 3), start)), length=3)
+
+    got = devplace.jit(on_cpu(f))(normal(COUNT, 3, 3))
+    assert ("while" not in left_to_xla(xla)) == waits
+    assert_same(got, plain(f, normal(COUNT, 3, 3)), 1e-3)
 
 
 def test_trips_count_toward_a_kernel():
@@ -84,6 +117,7 @@ def test_trips_count_toward_a_kernel():
     assert found(2) == set() and found(100) == {"cholesky", "dot_general", "triangular_solve"}
 
 
+@pytest.mark.slow
 def test_a_loop_around_a_region_is_one_kernel(xla):
     f, args = jax.vmap(lambda *args: kalman(*args, on_cpu)), filters()
     got = devplace.jit(f, device="cpu")(*args)
@@ -92,7 +126,7 @@ def test_a_loop_around_a_region_is_one_kernel(xla):
 
 
 @everywhere
-@pytest.mark.quick_every(2)
+@pytest.mark.slow
 def test_a_gradient_from_outside_the_region(run, xla):
     def gradient(on):
         return jax.grad(
@@ -243,6 +277,7 @@ def check_a_random_program(seed):
         np.testing.assert_allclose(x, y, rtol=1e-6, atol=1e-6)
 
 
+@pytest.mark.slow
 @settings(max_examples=max(settings().max_examples // 5, 5))
 @given(st.integers(0, 2**16))
 def test_a_random_program_with_loops_is_plain_jaxs(seed):
@@ -271,6 +306,7 @@ FUNCTIONS = "exp exp2 expm1 log log2 log1p tanh sin cos arctan sinh cbrt floor c
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.quick_every(2)
 def test_elementary_functions_are_right_to_a_few_roundings(dtype, light_batches_too, xla):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     special = [0, 1, np.inf, np.nan, info.max, info.tiny * 2, np.log(info.max) - 0.01, 0.5, 2.5]
@@ -397,6 +433,7 @@ HOLDERS = {
 
 
 @pytest.mark.parametrize("name", HOLDERS)
+@pytest.mark.quick_every(2)
 def test_a_kernel_runs_inside_whatever_holds_constants(name, light_batches_too, xla):
     f, x = HOLDERS[name], normal(COUNT, 3, 3) / 2
     got = devplace.jit(on_cpu(f))(x)
@@ -410,7 +447,9 @@ def test_a_checkpoint_keeps_its_barrier(light_batches_too, xla):
     assert xla.where("optimization_barrier") and len(kernels(xla)) == 2
 
 
-def test_a_kernel_that_cannot_be_loaded_leaves_the_work_to_lapack(monkeypatch, xla):
+def test_a_kernel_that_cannot_be_loaded_leaves_the_work_to_lapack(
+    light_batches_too, monkeypatch, xla
+):
     def refuse(name, text):
         raise RuntimeError("no such symbol")
 
@@ -418,11 +457,11 @@ def test_a_kernel_that_cannot_be_loaded_leaves_the_work_to_lapack(monkeypatch, x
     monkeypatch.setattr(linking, "_link", refuse)
     monkeypatch.setattr(linking, "_loaded", {})
     monkeypatch.setattr(linking, "_failures", [])
-    x = normal(20011, 3, 3)
+    x = normal(COUNT, 3, 3)
     with pytest.warns(UserWarning, match="use LAPACK.*no such symbol") as caught:
-        got = [devplace.jit(on_cpu(f))(x) for f in (with_a_table, HOLDERS["a scan"])]
+        got = [devplace.jit(on_cpu(f))(x) for f in (with_a_table, HOLDERS["a cond"])]
     assert len(caught) == 1 and not kernels(xla)
-    assert_same(got, [plain(with_a_table, x), plain(HOLDERS["a scan"], x)], 1e-3)
+    assert_same(got, [plain(with_a_table, x), plain(HOLDERS["a cond"], x)], 1e-3)
 
 
 @pytest.mark.slow

@@ -74,7 +74,7 @@ def write(group: Group) -> Block:
     with code.writing(code.Function(_lanes(group))) as function:
         scope = Scope(group.members, group.gives, read)
         for use in filter(group.gives.__contains__, scope.run()):
-            store = lanes.store if use.axes else lanes.store_shared
+            store = lanes.store if use.varies else lanes.store_shared
             store(place(len(operands) + group.gives.index(use), use), scope.take(use).array)
 
     offsets, scratch_bytes = _lay_out(function.buffers)

@@ -25,6 +25,7 @@ from devplace._kernels.program import Body, Branch, Carry, Control, Loop, Stack,
 _REGION = "devplace_region"
 _MOVABLE = operations.named(Kind.VIEW, Kind.FILL, Kind.ASSEMBLY, Kind.ELEMENTWISE, Kind.SWEEP)
 _MOVABLE -= {"optimization_barrier"}
+_KEEP_ZEROS = {"broadcast_in_dim", "convert_element_type", "reshape", "transpose"}
 
 
 def in_a_region(eqn: Eqn) -> Eqn:
@@ -87,7 +88,7 @@ class _Scope:
         number = np.asarray(x, aval.dtype)
         is_pattern = is_pattern or number in (0, 1, -1)
         key = aval, number.tobytes(), is_pattern
-        return self._scalars.setdefault(key, Value(aval, x, is_pattern))
+        return self._scalars.setdefault(key, Value(aval, x, is_pattern, bool(number == 0)))
 
     def _equation(self, eqn: Eqn, inputs: list[Value], in_region: bool) -> Sequence[Value]:
         name, params = eqn.primitive.name, eqn.params
@@ -145,7 +146,8 @@ class _Scope:
         key = fingerprint.of_operation(eqn), *inputs, types, in_region or name in _MOVABLE
         if key not in self._done:
             is_pattern = _keeps_patterns(eqn) and all(value.is_pattern for value in inputs)
-            outputs = [Value(aval, is_pattern=is_pattern) for aval in types]
+            is_zero = name in _KEEP_ZEROS and inputs[0].is_zero
+            outputs = [Value(aval, None, is_pattern, is_zero) for aval in types]
             self._done[key] = self._add(eqn, inputs, outputs, in_region)
             axes = eqn.params.get("broadcast_dimensions")
             is_stack = axes is not None and [*axes] == [*range(1, types[0].ndim)] and types[0].ndim

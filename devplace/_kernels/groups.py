@@ -20,7 +20,7 @@ from devplace._core import fingerprint
 from devplace._core.inflation import left_to_xla
 from devplace._core.operations import Kind
 from devplace._kernels import limits, members
-from devplace._kernels.members import Axes, Member, Use
+from devplace._kernels.members import Member, Use
 from devplace._kernels.program import Step, Value, kernel_inputs, live
 
 _MOST_COPIES = 256
@@ -81,13 +81,13 @@ def _importance(member: Member) -> tuple[bool, bool, bool, float]:
 def _followers(steps: Sequence[Step]) -> dict[Step, Member]:
     """The seeds, and whatever can be computed from them matrix by matrix."""
     found: dict[Step, Member] = {}
-    axes: dict[Value, Axes] = {}
+    made: dict[Value, Use] = {}
     for step in steps:
-        offers = [(v, axes[v]) for v in kernel_inputs(step) if axes.get(v)]
-        tried = (members.aligned(step, *offer) for offer in offers[: 1 if step.control else None])
+        offers = [made[value] for value in kernel_inputs(step) if value in made]
+        tried = (members.aligned(step, use) for use in offers[: 1 if step.control else None])
         if member := members.of_seed(step) or next(filter(None, tried), None):
             found[step] = member
-            axes.update(member.outputs)
+            made.update((use.value, use) for use in member.outputs if use.axes)
     return found
 
 
@@ -130,9 +130,9 @@ def _waves(steps: Sequence[Step], taken: dict[Step, Member]) -> list[list[Step]]
     last_effect = 0
     for step in steps:
         if member := taken.get(step):
-            reads = [(use.value, (use, _batch(member))) for use in member.inputs]
+            reads = [(use.value, (use, member.batch)) for use in member.inputs]
             needs = [wave_of.get(v, 0) + (made.get(v, how) != how) for v, how in reads]
-            made.update((use.value, (use, _batch(member))) for use in member.outputs)
+            made.update((use.value, (use, member.batch)) for use in member.outputs)
         else:
             needs = [wave_of.get(value, 0) + (value in made) for value in step.inputs]
         wave = max(needs, default=0)
@@ -141,10 +141,6 @@ def _waves(steps: Sequence[Step], taken: dict[Step, Member]) -> list[list[Step]]
         waves[wave].append(step)
         wave_of.update(dict.fromkeys(step.outputs, wave))
     return [waves[wave] for wave in sorted(waves)]
-
-
-def _batch(member: Member) -> tuple[int, ...]:
-    return next(use.batch for use in member.outputs if use.axes)
 
 
 def _connected(wave: Sequence[Member]) -> list[list[Member]]:
@@ -221,7 +217,7 @@ def _group(
         else:
             known.add(use)
             inputs.append(use)
-    return Group(leading[::-1] + core, inputs, outputs, _batch(core[0]))
+    return Group(leading[::-1] + core, inputs, outputs, core[0].batch)
 
 
 def _copy(step: Step, use: Use, has_no_other_reader: bool) -> Member | None:
@@ -233,7 +229,7 @@ def _copy(step: Step, use: Use, has_no_other_reader: bool) -> Member | None:
         is_short = step.kind is not Kind.ASSEMBLY or use.value.aval.size <= 16
         return members.shared(step) if is_filled or (use.value.is_pattern and is_short) else None
     is_free = step.kind in (Kind.VIEW, Kind.FILL) or use.value.is_pattern
-    member = members.aligned(step, *use) if is_free or has_no_other_reader else None
+    member = members.aligned(step, use) if is_free or has_no_other_reader else None
     if member is None:
         return None
     read = members.entries(use for use in member.inputs if use.axes)

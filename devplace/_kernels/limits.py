@@ -39,6 +39,9 @@ MOST_CODE, MOST_CODE_IN_A_LOOP = 256, 640
 MOST_ENTRIES = 4096
 """The most numbers that an array may have for one matrix, so that a block stays in cache."""
 
+MOST_IN_A_SHARE = 256
+"""The most numbers in a sum over the batch that a loop keeps for each matrix until its end."""
+
 _MOST_REUSE = 6
 """A product's multiplications for each number that it reads or writes. XLA is good at more."""
 

@@ -4,7 +4,8 @@
 
 The table of operations says which axes of one step go together. In a loop or a branch they are
 followed from step to step, both ways, and a value that they never reach is the same for all
-matrices, as a counter is. If they meet a step that mixes matrices, XLA keeps that loop.
+matrices, as a counter is. If they meet a step that mixes matrices, XLA keeps that loop, unless the
+step is a sum that can wait (`shares`).
 """
 
 import dataclasses
@@ -15,7 +16,7 @@ from typing import NamedTuple
 
 from devplace._core import operations
 from devplace._core.operations import Kind
-from devplace._kernels import limits
+from devplace._kernels import limits, shares
 from devplace._kernels.program import Branch, Control, Loop, Step, Value, kernel_inputs
 
 Axes = tuple[int, ...]
@@ -26,6 +27,13 @@ class Use(NamedTuple):
 
     value: Value
     axes: Axes
+    is_share: bool = False
+    """Whether each lane has only its matrix's term of it, so that XLA must add those up."""
+
+    @property
+    def varies(self) -> bool:
+        """Whether it differs from lane to lane."""
+        return bool(self.axes) or self.is_share
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,11 +52,11 @@ class Member:
     step: Step
     inputs: tuple[Use, ...]
     outputs: tuple[Use, ...]
-    inside: Mapping[Value, Axes] = dataclasses.field(default_factory=dict)
-    """For a loop or a branch, the axes of its values at any depth."""
+    inside: Mapping[Value, Use] = dataclasses.field(default_factory=dict)
+    """For a loop or a branch, its values at any depth."""
 
     def use(self, value: Value) -> Use:
-        return Use(value, self.inside.get(value, ()))
+        return self.inside.get(value) or Use(value, ())
 
     def inner(self, step: Step) -> "Member":
         outputs = step.control.outputs if step.control else step.outputs
@@ -64,6 +72,10 @@ class Member:
     @property
     def uses(self) -> tuple[Use, ...]:
         return *self.inputs, *self.outputs
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return next(use.batch for use in (*self.uses, *self.inside.values()) if use.axes)
 
     @property
     def flops(self) -> float:
@@ -87,20 +99,20 @@ def _result_of(seed: Step) -> Use:
 def of_seed(step: Step) -> Member | None:
     """The step as a member, if it is worth a kernel or holds something that is."""
     seed = next((inner for inner in step.walk() if inner.is_seed), None)
-    return aligned(step, *_result_of(seed)) if seed else None
+    return aligned(step, _result_of(seed)) if seed else None
 
 
-def aligned(step: Step, value: Value, axes: Axes) -> Member | None:
-    """The step as a member, if the matrices of one of its values lie along `axes`."""
+def aligned(step: Step, known: Use) -> Member | None:
+    """The step as a member, given how the matrices lie in one of its values."""
     if step.control:
-        return _whole(step, value, axes)
+        return _whole(step, known)
     values = (*step.inputs, *step.outputs)
-    found = _axes_of(step, values.index(value), axes) if _can_join(step) else None
+    found = _axes_of(step, values.index(known.value), known.axes) if _can_join(step) else None
     if found is None:
         return None
     uses, count = tuple(map(Use, values, found)), len(step.inputs)
     member = Member(step, uses[:count], uses[count:])
-    return member if _fits(member, entries([Use(value, axes)])) else None
+    return member if _fits(member, entries([known])) else None
 
 
 def shared(step: Step) -> Member | None:
@@ -122,16 +134,17 @@ def _fits(member: Member, beside: int) -> bool:
     return largest <= beside and (step.name != "dot_general" or limits.reuses_little(step.eqn))
 
 
-def _axes_of(step: Step, position: int, axes: Axes) -> list[Axes] | None:
-    """The axes of all of a step's values, given those of one."""
-    known = {alignment[position]: alignment for alignment in operations.alignments(step.eqn)}
+def _axes_of(step: Step, position: int, axes: Axes, is_sum: bool = False) -> list[Axes] | None:
+    """The axes of all of a step's values, given those of one. With `is_sum` it adds along them."""
+    ways = operations.reductions(step.eqn) if is_sum else operations.alignments(step.eqn)
+    known = {way[position]: way for way in ways}
     if not known.keys() >= set(axes):
         return None
     columns = [*zip(*(known[axis] for axis in axes), strict=True)]
     if any(None in column and len(set(column)) > 1 for column in columns):
         return None
     found = [tuple(axis for axis in column if axis is not None) for column in columns]
-    return found if all(found[len(step.inputs) :]) else None
+    return found if is_sum or all(found[len(step.inputs) :]) else None
 
 
 def _links(control: Control) -> Iterator[tuple[Value, Value, int]]:
@@ -146,40 +159,46 @@ def _links(control: Control) -> Iterator[tuple[Value, Value, int]]:
     yield from ((whole, row, 1) for whole, row in (*control.scanned, *control.stacked))
 
 
-def _spread(steps: Sequence[Step], starts: Iterable[Use]) -> dict[Value, Axes] | None:
-    """The axes of all values that some starts reach. A start that was reached is passed over."""
+def _spread(steps: Sequence[Step], starts: Iterable[Use]) -> dict[Value, Use] | None:
+    """The uses of all values that some starts reach. A start that was reached is passed over."""
+    links = [link for step in steps if step.control for link in _links(step.control)]
     linked: dict[Value, list[tuple[Value, int]]] = defaultdict(list)
+    for a, b, more in links:
+        linked[a].append((b, -more))
+        linked[b].append((a, more))
     places: dict[Value, list[tuple[Step, int]]] = defaultdict(list)
-    for step in steps:
-        for a, b, more in _links(step.control) if step.control else ():
-            linked[a].append((b, -more))
-            linked[b].append((a, more))
-        for position, value in enumerate(() if step.control else (*step.inputs, *step.outputs)):
+    for step in (step for step in steps if not step.control):
+        for position, value in enumerate((*step.inputs, *step.outputs)):
             places[value].append((step, position))
-    found: dict[Value, Axes] = {}
-    seen = set[Step]()
+    found, seen, sums = dict[Value, Use](), set[Step](), list[Step]()
     for start in starts:
         todo = [] if start.value in found else [start]
         while todo:
-            value, axes = todo.pop()
+            value, axes, _ = use = todo.pop()
             is_new = value not in found
-            if found.setdefault(value, axes) != axes or min(axes, default=0) < 0:
+            if found.setdefault(value, use) != use or min(axes, default=0) < 0:
                 return None
             if not (is_new and axes):
                 continue
             todo += [Use(other, tuple(i + more for i in axes)) for other, more in linked[value]]
             for step, position in places[value]:
                 others = () if step in seen else _axes_of(step, position, axes)
+                if others is None and step.name in ("dot_general", "reduce_sum"):
+                    others = _axes_of(step, position, axes, is_sum=True)
+                    sums.append(step)
                 if others is None:
                     return None
                 seen.add(step)
                 todo += map(Use, (*step.inputs, *step.outputs), others)
-    return found
+    summed = shares.find(steps, sums, links)
+    if summed is None or any(found[value].axes for value in summed & found.keys()):
+        return None
+    return found | {value: Use(value, (), is_share=True) for value in summed}
 
 
-def _whole(step: Step, value: Value, axes: Axes) -> Member | None:
+def _whole(step: Step, start: Use) -> Member | None:
     """A loop or a branch as one member."""
-    steps, start = [*step.walk()], Use(value, axes)
+    steps = [*step.walk()]
     if not all(inner.control or _can_join(inner) for inner in steps):
         return None
     seeds = (_result_of(inner) for inner in steps if inner.is_seed)
@@ -190,12 +209,24 @@ def _whole(step: Step, value: Value, axes: Axes) -> Member | None:
     tests = (s.control.test for s in steps if isinstance(s.control, Loop) and s.control.test)
     if entries(member.use(test.results[0]) for test in tests) > 1:
         return None  # It is a batch of loops along some other axis.
-    members = [m for m in member.walk() if not operations.of(m.step.name).indexes]
+    if any(use.is_share for use in member.inputs):
+        return None  # Each lane would add all of it.
+    return member if any(use.varies for use in member.outputs) and _pays(member) else None
+
+
+def _pays(whole: Member) -> bool:
+    """Whether a loop or a branch does well in lanes."""
+    members = [m for m in whole.walk() if not operations.of(m.step.name).indexes]
     beside = entries(use for m in members if m.step.is_seed for use in m.uses)
-    # Each block repeats what all matrices share, so that must be the lesser part.
-    work = [(m.flops * m.step.trips, bool(m.outputs[0].axes)) for m in members]
-    own = sum(flops for flops, is_batched in work if is_batched) / math.prod(start.batch)
-    common = sum(flops for flops, is_batched in work if not is_batched)
-    slack = limits.MOST_ENTRIES * max(inner.trips for inner in steps)
-    is_small = all(_fits(m, beside) for m in members) and common <= own + slack
-    return member if is_small and any(use.axes for use in member.outputs) else None
+    if not all(_fits(member, beside) for member in members):
+        return False
+    # A share takes room for each matrix, where XLA has one sum for all.
+    room = max(limits.MOST_IN_A_SHARE, entries(use for use in whole.inputs if use.axes))
+    inner = entries(use for member in members for use in member.outputs if use.is_share)
+    if inner > limits.MOST_IN_A_SHARE or entries(u for u in whole.outputs if u.is_share) > room:
+        return False
+    # Each block repeats what all matrices have in common, so that must be the lesser part.
+    work = [(m.flops * m.step.trips, any(use.axes for use in m.uses)) for m in members]
+    own = sum(flops for flops, is_own in work if is_own) / math.prod(whole.batch)
+    common = sum(flops for flops, is_own in work if not is_own)
+    return common <= own + limits.MOST_ENTRIES * max(step.trips for step in whole.step.walk())

@@ -22,6 +22,7 @@ class Value:
     is_pattern: bool = False
     """Whether it follows from shapes alone, as an identity matrix does. A kernel's code can then
     hold it. Any other constant is an operand, so that one kernel serves all of its values."""
+    is_zero: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

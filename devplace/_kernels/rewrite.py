@@ -22,6 +22,7 @@ from devplace._kernels.blocks import Block
 from devplace._kernels.dot import calls
 from devplace._kernels.dot.calls import Product
 from devplace._kernels.groups import Group
+from devplace._kernels.members import Use
 from devplace._kernels.program import Step, Value
 
 _Item = Step | Group | Product
@@ -50,7 +51,7 @@ class Rewritten:
         """The positions of the results that a kernel writes as they are, and nothing else reads."""
         reads = Counter([*self._results, *(v for item in self._items for v in item.inputs)])
         uses = (use for group in self._groups for use in group.gives)
-        direct = {use.value for use in uses if blocks.layout(use) == use.axes}
+        direct = {use.value for use in uses if blocks.layout(use) == use.axes and not use.is_share}
         return {i for i, v in enumerate(self._results) if v in direct and reads[v] == 1}
 
     def __call__(self, *args: Array, into: Mapping[int, Array] | None = None) -> list[Array]:
@@ -135,13 +136,17 @@ def _call_kernel(
         shape = [n for axis, n in enumerate(use.value.aval.shape) if axis not in use.axes]
         for axis, size in zip(blocks.layout(use), use.batch, strict=True):
             shape.insert(axis, size)
+        shape = [*group.batch, *shape] if use.is_share else shape
         outputs.append(targets.get(use.value, jax.ShapeDtypeStruct(shape, use.value.aval.dtype)))
     rows, threads = math.prod(group.batch), limits.threads_for(group.flops)
     with jaxprs.located_at(group.main):
         results = handler.call(name, block, operands, outputs, rows, threads)
-    return [
-        y
-        if use.value in targets
-        else arrays.with_type(jnp.moveaxis(y, blocks.layout(use), use.axes), use.value.aval)
-        for use, y in zip(group.gives, results, strict=True)
-    ]
+    pairs = zip(group.gives, results, strict=True)
+    return [y if use.value in targets else _finished(y, use, group) for use, y in pairs]
+
+
+def _finished(y: Array, use: Use, group: Group) -> Array:
+    """A kernel's result as the program has it."""
+    if use.is_share:
+        y = y.sum(range(len(group.batch)))
+    return arrays.with_type(jnp.moveaxis(y, blocks.layout(use), use.axes), use.value.aval)

@@ -102,7 +102,7 @@ class Scope:
         call = rules.Call(
             member.step.eqn.params,
             [held.array for held in operands],
-            [not use.axes for use in member.inputs],
+            [not use.varies for use in member.inputs],
             [use.shape for use in member.outputs],
             member.outputs[0].value.aval.dtype,
             [self._left[use] > 0 for use in member.outputs],
