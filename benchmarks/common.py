@@ -50,6 +50,7 @@ class Race:
     differ: bool = False
     rounds: int = 9
     rest: float = 0.0
+    seconds: float = 2.0
 
 
 def assert_close(got: Any, want: Any, tolerance: float) -> None:
@@ -68,7 +69,7 @@ def run(rows: list[tuple[str, str, float | None, Callable[[], Race]]]) -> int:
         if not race.differ:
             assert_close(race.ours(), race.peer(), race.tolerance)
         times = interleaved(
-            {"ours": race.ours, "peer": race.peer}, 2.0, race.rounds, rest=race.rest
+            {"ours": race.ours, "peer": race.peer}, race.seconds, race.rounds, rest=race.rest
         )
         pairs = zip(times["ours"].samples, times["peer"].samples, strict=True)
         ratio = statistics.median(ours / theirs for ours, theirs in pairs)

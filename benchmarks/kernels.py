@@ -1,71 +1,137 @@
-"""Vector kernels against LAPACK. `python benchmarks/kernels.py [WORD ...]` picks rows.
+"""Vector kernels against one `jax.jit` on the CPU, with all of its threads.
 
-`python benchmarks/kernels.py limits` instead times both ways on either side of the limits in
-`devplace/_kernels/limits.py`, and `rate` gives the share of one core's peak that the SVD reaches.
+python benchmarks/kernels.py                  The main table, in float32 and float64
+python benchmarks/kernels.py WORD ...         The rows whose names hold a word, such as
+                                              "float32: eig", Kalman, or one of the other
+                                              tables: "no kernel", small, tenfold, products
+python benchmarks/kernels.py first [WORD ...] First calls of the main table, in new processes
+python benchmarks/kernels.py limits [OP ...]  Both sides of each limit; "batch" for the least
+python benchmarks/kernels.py rate             The share of one core's peak that the SVD reaches
 """
 
+import contextlib
 import ctypes
 import functools
 import os
 import subprocess
 import sys
+from typing import NamedTuple
 from unittest import mock
 
 import common
 import jax
 import jax.numpy as jnp
+import jax.scipy.linalg as jsl
 import numpy as np
 import threadpoolctl
 from common import Race, assert_close, case, on_cpu, run
+from jax import lax
 
 import devplace
 from devplace._cli import demo
 from devplace._kernels import code, decompositions, limits
-from devplace._report.timing import interleaved
+from devplace._report.timing import interleaved, ratio, seconds
 
 REST = 0.12
 """Seconds before each turn. The peer's BLAS threads spin for that long, on a core that we need."""
 
+MOST_FIRST = 1.5
+"""The seconds by which a first call may be longer than the peer's."""
+
+
+def kalman(f, h, ys):
+    """The log likelihood of a series under a linear model."""
+
+    def step(state, y):
+        x, p = f @ state[0], f @ state[1] @ f.T + 0.1 * jnp.eye(len(f))
+        s = h @ p @ h.T + jnp.eye(len(h))
+        root, r = jnp.linalg.cholesky(s), y - h @ x
+        gain, z = jsl.cho_solve((root, True), h @ p).T, jsl.solve_triangular(root, r, lower=True)
+        return (x + gain @ r, p - gain @ s @ gain.T), -z @ z / 2 - jnp.log(jnp.diag(root)).sum()
+
+    return lax.scan(step, (jnp.zeros(len(f)), jnp.eye(len(f))), ys)[1].sum()
+
+
+def shared_gradient(f, h, ys):
+    return jax.grad(lambda f: jax.vmap(kalman, (None, 0, 0))(f, h, ys).sum())(f[0])
+
+
 OPERATIONS = {
     "svd": functools.partial(jnp.linalg.svd, full_matrices=False),
     "solve": lambda a: jnp.linalg.solve(a, a[..., :1] + 1),
-    "lu": jax.lax.linalg.lu,
-    "triangular_solve": lambda a: jax.lax.linalg.triangular_solve(a, a, left_side=True),
+    "lu": lax.linalg.lu,
+    "schur": lax.linalg.schur,
+    "hessenberg": lax.linalg.hessenberg,
+    "householder_product": lambda a: lax.linalg.householder_product(a / a.shape[1], a[:, 0] / 9),
+    "triangular_solve": lambda a: lax.linalg.triangular_solve(a, a, left_side=True),
     "matmul": lambda a: a @ a.mT,
+    "sqrtm": jax.vmap(jsl.sqrtm),
+    "expm": jsl.expm,
+    "Kalman filters": jax.vmap(kalman),
+    "Kalman filters' gradient": jax.vmap(jax.grad(kalman)),
+    "Kalman filters' shared gradient": shared_gradient,
 }
+DEMO = "the demo's gradient"
 
 
 def data(name, shape, dtype):
+    """An operation's arguments. A filter's shape is its batch and its steps."""
     rng = np.random.default_rng(0)
-    x = rng.normal(size=shape)
-    if np.dtype(dtype).kind == "c":
-        x = x + 1j * rng.normal(size=shape)
+
+    def draw(*shape):
+        x = rng.normal(size=shape)
+        return x + 1j * rng.normal(size=shape) if np.dtype(dtype).kind == "c" else x
+
+    if name.startswith("Kalman"):
+        arrays = draw(shape[0], 6, 6) / 6, draw(shape[0], 3, 6), draw(*shape, 3)
+        return [x.astype(dtype) for x in arrays]
+    x = draw(*shape)
     if name in ("cholesky", "inv", "solve", "triangular_solve"):
         x = x @ x.conj().swapaxes(1, 2) + np.eye(shape[1])
-    return x.astype(dtype)
+    return [(x / 8 + np.eye(shape[1]) if name == "sqrtm" else x).astype(dtype)]
 
 
-def in_its_precision(dtype, f, x):
-    def call():
-        with jax.enable_x64(np.finfo(dtype).bits == 64):
-            return f(x)
+class Work(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    most: float | None = None
+    """The ratio that it must not exceed."""
+    dtype: str = "float32"
 
-    return call
+    def __str__(self):
+        return f"{self.name}, {'x'.join(map(str, self.shape))}" + " complex" * ("x" in self.dtype)
 
+    def doubled(self):
+        return self._replace(most=None, dtype=np.result_type(self.dtype, np.float64).name)
 
-def batch(name, shape, dtype="float32", peer=None, rest=REST):
-    """Both sides start and end on the CPU."""
-    operation = OPERATIONS.get(name) or getattr(jnp.linalg, name)
-    x = in_its_precision(dtype, lambda x: devplace.transfer(x, "cpu"), data(name, shape, dtype))()
-    ours, theirs = (
-        in_its_precision(dtype, f, x)
-        for f in (devplace.jit(on_cpu(operation)), jax.jit(peer or operation))
-    )
-    # Signs, and the vectors of values that are close, depend on rounding.
-    part = {"svd": 1, "eigh": 0, "qr": 1}.get(name, 0)
-    got, want = (np.sort(np.abs(jax.tree.leaves(f())[part]), -1) for f in (ours, theirs))
-    assert_close(np.median(got, 0), np.median(want, 0), 1e-3)
-    return Race(ours, theirs, differ=True, rounds=15, rest=rest)
+    def calls(self, jit=devplace.jit, peer=None):
+        """Ours and the peer. Both start and end on the CPU, but for our demo."""
+        precision = functools.partial(jax.enable_x64, np.finfo(self.dtype).bits == 64)
+
+        def call(f, args):
+            with precision():
+                return f(*args)
+
+        with precision():
+            given = data(self.name, self.shape, self.dtype)
+            theirs = mine = jax.block_until_ready(devplace.transfer(given, "cpu"))
+            if self.name == DEMO:
+                placed, plain = map(demo.gradient, (on_cpu(jnp.linalg.pinv), jnp.linalg.pinv))
+                mine = jax.block_until_ready([*map(jnp.asarray, given)])
+            else:
+                plain = OPERATIONS.get(self.name) or getattr(jnp.linalg, self.name)
+                placed = on_cpu(plain)
+        return case(call, jit(placed), mine), case(call, jax.jit(peer or plain), theirs)
+
+    def race(self, rest=REST, **options):
+        ours, theirs = self.calls(**options)
+        # Signs, the order of eig's values, and the vectors of close values depend on rounding.
+        part = {"svd": 1, "qr": 1}.get(self.name, 0)
+        got, want = (np.asarray(jax.tree.leaves(f())[part]) for f in (ours, theirs))
+        if self.name in ("eig", "eigvals", "qr"):
+            got, want = np.sort(abs(got), -1), np.sort(abs(want), -1)
+        assert_close(got, want, 1e-2)
+        return Race(ours, theirs, differ=True, rounds=7, rest=rest, seconds=0.5)
 
 
 def cofactors(a):
@@ -81,71 +147,137 @@ def cofactors(a):
     return jnp.stack(entries, -1).reshape(a.shape)
 
 
-def gradient(rows=demo.SHAPE[0], dtype="float32", jit=devplace.jit):
-    """Ours starts and ends on the accelerator, and the peer on the CPU."""
-    x = in_its_precision(dtype, jnp.asarray, data("pinv", (rows, *demo.SHAPE[1:]), dtype))()
-    x_on_cpu = in_its_precision(dtype, lambda x: devplace.transfer(x, "cpu"), x)()
-    ours = in_its_precision(dtype, jit(demo.gradient(on_cpu(jnp.linalg.pinv))), x)
-    peer = in_its_precision(dtype, jax.jit(demo.gradient(jnp.linalg.pinv)), x_on_cpu)
-    return Race(ours, peer, rounds=15, rest=REST)
+MAIN = [
+    *(
+        Work(name, shape, most)
+        for shape, most in [((1024, 32, 32), 0.25), ((256, 64, 64), 0.35), ((64, 128, 128), 0.6)]
+        for name in ("svd", "eigh")
+    ),
+    Work("svd", (512, 16, 512), 0.35),
+    Work("svd", (512, 2000, 3), 0.35),
+    Work("eig", (8192, 4, 4), 0.12),
+    Work("eig", (2048, 8, 8), 0.12),
+    Work("eig", (256, 32, 32), 0.25),
+    Work("eig", (256, 32, 32), 0.25, "complex64"),
+    Work("sqrtm", (2048, 6, 6), 0.4),
+    Work("expm", (4096, 4, 4), 0.4, "complex64"),
+    Work("cholesky", (2048, 48, 48), 0.6),
+    Work("solve", (2048, 48, 48), 0.6),
+    Work("Kalman filters", (2048, 50), 0.1),
+    Work("Kalman filters' gradient", (2048, 50), 0.2),
+    Work("Kalman filters' shared gradient", (2048, 50), 0.2),
+    Work("Kalman filters", (128, 500), 0.2),
+    Work(DEMO, demo.SHAPE, 0.15),
+]
+SMALL = [
+    Work("svd", (4096, 7, 64), 0.2),
+    *(Work(name, (65536, 3, 3), 0.1) for name in ("svd", "eigh")),
+    *(Work(name, (8192, 8, 8), 0.2) for name in ("svd", "eigh")),
+    Work("inv", (65536, 3, 3), 0.25),
+    *(Work(name, (16384, 8, 8), 0.5) for name in ("solve", "cholesky", "qr")),
+]
+NO_KERNEL = [
+    Work("svd", (8, 256, 256), 1.05),
+    Work("eigh", (64, 160, 160), 1.05),
+    Work("eigh", (48, 48, 48), 1.05),
+    Work("eigvals", (48, 32, 32), 1.05),
+    Work("cholesky", (256, 160, 160), 1.05),
+    Work("inv", (64, 160, 160), 1.05),
+]
+"""Batches that are too large or too few for a kernel. They must lose nothing."""
 
 
-FIRST_CALL = """
-import sys, time, common, jax, jax.numpy as jnp, devplace
-from devplace._cli import demo
-common.start()
-x = common.normal(*demo.SHAPE)
-if sys.argv[1] == "ours":
-    f = devplace.jit(demo.gradient(common.on_cpu(jnp.linalg.pinv)))
-else:
-    f, x = jax.jit(demo.gradient(jnp.linalg.pinv)), devplace.transfer(x, "cpu")
-x.block_until_ready()
-start = time.perf_counter()
-f(x).block_until_ready()
-print(time.perf_counter() - start)
-"""
+def row(table, work, peer_name="one jit on the CPU", **options):
+    return f"{table}: {work}", peer_name, work.most, case(work.race, **options)
 
 
-def first_call():
-    """In new processes, since one keeps the kernels that it has compiled, and LLVM loaded."""
-    paths = os.pathsep.join(sys.path)
+def tenfold(work):
+    return work._replace(shape=(10 * work.shape[0], *work.shape[1:]), most=None)
 
-    def seconds(who):
-        command = [sys.executable, "-c", FIRST_CALL, who]
-        return float(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": paths}))
 
-    times = np.array([[seconds("ours"), seconds("peer")] for _ in range(7)])
-    ours, peer = np.median(times, 0)
-    ratio = np.median(times[:, 0] / times[:, 1])
-    print(f"The demo's first call: {ours:.2f} s against {peer:.2f} s, ratio {ratio:.2f} (1.6).")
-    return ratio > 1.6
+ROWS = [
+    *(row("float32", work) for work in MAIN),
+    *(row("float64", work.doubled()) for work in MAIN),
+    *(row("no kernel", work) for work in NO_KERNEL),
+    *(row("small", work) for work in SMALL),
+    row("small, under jax.jit", Work(DEMO, demo.SHAPE), jit=jax.jit),
+    row("small", Work("inv", (10000, 3, 3), 3), "cofactors", peer=cofactors, rest=0),
+    *(row("small, float64 too", work.doubled()) for work in SMALL),
+    *(row("tenfold", tenfold(work)) for work in (MAIN[-1], *SMALL)),
+    *(
+        row("products", Work("matmul", shape, 1.1))
+        for shape in [(400000, 3, 3), (20000, 8, 8), (4096, 7, 64)]
+    ),
+]
+
+
+def first_calls(words):
+    """Each in a new process, since one keeps the kernels that it has compiled, and LLVM loaded."""
+    env, table, missed = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, [], 0
+    for number, work in enumerate(MAIN):
+        if not words or any(word in str(work) for word in words):
+            command = [sys.executable, __file__, "child", str(number)]
+            ours, peer = map(float, subprocess.check_output(command, env=env).split())
+            missed += (is_late := ours - peer > MOST_FIRST)
+            cells = (f"{x:.2f} s" for x in (ours, peer, ours - peer))
+            table.append([str(work), *cells, f"{MOST_FIRST} s" + " MISSED" * is_late])
+    common.report(["first call", "devplace", "jax.jit", "more", "at most"], table, range(1, 5))
+    return missed
+
+
+def one_first_call(words):
+    """Ours goes first, so that it is the peer that gains from whatever the two share."""
+    jax.jit(jnp.sin)(devplace.transfer(np.ones(3, "f"), "cpu")).block_until_ready()
+    print(*map(seconds, MAIN[int(words[0])].calls()))
 
 
 def at_the_limits(names):
-    """A kernel's time over that of what devplace would do without one, by the size of matrix."""
+    """For the last size that gets a kernel and the first that does not, the time over the peer's.
 
-    def ratio(name, shape, dtype):
-        operation, ways = OPERATIONS.get(name) or getattr(jnp.linalg, name), {}
-        with jax.enable_x64(np.finfo(dtype).bits == 64):
-            x = devplace.transfer(data(name, shape, dtype), "cpu")
-            for way, choice in (("kernel", limits.fits_a_kernel), ("lapack", lambda eqn: False)):
-                with mock.patch.object(limits, "is_worth_a_kernel", choice):
-                    jax.clear_caches()
-                    compiled = devplace.jit(on_cpu(operation)).lower(x).compile()
-                    ways[way] = functools.partial(compiled, x)
-                    ways[way]()
-            times = interleaved(ways, 0.1, 3, rest=REST / 4)
-        return f"{times['kernel'].median / times['lapack'].median:.2f}"
+    "forced" is what a kernel would take beyond the limit.
+    """
 
-    sides, table = [16, 32, 48], []
-    for name in names or decompositions.LONGEST_SIDE:
-        for dtype in ("float32", "float64", "complex64", "complex128"):
-            ratios = [ratio(name, (max(2**18 // n**2, 256), n, n), dtype) for n in sides]
-            table.append([name, dtype, *ratios])
-    common.report(["operation", "type", *map(str, sides)], table, range(2, 8))
+    def measured(work, is_forced=False):
+        with contextlib.ExitStack() as stack:
+            for change in anything if is_forced else ():
+                stack.enter_context(mock.patch.object(*change))
+            jax.clear_caches()
+            calls = dict(enumerate(work.calls()))
+            jax.block_until_ready([call() for call in calls.values()])
+        return f"{ratio(*interleaved(calls, 0.05, 3, rest=REST / 2).values()).median:.2f}"
+
+    anything = [(limits, "FEWEST_ROWS", 16), (limits, "FEWEST_FLOPS", 0)]
+    anything += [(decompositions, "is_small", lambda eqn: True), (limits, "_MOST_REUSE", 99)]
+    pairs = [
+        (
+            name,
+            *(Work(name, (max(2**19 // side**2, 64), n, n), None, dtype) for n in (side, side + 1)),
+        )
+        for name, sides in decompositions.LONGEST_SIDE.items()
+        for dtype, side in zip(("float32", "float64", "complex128"), sides, strict=True)
+        if name != "tridiagonal_solve"
+    ]
+    rows, thin = limits.FEWEST_ROWS, decompositions.THIN_SIDE
+    pairs += [
+        ("thin", *(Work("svd", (rows, 1024, n)) for n in (thin, thin + 1))),
+        ("matmul", *(Work("matmul", (2048, n, n)) for n in (18, 19))),
+        ("batch", *(Work("svd", (n, 32, 32)) for n in (rows, rows - 1))),
+        ("batch", *(Work("eigh", (n, 2, 2)) for n in (119, 118))),
+        ("batch", *(Work("inv", (n, 5, 5)) for n in (1861, 1860))),
+        ("batch", *(Work("Kalman filters", (n, 500)) for n in (rows, rows - 1))),
+    ]
+    table = [
+        [
+            *(f"{inside}, {inside.dtype}", measured(inside), "x".join(map(str, beyond.shape))),
+            *(measured(beyond), measured(beyond, is_forced=True)),
+        ]
+        for name, inside, beyond in pairs
+        if not names or name in names
+    ]
+    common.report(["with a kernel", "ratio", "without", "ratio", "forced"], table, range(1, 5))
 
 
-def rate():
+def rate(_):
     """The SVD's floating-point operations a second on one core, against a large product's."""
     os.environ["DEVPLACE_THREADS"] = "1"
     counted, write = ctypes.c_int64(), code.value
@@ -158,7 +290,7 @@ def rate():
 
     table, big = [], np.ones((2048, 2048), np.float32)
     for shape in [(4096, 7, 64), (8192, 8, 8), (65536, 3, 3)]:
-        x, counted.value = devplace.transfer(data("svd", shape, "float32"), "cpu"), 0
+        x, counted.value = devplace.transfer(data("svd", shape, "float32")[0], "cpu"), 0
         with mock.patch.object(code, "value", counting):
             jax.block_until_ready(devplace.jit(on_cpu(OPERATIONS["svd"]))(x))
         jax.clear_caches()
@@ -170,53 +302,11 @@ def rate():
     common.report(["svd of", "GFLOP/s", "a large product's", "share"], table, range(1, 4))
 
 
-CPU = "one jit on the CPU"
-MAIN = [
-    ("svd", (4096, 7, 64), 0.2),
-    ("svd", (65536, 3, 3), 0.1),
-    ("eigh", (65536, 3, 3), 0.1),
-    ("svd", (8192, 8, 8), 0.2),
-    ("eigh", (8192, 8, 8), 0.2),
-    ("inv", (65536, 3, 3), 0.25),
-    ("solve", (16384, 8, 8), 0.5),
-    ("cholesky", (16384, 8, 8), 0.5),
-    ("qr", (16384, 8, 8), 0.5),
-]
-
-
-def row(label, name, shape, limit=None, dtype="float32"):
-    return (
-        f"{label}: {name}, {'x'.join(map(str, shape))}",
-        CPU,
-        limit,
-        case(batch, name, shape, dtype),
-    )
-
-
-ROWS = [
-    ("float32: the demo's gradient", CPU, 0.25, gradient),
-    ("float32: the same under jax.jit", CPU, None, case(gradient, jit=jax.jit)),
-    *(row("float32", *main) for main in MAIN),
-    (
-        "float32: inv, 10000x3x3",
-        "cofactors",
-        3,
-        case(batch, "inv", (10000, 3, 3), peer=cofactors, rest=0),
-    ),
-    ("float64: the demo's gradient", CPU, None, case(gradient, dtype="float64")),
-    *(row("float64", name, shape, dtype="float64") for name, shape, _ in MAIN),
-    ("tenfold: the demo's gradient", CPU, None, case(gradient, 10 * demo.SHAPE[0])),
-    *(row("tenfold", name, (10 * shape[0], *shape[1:])) for name, shape, _ in MAIN),
-    *(
-        row("products", "matmul", shape, 1.1)
-        for shape in [(400000, 3, 3), (20000, 8, 8), (4096, 7, 64)]
-    ),
-]
+COMMANDS = {"first": first_calls, "child": one_first_call, "limits": at_the_limits, "rate": rate}
 
 if __name__ == "__main__":
-    words = sys.argv[1:]
-    if words[:1] in (["limits"], ["rate"]):
+    sys.argv[1:] = sys.argv[1:] or ["float32:", "float64:"]
+    if command := COMMANDS.get(sys.argv[1]):
         common.start()
-        sys.exit(at_the_limits(words[1:]) if words[0] == "limits" else rate())
-    missed = run(ROWS)
-    sys.exit(missed + (first_call() if not words or "first" in words else 0))
+        sys.exit(command(sys.argv[2:]))
+    sys.exit(run(ROWS))

@@ -1,4 +1,4 @@
-"""LAPACK in slices, and overlap. `python benchmarks/parallel.py [WORD ...]` picks rows."""
+"""Both devices at once. `python benchmarks/parallel.py [WORD ...]` picks rows."""
 
 import functools
 import sys
@@ -7,25 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import Race, assert_close, case, normal, on_cpu, run
+from common import Race, case, normal, on_cpu, run
 from jax import lax
 
 import devplace
 from devplace._report.timing import interleaved
-
-REST = 0.12
-"""Seconds before each turn. The peer's BLAS threads spin that long, on a core that slices need."""
-
-
-def batch(name, *shape):
-    """Both sides start and end on the CPU."""
-    x, operation = np.asarray(normal(*shape)), getattr(jnp.linalg, name)
-    x = x @ x.swapaxes(1, 2) + np.eye(shape[1], dtype=x.dtype) if name in ("cholesky", "inv") else x
-    x, ours, peer = devplace.transfer(x, "cpu"), devplace.jit(on_cpu(operation)), jax.jit(operation)
-    # The signs and the order of a decomposition's parts depend on rounding.
-    got, want = (jax.tree.map(lambda y: np.sort(np.abs(y), -1), f(x)) for f in (ours, peer))
-    assert_close(got, want, 2e-2)
-    return Race(lambda: ours(x), lambda: peer(x), differ=True, rounds=15, rest=REST)
 
 
 def chain(steps, x):
@@ -103,19 +89,8 @@ def with_gradient(f):
     return jax.value_and_grad(lambda x: f(x).sum())
 
 
-CPU, SERIAL = "one jit on the CPU", "in series"
-LAPACK = [
-    *((name, 256, 64, 64) for name in ("eigh", "svd", "eigvals", "qr")),
-    ("svd", 8, 256, 256),
-    ("eigh", 2560, 64, 64),
-    ("eigh", 48, 32, 32),
-    ("eigvals", 1024, 8, 8),
-    ("cholesky", 512, 96, 96),
-    ("inv", 256, 64, 64),
-]
-"""Batches that are too large or too few for a kernel. They must lose nothing."""
+SERIAL = "in series"
 ROWS = [
-    *((f"{name}, {b}x{m}x{n}", CPU, 1.1, case(batch, name, b, m, n)) for name, b, m, n in LAPACK),
     ("2 branches", SERIAL, 0.62, case(branches, chain, (1,))),
     ("2 branches, LAPACK", SERIAL, 0.65, case(branches, lapack, (40, 40))),
     ("2 branches, grad", SERIAL, 0.65, case(branches, chain, (1,), jax.grad)),

@@ -73,7 +73,9 @@ def sections(quick: bool, folder: pathlib.Path) -> dict[str, Section]:
         return first
     return {name: section._replace(seconds=1800) for name, section in first.items()} | {
         "speed": Section(["benchmarks/speed.py"], 1800),
-        "kernels": Section(["benchmarks/kernels.py"], 1800),
+        "kernels": Section(
+            ["benchmarks/kernels.py", "float32:", "float64:", "no kernel", "small"], 1800
+        ),
         "budget": Section(["benchmarks/budget.py"], 1800),
         "parallel": Section(["benchmarks/parallel.py"], 1800),
         "first_call": Section(["benchmarks/first_call.py"], 1800),

@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import TESTS
+from support import TESTS, assert_same, normal
 
-from devplace._cli import bench, demo, measure, plot, results, workloads
+from devplace._cli import bench, by_qr, demo, measure, plot, results, workloads
 from devplace._cli.main import main
 from devplace._report.display import is_stand_in
 from devplace._report.timing import Timing, interleaved
@@ -135,6 +137,26 @@ def test_the_verdicts():
     assert max(map(len, table.splitlines())) <= 80
 
 
+def test_placing_a_thin_svd_must_also_beat_a_qr():
+    quiet = np.linspace(1, 1.04, 12)
+    thin = row((9, 2, 8), accelerator=50 * quiet, placed=2 * quiet, by_qr=quiet)
+    thin.failures.update(dict.fromkeys(set(measure.VARIANTS) - set(thin.timings), "not timed"))
+    assert thin.winner == "by_qr" and measure.gain(thin.timings).median == 0.5
+    assert ["by_qr", "1020"] in [line.split() for line in results.as_table([thin]).splitlines()]
+    assert "by_qr" not in row((9, 2, 2)).case.variants + row((2, 8), "qr").case.variants
+
+
+@pytest.mark.slow
+def test_the_way_by_a_qr_is_right():
+    for mode in ("value", "grad"):
+        result = measure.measure(measure.Case("svd", (2, 3, 5), "float32", mode), 0)
+        assert "by_qr" in result.timings
+    deficient = normal(5, 2) @ normal(2, 3, seed=1)
+    for a in (normal(3, 5), deficient):
+        pair = (a,), (normal(*a.shape, seed=2),)
+        assert_same(jax.jvp(by_qr.pinv, *pair), jax.jvp(jnp.linalg.pinv, *pair), 1e-3)
+
+
 def test_sampling_stops_once_it_is_settled():
     (timing,) = interleaved({0: int}, 100, 6, lambda t: len(t[0].samples) > 20).values()
     assert len(timing.samples) == 24
@@ -142,7 +164,7 @@ def test_sampling_stops_once_it_is_settled():
 
 def test_the_plot_keeps_the_order_of_shapes_and_joins_no_points():
     quiet, shapes = np.linspace(1, 1.04, 12), [(9, 3, 3), (1, 8, 8), (4, 2, 2)]
-    rows = [row(s, op, accelerator=3 * quiet, placed=quiet) for op in "ab" for s in shapes]
+    rows = [row(s, op, accelerator=3 * quiet, placed=quiet) for op in ("svd", "qr") for s in shapes]
     for axes in plot.figure(rows).axes:
         assert [t.get_text() for t in axes.get_xticklabels()] == ["9x3x3", "1x8x8", "4x2x2"]
         assert [len(bar.lines[0].get_xdata()) for bar in axes.containers if bar.has_yerr] == [1] * 3

@@ -14,16 +14,18 @@ from collections.abc import Callable, Sequence
 
 from devplace._cli import machine, plot, results
 from devplace._cli.accelerator import ensure_accelerator
-from devplace._cli.measure import VARIANTS, Case, Result, measure
+from devplace._cli.measure import Case, Result, measure
 from devplace._cli.workloads import WORKLOADS, Shape
 from devplace._core import sites, targets
 from devplace._format.words import short_bytes, shortened
 from devplace._report import display
 
 SHAPES = [(256, 8, 8), (8, 48, 48), (1, 160, 160)]
+_THIN = (256, 7, 64)
+"""One more default shape, for the operations that a QR can help."""
 _MOST_DIMENSIONS = 30
 _BYTES_PER_ELEMENT = 200
-"""Five variants' inputs and results, a gradient's temporaries, and the float64 reference."""
+"""The variants' inputs and results, a gradient's temporaries, and the float64 reference."""
 
 
 class UsageError(Exception):
@@ -39,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         action="append",
         help="batch and matrix size, such as 4096x7x64"
-        f" (default: {' '.join(map(results.shape_text, SHAPES))})",
+        f" (default: {' '.join(map(results.shape_text, SHAPES))},"
+        f" and {results.shape_text(_THIN)} for svd and pinv)",
     )
     add_list("--dtype", "--dtypes", help="float32 (default), float64, or both")
     add_list("--mode", "--modes", help="value, grad, or both (default)")
@@ -119,13 +122,13 @@ def cases_of(options: argparse.Namespace) -> list[Case]:
     short = {f"{prefix}{bits}": f"float{bits}" for prefix in ("f", "fp") for bits in (32, 64)}
     dtypes = _choices(options.dtype, ["float32", "float64"], ["float32"], short)
     modes = _choices(options.mode, ["value", "grad"], ["value", "grad"], {"gradient": "grad"})
-    shapes = [shape for words in options.shape or () for shape in parse_shapes(words)] or SHAPES
+    shapes = [shape for words in options.shape or () for shape in parse_shapes(words)]
     cases = (
         Case(name, WORKLOADS[name].shape_for(shape), dtype, mode)
         for dtype in dtypes
         for mode in modes
         for name in operations
-        for shape in shapes
+        for shape in shapes or [*SHAPES, *[_THIN] * bool(WORKLOADS[name].by_qr)]
     )
     return list(dict.fromkeys(cases))
 
@@ -187,7 +190,8 @@ def _sweep(
             try:
                 done.append(measure(case, budget))
             except Exception as failure:
-                done.append(Result(case, {}, dict.fromkeys(VARIANTS, f"no reference: {failure!r}")))
+                reason = f"no reference: {failure!r}"
+                done.append(Result(case, {}, dict.fromkeys(case.variants, reason)))
             save()
             progress.advance(task)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import devplace
-from devplace._cli import machine
+from devplace._cli import by_qr, machine
 from devplace._cli.accelerator import ensure_accelerator
 from devplace._report import display
 from devplace._report.timing import interleaved, short_time
@@ -30,6 +30,7 @@ def run(shape: tuple[int, ...] = SHAPE, budget: float = 3.0) -> int:
     data = np.random.default_rng(0).normal(size=shape).astype(np.float32)
     x, x_on_cpu = jnp.asarray(data), devplace.transfer(data, "cpu")
     plain = jax.jit(gradient(jnp.linalg.pinv))
+    rival = jax.jit(gradient(by_qr.pinv))
     placed = devplace.jit(gradient(devplace.on("cpu")(jnp.linalg.pinv)))
 
     size = " x ".join(map(str, shape))
@@ -45,6 +46,7 @@ def run(shape: tuple[int, ...] = SHAPE, budget: float = 3.0) -> int:
     times = interleaved(
         {
             "all on the accelerator": lambda: plain(x),
+            "the same, by way of a QR": lambda: rival(x),
             "all on the CPU": lambda: plain(x_on_cpu),
             "placed by devplace": lambda: placed(x),
         },

@@ -19,6 +19,8 @@ from devplace._compat.types import Array
 from devplace._report.timing import FEWEST_TO_COMPARE, Ratio, Timing, interleaved, ratio
 
 VARIANTS = ("accelerator", "cpu", "placed", "pure_callback", "compute_on")
+BY_QR = "by_qr"
+"""One more variant, for thin SVDs. It runs on the accelerator."""
 TOO_NOISY = "too noisy to call"
 _TOLERANCE = {"float32": 2e-2, "float64": 1e-5}
 
@@ -29,6 +31,11 @@ class Case:
     shape: Shape
     dtype: str
     mode: str
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        is_thin = WORKLOADS[self.operation].by_qr and self.shape[-2] != self.shape[-1]
+        return (*VARIANTS, BY_QR) if is_thin else VARIANTS
 
 
 class Verdict(NamedTuple):
@@ -67,11 +74,18 @@ class Result:
         return f"tie: {', '.join(leaders)}" if kind == "tie" else next(iter(leaders), None)
 
 
+def gain(timings: Mapping[str, Timing]) -> Ratio | None:
+    """The time of the best way on the accelerator alone, over that of placing."""
+    alone = [timings[name] for name in ("accelerator", BY_QR) if name in timings]
+    if not (alone and "placed" in timings):
+        return None
+    return ratio(min(alone, key=lambda timing: timing.median), timings["placed"])
+
+
 def _is_settled(earlier: Mapping[str, Timing], timings: Mapping[str, Timing]) -> bool:
     """Whether the winner is known, and the gain from placing, which the plot shows."""
-    known = {**earlier, **timings}
-    pair = [timings[name] for name in ("accelerator", "placed") if name in timings]
-    return judge(known).kind != TOO_NOISY and (len(pair) < 2 or ratio(*pair).is_settled)
+    known, found = {**earlier, **timings}, gain(timings)
+    return judge(known).kind != TOO_NOISY and (found is None or found.is_settled)
 
 
 def measure(case: Case, budget: float) -> Result:
@@ -80,7 +94,7 @@ def measure(case: Case, budget: float) -> Result:
     timings: dict[str, Timing] = {}
     with jax.enable_x64(case.dtype == "float64"):
         data = workload.make(case.shape, case.dtype)
-        for group in ([v for v in VARIANTS if v != "pure_callback"], ["pure_callback"]):
+        for group in ([v for v in case.variants if v != "pure_callback"], ["pure_callback"]):
             calls, firsts = {}, {}
             for variant in group:
                 try:
@@ -96,7 +110,7 @@ def measure(case: Case, budget: float) -> Result:
                     calls[variant], firsts[variant] = call, time.perf_counter() - start
                 except Exception as failure:
                     failures[variant] = reason(failure)
-            share = budget * len(group) / len(VARIANTS)
+            share = budget * len(group) / len(case.variants)
             is_settled = functools.partial(_is_settled, timings)
             for name, timing in interleaved(calls, share, FEWEST_TO_COMPARE, is_settled).items():
                 timings[name] = dataclasses.replace(timing, first=firsts[name])
@@ -115,7 +129,8 @@ def jitted(variant: str, workload: Workload, mode: str) -> Callable[[Array], obj
         "pure_callback": functools.partial(_by_callback, workload),
         "compute_on": lowering.compute_on_host,
     }
-    program = workload.program(wrappers.get(variant, lambda f: f)(workload.in_jax))
+    operation = workload.by_qr if workload.by_qr and variant == BY_QR else workload.in_jax
+    program = workload.program(wrappers.get(variant, lambda f: f)(operation))
     fun = program if mode == "value" else jax.grad(lambda x: loss(program(x)))
     return devplace.jit(fun) if variant == "placed" else jax.jit(fun)
 

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from devplace._cli import machine
-from devplace._cli.measure import Result
+from devplace._cli.measure import Result, gain
 from devplace._cli.results import shape_text
 from devplace._format.plans import COLOURS
 from devplace._report import display
-from devplace._report.timing import Ratio, ratio
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -18,12 +17,6 @@ if TYPE_CHECKING:
 
 Series = tuple[str, str]
 """A mode and a dtype."""
-
-
-def _gain(result: Result) -> Ratio | None:
-    timings = result.timings
-    has_both = {"accelerator", "placed"} <= timings.keys()
-    return ratio(timings["accelerator"], timings["placed"]) if has_both else None
 
 
 def figure(results: Sequence[Result]) -> "Figure":
@@ -36,8 +29,8 @@ def figure(results: Sequence[Result]) -> "Figure":
     rows = math.ceil(len(panels) / columns)
     picture = display.new_figure(max(2.4 * columns, 7.5), 1.4 + 2.6 * rows)
     grid = picture.subplots(rows, columns, sharey=True, squeeze=False).ravel()
-    gains = [gain.median for gain in map(_gain, results) if gain]
-    extent = max([2.0, *gains, *(1 / gain for gain in gains)]) * 1.6
+    gains = [one.median for result in results if (one := gain(result.timings))]
+    extent = max([2.0, *gains, *(1 / x for x in gains)]) * 1.6
     for axes, found in zip(grid, panels.values(), strict=False):
         _frame(axes, extent)
         _panel(axes, found, series)
@@ -73,14 +66,14 @@ def _panel(axes: "Axes", results: Sequence[Result], series: Sequence[Series]) ->
     for result in results:
         which = series.index((result.case.mode, result.case.dtype))
         x = shapes.index(result.case.shape) + 0.2 * (which - (len(series) - 1) / 2)
-        colour, gain = COLOURS[which], _gain(result)
-        if gain is None:
+        colour, found = COLOURS[which], gain(result.timings)
+        if found is None:
             note = "only when placed" if "placed" in result.timings else "does not run"
             axes.text(x, 1.1, note, rotation=90, ha="center", va="bottom", size=7, color=colour)
             continue
-        bar = [[gain.median - gain.low], [min(gain.high, 1e9) - gain.median]]
-        face = colour if gain.is_settled else "white"
-        axes.errorbar(x, gain.median, bar, fmt="o", color=colour, mfc=face, ms=5, capsize=3)
+        bar = [[found.median - found.low], [min(found.high, 1e9) - found.median]]
+        face = colour if found.is_settled else "white"
+        axes.errorbar(x, found.median, bar, fmt="o", color=colour, mfc=face, ms=5, capsize=3)
     axes.set_xticks(range(len(shapes)), map(shape_text, shapes), rotation=30, ha="right", size=8)
     axes.set(title=results[0].case.operation, xlim=(-0.5, len(shapes) - 0.3))
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from devplace._cli import machine
-from devplace._cli.measure import TOO_NOISY, VARIANTS, Result, judge
+from devplace._cli.measure import BY_QR, TOO_NOISY, VARIANTS, Result, judge
 from devplace._format.plans import Data
 from devplace._format.words import plural
 from devplace._report import display
@@ -37,19 +37,21 @@ def _verdict(result: Result) -> str:
 
 def as_table(results: Sequence[Result]) -> str:
     notes: dict[str, str] = {}
-    sections = defaultdict(list)
+    sections: dict[tuple[str, str], list[list[str]]] = defaultdict(list)
     for result in results:
         case, timings = result.case, result.timings
         cells = [
             _milliseconds(timings[name].median)
             if name in timings
             else notes.setdefault(result.failures[name], f"[{len(notes) + 1}]")
-            for name in VARIANTS
+            for name in case.variants
         ]
         spread = f"{max(t.spread for t in timings.values()):.0%}" if timings else ""
-        sections[case.mode, case.dtype].append(
-            [case.operation, shape_text(case.shape), *cells, spread, _verdict(result)]
+        rows, count = sections[case.mode, case.dtype], len(VARIANTS)
+        rows.append(
+            [case.operation, shape_text(case.shape), *cells[:count], spread, _verdict(result)]
         )
+        rows += [["", BY_QR, cell, *[""] * (count + 1)] for cell in cells[count:]]
     header = ["", "shape", *(_SHORT.get(name, name) for name in VARIANTS), "+/-", "winner"]
     parts = [machine.summary(), machine.link_summary()]
     for (mode, dtype), rows in sections.items():
@@ -61,6 +63,8 @@ def as_table(results: Sequence[Result]) -> str:
             " (compute_on) start and end on the accelerator, transfers included. The winner is the"
             " fastest but for cpu, with a confidence interval for its lead over the next; = is a"
             " tie. +/- is the row's widest spread."
+            + f" {BY_QR} is a QR and then a small SVD, wholly on the accelerator."
+            * any(BY_QR in result.case.variants for result in results)
         )
     )
     if noisy := sum(judge(result.timings).kind == TOO_NOISY for result in results):
@@ -77,7 +81,7 @@ def _records(results: Sequence[Result]) -> list[Data]:
     records = []
     for result in results:
         verdict = judge(result.timings)
-        for variant in VARIANTS:
+        for variant in result.case.variants:
             case, timing = result.case, result.timings.get(variant)
             records.append(
                 {

@@ -12,6 +12,7 @@ import numpy as np
 import scipy.linalg
 from jax import lax
 
+from devplace._cli import by_qr
 from devplace._compat.types import AnyArray, Array
 
 Shape = tuple[int, ...]
@@ -27,6 +28,8 @@ class Workload:
     operand: str = "square"
     """One of "rectangular", "square", "symmetric" (positive definite too), or "sequence"."""
     unordered: bool = False
+    by_qr: Operation | None = None
+    """A way round a GPU's slow SVD, for matrices that are not square."""
 
     def shape_for(self, shape: Shape) -> Shape:
         if self.operand == "sequence":
@@ -86,8 +89,9 @@ WORKLOADS = {
         lambda a: jnp.linalg.svd(a, full_matrices=False),
         lambda a: np.linalg.svd(a, full_matrices=False),
         "rectangular",
+        by_qr=by_qr.svd,
     ),
-    "pinv": Workload(jnp.linalg.pinv, np.linalg.pinv, "rectangular"),
+    "pinv": Workload(jnp.linalg.pinv, np.linalg.pinv, "rectangular", by_qr=by_qr.pinv),
     "eigh": Workload(jnp.linalg.eigh, np.linalg.eigh, "symmetric"),
     "eig": Workload(jnp.linalg.eigvals, np.linalg.eigvals, unordered=True),
     "qr": Workload(jnp.linalg.qr, np.linalg.qr, "rectangular"),

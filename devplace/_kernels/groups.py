@@ -13,7 +13,7 @@ pass between them never leave the cache:
 import dataclasses
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from devplace._compat.types import Eqn
 from devplace._core import fingerprint
@@ -208,7 +208,8 @@ def _group(
         _, step = makers.get(use.value, (None, None))
         member = None
         if step and step not in taken and len(leading) < _MOST_COPIES:
-            member = _copy(step, use, has_no_other_reader=inside.issuperset(readers[use.value]))
+            has_no_other_reader = inside.issuperset(readers[use.value])
+            member = _copy(step, use, has_no_other_reader, wanted)
         if member:
             inside.add(step)
             leading.append(member)
@@ -220,8 +221,11 @@ def _group(
     return Group(leading[::-1] + core, inputs, outputs, core[0].batch)
 
 
-def _copy(step: Step, use: Use, has_no_other_reader: bool) -> Member | None:
-    """A step as a member, if the kernel then reads no more, and no arithmetic is done twice."""
+def _copy(step: Step, use: Use, has_no_other_reader: bool, anyway: Container[Use]) -> Member | None:
+    """A step as a member, if the kernel then reads no more, and no arithmetic is done twice.
+
+    It has some values `anyway`.
+    """
     if step.kind in (Kind.LOOP, Kind.BRANCH):
         return None
     if not use.axes:
@@ -232,5 +236,5 @@ def _copy(step: Step, use: Use, has_no_other_reader: bool) -> Member | None:
     member = members.aligned(step, use) if is_free or has_no_other_reader else None
     if member is None:
         return None
-    read = members.entries(use for use in member.inputs if use.axes)
+    read = members.entries(use for use in member.inputs if use.axes and use not in anyway)
     return member if read <= members.entries(member.outputs) else None
