@@ -3,6 +3,7 @@
 A cell is `runner(around(context(inside)))`. A feature gives the two outer and inner parts, so that
 the context stands between the annotation and either its runner or the work that it must reach.
 A feature marks its work with one operation, which must be compiled for the CPU alone.
+A runner with a budget adds layers that do not fit in it, so that the cell is planned within one.
 """
 
 import dataclasses
@@ -96,6 +97,25 @@ def saves_residuals(x):
     return jnp.sin(jnp.sin(h @ h) @ h).sum((-2, -1))
 
 
+def solves_a_batch(x):
+    """Enough small systems for a kernel, even for a scalar."""
+    entries = jnp.cos(jnp.arange(4096 * 64, dtype=x.dtype)).reshape(-1, 8, 8) / 32
+    return jnp.linalg.inv(x[..., None, None, None] * entries + jnp.eye(8))[..., 0, 0].mean(-1)
+
+
+WIDTH, DEPTH = 96, 10
+LAYERS = [*np.random.default_rng(0).normal(size=(DEPTH, WIDTH, WIDTH)).astype("f") / 10]
+ROOM = 6
+"""How many layers a runner's budget would hold."""
+
+
+def through(layers, x):
+    h = x[..., None] * np.linspace(-1, 1, WIDTH, dtype="f")
+    for w in layers:
+        h = jnp.sin(h @ w)
+    return h.sum(-1) / WIDTH
+
+
 def cpu_mesh():
     return jax.sharding.Mesh(np.array(jax.devices("cpu")), "cpus")
 
@@ -113,6 +133,15 @@ class Feature:
     """Whether it leaves values on the CPU, which a program that XLA compiles whole cannot do."""
     is_reverse: bool = False
     """Whether it is about a backward pass, so that the cell takes a gradient."""
+    has_kernel: bool = False
+    needs_budget: bool = False
+    """Whether it has no annotation, and only more weights than a runner's budget holds."""
+
+
+KERNEL = r"custom_call @devplace_"
+PRODUCT = rf"dot_general.*{WIDTH}x{WIDTH}xf32"
+_BATCH = dict(pattern=f"getrf|{KERNEL}", has_kernel=True)
+_WEIGHTS = dict(inside=lambda api: functools.partial(through, LAYERS), pattern=PRODUCT)
 
 
 FEATURES = {
@@ -158,6 +187,10 @@ FEATURES = {
     ),
     "nojit": Feature(lambda api: api.nojit(work), lambda api: api.on("cpu")),
     "mesh": Feature(lambda api: api.on(cpu_mesh())(work)),
+    "kernel": Feature(lambda api: api.on("cpu")(solves_a_batch), **_BATCH),
+    "kernel around": Feature(lambda api: solves_a_batch, lambda api: api.on("cpu"), **_BATCH),
+    "weights": Feature(**_WEIGHTS, needs_budget=True),
+    "weights in a gradient": Feature(**_WEIGHTS, needs_budget=True, is_reverse=True),
 }
 
 
@@ -361,8 +394,23 @@ def ahead_of_time(jit):
     return lambda f: lambda x: jit(f).lower(x).compile()(x)
 
 
-def orchestrated(f):
-    return devplace.orchestrate(jax.jit(f))
+def orchestrated(f, **budget):
+    return devplace.orchestrate(jax.jit(f), **budget)
+
+
+def within_a_budget(jit, ahead=False):
+    def run(f, x):
+        g = jit(lambda layers, x: (f(x), through(layers, x)), max_bytes=ROOM * LAYERS[0].nbytes)
+        result, beside = (g.lower(LAYERS, x).compile() if ahead else g)(LAYERS, x)
+        assert_same(beside, _beside())
+        return result
+
+    return lambda f: functools.partial(run, f)
+
+
+@functools.cache
+def _beside():
+    return np.asarray(jax.jit(through)(LAYERS, X))
 
 
 RUNNERS = {
@@ -373,6 +421,9 @@ RUNNERS = {
     "devplace.jit ahead": ahead_of_time(devplace.jit),
     "jax.jit ahead": ahead_of_time(jax.jit),
     "orchestrate ahead": ahead_of_time(orchestrated),
+    "max_bytes": within_a_budget(devplace.jit),
+    "orchestrate max_bytes": within_a_budget(orchestrated),
+    "max_bytes ahead": within_a_budget(devplace.jit, ahead=True),
 }
 
 CELLS = list(itertools.product(FEATURES, CONTEXTS, RUNNERS))
@@ -413,6 +464,10 @@ def is_foreign(context, runner):
 def applies(feature, context, runner):
     """Whether a cell asks anything of devplace."""
     held = CONTEXTS[context]
+    if FEATURES[feature].needs_budget and "max_bytes" not in runner:
+        return False
+    if held.is_reducer and (FEATURES[feature].has_kernel or FEATURES[feature].needs_budget):
+        return False  # XLA aborts on linear algebra there, with or without devplace.
     if feature == "device_put" and (
         (runner == "eager" and held.is_closed) or is_foreign(context, runner)
     ):
@@ -430,6 +485,8 @@ def may_refuse(feature, context, runner):
     """Whether the manual lists a cell as refused. Any other has to be obeyed."""
     held = CONTEXTS[context]
     is_inside = FEATURES[feature].around(Placed) is same
+    if FEATURES[feature].needs_budget:
+        return held.is_closed
     if FEATURES[feature].moves or feature == "mesh":
         is_whole = is_foreign(context, runner) if is_inside else runner.startswith("jax.jit")
         return is_whole or held.is_closed
@@ -440,17 +497,28 @@ def may_refuse(feature, context, runner):
     return held.is_reducer
 
 
+def most_layers_at_home(xla):
+    """The most that any one program for the accelerator takes as arguments or has as constants."""
+    layer, found = f"tensor<{WIDTH}x{WIDTH}xf32>", [0]
+    for devices, text in xla.modules:
+        if jax.devices()[0] in devices:
+            given = text.split("@main(")[1].split("\n")[0].split("->")[0]
+            constants = re.findall(rf"stablehlo\.constant .*: {layer}", text)
+            found.append(given.count(layer) + len(constants))
+    return max(found)
+
+
 def outcome(feature, context, runner):
     """Run a cell: "obeyed", "refused" or "ignored". A wrong value is an `AssertionError`."""
     want, pattern, plans = reference(feature, context), FEATURES[feature].pattern, []
-    split = launch.split
+    plan_for = launch.plan_for
 
     def recorded(*args, **kwargs):
-        plans.append(split(*args, **kwargs))
+        plans.append(plan_for(*args, **kwargs))
         return plans[-1]
 
-    x = jnp.asarray(X)
-    with Compilations() as xla, mock.patch.object(launch, "split", recorded):
+    x, _ = jnp.asarray(X), _beside()
+    with Compilations() as xla, mock.patch.object(launch, "plan_for", recorded):
         try:
             got = jax.block_until_ready(RUNNERS[runner](program(feature, context, Placed))(x))
         except (devplace.PlacementError, jax.errors.JaxRuntimeError) as failure:
@@ -460,7 +528,13 @@ def outcome(feature, context, runner):
             return "refused"
     assert_same(got, want)
     assert xla.where(TANH) == {jax.devices()[0]}, "work that no annotation covers has left home"
-    if pattern is None:  # Parking compiles nothing, so it is read from the plans.
+    if "max_bytes" in runner and most_layers_at_home(xla) > ROOM:
+        return "ignored"
+    if FEATURES[feature].needs_budget:
+        is_obeyed = xla.at_home(pattern)
+    elif FEATURES[feature].has_kernel:
+        is_obeyed = xla.on_cpu(pattern) and (xla.on_cpu(KERNEL) or CONTEXTS[context].is_closed)
+    elif pattern is None:  # Parking compiles nothing, so it is read from the plans.
         slots = [slot for plan in plans for slot in plan.slots if slot.site.is_cpu]
         is_obeyed = any(WIDE in getattr(slot.value.aval, "shape", ()) for slot in slots)
     elif feature == "mesh":

@@ -7,6 +7,7 @@ Branches and trip counts depend on integers alone, so rounding cannot change the
 
 import contextlib
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +31,8 @@ MARKERS = (_at_home, jnp.sin, lambda x: jnp.exp(-x * x))
 PATTERNS = ("stablehlo.tanh", "stablehlo.(co)?sine", "stablehlo.exponential")
 
 TABLE = np.linspace(-1, 1, 3 * 4096, dtype=np.float32).reshape(-1, 3)
+LAYERS = np.random.default_rng(0).normal(size=(8, 96, 96)).astype(np.float32) / 10
+BUDGET = 6 * LAYERS[0].nbytes
 
 
 def real(x):
@@ -50,6 +53,22 @@ def with_ref(a, b, n):
 
 def through_pinned_memory(a, b, n):
     return jax.device_put(jax.device_put(real(a), jax.memory.Space.Host), jax.memory.Space.Device)
+
+
+def through_layers(a, b, n):
+    """Its weights are over the budget."""
+
+    def layer(h, w):
+        return jax.nn.soft_sign(jnp.dot(h, w, precision="highest")), None
+
+    return lax.scan(layer, jnp.tile(real(a), 32), LAYERS)[0][:3]
+
+
+def many_systems(a, b, n):
+    """In a region on the CPU, this gets a kernel."""
+    entries = (jnp.arange(4096 * 64) % 61).reshape(-1, 8, 8) / 2000
+    scale = jax.nn.soft_sign(real(a).sum())
+    return jnp.linalg.inv(jnp.eye(8) + scale * entries)[:, 0, :3].mean(0)
 
 
 OPERATIONS = {
@@ -77,6 +96,8 @@ OPERATIONS = {
     "pinned": through_pinned_memory,
     "ref": with_ref,
 }
+LARGE = {"layers": through_layers, "kernel": many_systems}
+"""These are slow, so a program has at most one."""
 
 _index, _device = st.integers(0, 4), st.integers(0, 2)
 _leaves = st.one_of(
@@ -134,7 +155,7 @@ class Interpreter:
     def _operation(self, values, n, name, i, j):
         if name == "ref" and self.in_custom_rule:
             name = "add"  # JAX cannot compile a Ref there.
-        return [OPERATIONS[name](values[~i % len(values)], values[~j % len(values)], n)]
+        return [(OPERATIONS | LARGE)[name](values[~i % len(values)], values[~j % len(values)], n)]
 
     def _effect(self, values, n, i):
         jax.debug.callback(lambda k: self.log.append((i, int(k))), n[i % 3], ordered=True)
@@ -300,6 +321,18 @@ WAYS = {
 }
 
 
+def _ahead(f, **options):
+    return lambda *args: devplace.jit(f, **options).lower(*args).compile()(*args)
+
+
+def _orchestrated(f, max_bytes, **options):
+    return devplace.orchestrate(jax.jit(f, **options), max_bytes=max_bytes)
+
+
+BUDGETED = {"jit": devplace.jit, "orchestrate": _orchestrated, "ahead": _ahead}
+"""Each takes the place of `devplace.jit`."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     block: list
@@ -308,6 +341,8 @@ class Case:
     way: str
     outside: list
     donates: bool = False
+    budgeted: str | None = None
+    max_bytes: int | str = BUDGET
 
     def function(self, targets, log):
         """A function of three floats and three integers."""
@@ -318,8 +353,12 @@ class Case:
             return interpreter.run(self.block, [x], n)[-3:]
 
         way = WAYS[self.way] if targets or self.way == "eager" else jax.jit
-        if self.donates and targets and self.way == "devplace.jit":
-            way = devplace.jit(donate_argnums=(0, 1))
+        if targets and self.way == "devplace.jit":
+            budget = {"max_bytes": self.max_bytes} if self.budgeted else {}
+            donated = (0, 1) if self.donates else ()
+            way = functools.partial(
+                BUDGETED[self.budgeted or "jit"], donate_argnums=donated, **budget
+            )
         return _transformed(way(_transformed(f, self.inside)), self.outside)
 
 
@@ -335,9 +374,21 @@ def _transformed(f, names):
 @st.composite
 def cases(draw, depth=3, transformations=3, extra=st.just([])):  # noqa: B008
     region = st.tuples(st.just("block"), st.integers(1, 2), blocks(0))
+    large = draw(st.sampled_from([None, None, "layers", "kernel"]))
+    heavy = [("operation", large, 0, 1)] if large else []
+    if large == "kernel":
+        heavy = [("block", 1, heavy)]
+    elif large:
+        holder = draw(st.sampled_from([None, "loop", "jit", "checkpoint", "custom_vjp"]))
+        heavy = [(holder, heavy)] if holder else heavy
     block = draw(st.permutations([draw(region), *draw(extra), *draw(blocks(depth))]))
+    late = len(block) - draw(st.integers(0, 1))  # Early results are mostly dead code.
+    block[late:late] = heavy
     stack = draw(st.lists(st.sampled_from(list(TRANSFORMATIONS)), max_size=transformations))
-    cut = draw(st.integers(0, len(stack)))
-    return Case(
-        block, stack[:cut], draw(st.sampled_from(list(WAYS))), stack[cut:], draw(st.booleans())
-    )
+    cut, way = draw(st.integers(0, len(stack))), draw(st.sampled_from(list(WAYS)))
+    budgeted = draw(st.sampled_from([*BUDGETED] if large == "layers" else [None, *BUDGETED]))
+    if large == "layers":
+        way = "devplace.jit"
+    if budgeted == "ahead":
+        cut = len(stack)  # What is compiled cannot be transformed.
+    return Case(block, stack[:cut], way, stack[cut:], draw(st.booleans()), budgeted)

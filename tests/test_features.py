@@ -32,10 +32,11 @@ def chosen_cells():
     rows, runners = list(features.FEATURES), list(features.RUNNERS)
     shuffle = random.Random(0).shuffle
     shuffle(rows), shuffle(runners)
-    return [
+    cells = [
         (rows[i % len(rows)], context, runners[(i + i // len(rows)) % len(runners)])
         for i, context in enumerate(features.CONTEXTS)
     ]
+    return [(f, c, "max_bytes" if features.FEATURES[f].needs_budget else r) for f, c, r in cells]
 
 
 @pytest.mark.filterwarnings("ignore:only=.* matched no")
@@ -52,6 +53,8 @@ def test_the_table_notices_an_annotation_that_is_ignored(monkeypatch):
     monkeypatch.setattr(features.Placed, "on", features.Plain.on)
     for feature in ("on", "residuals", "mesh"):
         assert features.outcome(feature, "scan", "devplace.jit") == "ignored"
+    monkeypatch.setitem(features.RUNNERS, "max_bytes", jax.jit)
+    assert features.outcome("weights", "scan", "max_bytes") == "ignored"
 
 
 NO_USERS_PROGRAM = {

@@ -1,5 +1,9 @@
-"""No result shares a buffer with an argument, a constant or another result, however it is run."""
+"""No result shares a buffer with an argument, a constant or another result, however it is run.
 
+`DEVPLACE_SEEDS=50` tries that many programs under each runner.
+"""
+
+import os
 import random
 
 import jax
@@ -10,6 +14,7 @@ from jax import lax
 from support import assert_same, unplaced
 
 import devplace
+from devplace._compat.arrays import sharding_on
 from devplace._core import tables
 
 SIZE = 8192  # A closed-over array of this size is a table.
@@ -26,6 +31,9 @@ STEPS = {
     "branch": lambda on, x, y: lax.cond(y[0] < 1e9, lambda: x, lambda: on("cpu")(jnp.abs)(y)),
     "nojit": lambda on, x, y: x if on is unplaced else devplace.nojit(lambda x: x)(x),
     "transfer": lambda on, x, y: x if on is unplaced else devplace.transfer(x, "cpu"),
+    "kernel": lambda on, x, y: on("cpu")(jnp.linalg.det)(
+        jnp.eye(8) + jnp.cos(x)[:, None, None] / 16
+    ),
 }
 
 
@@ -37,6 +45,29 @@ def in_a_block(f, **only):
     return call
 
 
+def ahead(f):
+    compiled = []
+
+    def call(*args):
+        compiled.append(compiled[0] if compiled else f.lower(*args).compile())
+        return compiled[0](*args)
+
+    return call
+
+
+def placed(f):
+    """A call after `place`, whose results may be the arguments themselves."""
+    return lambda *args: f(*f.place(*args))
+
+
+def from_the_cpu(f, **options):
+    on_cpu = sharding_on(jax.devices("cpu")[0])
+    return devplace.jit(f, in_shardings=(None, None, on_cpu), **options)
+
+
+TIGHT = {"max_bytes": 7 * TABLE.nbytes}
+"""Less than the arguments and the results together."""
+
 RUNNERS = {
     "devplace.jit": devplace.jit,
     "orchestrate": lambda f, **kw: devplace.orchestrate(jax.jit(f, **kw)),
@@ -44,6 +75,11 @@ RUNNERS = {
     "devplace.jit in a block": lambda f, **kw: in_a_block(devplace.jit(f, **kw)),
     "decorated": lambda f, **kw: devplace.on("cpu")(jax.jit(f, **kw)),
     "only": lambda f, **kw: in_a_block(jax.jit(f, **kw), only="sin"),
+    "max_bytes": lambda f, **kw: devplace.jit(f, **TIGHT, **kw),
+    "max_bytes ahead": lambda f, **kw: ahead(devplace.jit(f, **TIGHT, **kw)),
+    "max_bytes placed": lambda f, **kw: placed(devplace.jit(f, **TIGHT, **kw)),
+    "max_bytes in_shardings": lambda f, **kw: from_the_cpu(f, **TIGHT, **kw),
+    "orchestrate max_bytes": lambda f, **kw: devplace.orchestrate(jax.jit(f, **kw), **TIGHT),
 }
 
 
@@ -71,7 +107,7 @@ overwrite = jax.jit(lambda x: x - 1, donate_argnums=0)
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DEVPLACE_SEEDS", "2"))))
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.quick_every(2)
 def test_spoiling_one_array_leaves_all_others_intact(runner, seed, cpu):

@@ -1,5 +1,6 @@
 """`--hypothesis-profile thorough` runs 250 programs; `--hypothesis-seed` picks others."""
 
+import dataclasses
 import re
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from hypothesis import given, reject
 from support import Compilations, assert_same
 
+import devplace
 from devplace._compat.arrays import private_cpu
 
 JAX_REFUSES = (
@@ -18,6 +20,21 @@ JAX_REFUSES = (
     "|Expected cotangent type"  # Pinned memory in a branch under vmap, or a scan of no trips.
 )
 """What JAX cannot do even without annotations."""
+
+
+def within_a_budget(case, targets, effects, args):
+    """A budget may be too small. The refusal must then name one that does, for that program."""
+    for _ in range(4):  # A derivative around the jit runs several programs.
+        try:
+            return case.function(targets, effects)(*map(jnp.array, args))
+        except devplace.PlacementError as refusal:
+            enough = re.search(r'(?s)does not fit.*max_bytes="(.*?)"', str(refusal))
+            if not enough or enough[1] == case.max_bytes:
+                raise
+        case = dataclasses.replace(case, max_bytes=enough[1])
+        jax.effects_barrier()
+        effects.clear()
+    raise AssertionError(f"max_bytes={case.max_bytes} is still refused")
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers")
@@ -39,7 +56,7 @@ def test_a_random_program_is_unchanged_but_for_where_it_runs(case):
     third = jax.devices()[1] if has_second else jax.devices("cpu")[1]
     targets = jax.devices()[0], jax.devices("cpu")[0], third
     with Compilations() as xla:
-        got = jax.block_until_ready(case.function(targets, effects)(*args))
+        got = jax.block_until_ready(within_a_budget(case, targets, effects, args))
     jax.effects_barrier()
 
     assert_same(got, want, tol=1e-3, floor=1e-4)

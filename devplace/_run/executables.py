@@ -10,23 +10,26 @@ for as long as some plan holds it.
 
 import contextlib
 import re
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
 from jax.stages import Compiled, Lowered
 
 from devplace._compat import arrays, jits, traces
-from devplace._compat.types import Array, Aval, Mesh
-from devplace._core import avals
+from devplace._compat.types import Array, Aval, Eqn, Mesh
+from devplace._core import avals, survey
 from devplace._core.cache import Shared
 from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Local, Remote, Sharded, Site
+from devplace._core.survey import Trait
 from devplace._run import meshes, remote, routes, views
 from devplace._run.emit import emit, emit_with_kernels, explaining_failure, mesh_for
 from devplace._split import describe
 from devplace._split.cut.identity import key_of
 from devplace._split.cut.steps import Run, Segment
+from devplace._split.graph import Op
+from devplace._split.walks import walk
 
 Launch = Callable[..., Sequence[Array]]
 """Takes a segment's inputs at its site, and gives its outputs there."""
@@ -73,7 +76,8 @@ class Executable:
     def scratch_bytes(self) -> int:
         """The memory that a launch needs besides its inputs and outputs, once compiled."""
         usage = self.compiled and self.compiled.memory_analysis()
-        return usage.temp_size_in_bytes if usage else 0
+        eqns = (node.eqn for node in walk(self.segment.nodes) if isinstance(node, Op))
+        return (usage.temp_size_in_bytes if usage else 0) + sum(_hidden_tables(eqns).values())
 
     @contextlib.contextmanager
     def _as_traced(self) -> Iterator[None]:
@@ -216,6 +220,18 @@ def executable(step: Run, options: Options, kind: type[Executable] | None = None
     kind = kind or _TABLE[type(step.site)]
     key = kind, key_of(step.segment), step.donated, options, traces.configuration()
     return _executables.get(key, lambda: kind(step, options))
+
+
+def _hidden_tables(eqns: Iterable[Eqn]) -> dict[int, int]:
+    """The bytes of each table in a call that devplace cannot open. XLA keeps those at the site."""
+    found: dict[int, int] = {}
+    for body in (body for eqn in eqns for body in survey.bodies(eqn)):
+        if Trait.TABLES in survey.survey(body).traits:
+            held = [*zip(getattr(body, "consts", ()), body.constvars, strict=False)]
+            held += [(v.val, v) for eqn in body.eqns for v in eqn.invars if hasattr(v, "val")]
+            found |= {id(x): avals.nbytes(v.aval) for x, v in held if avals.is_table(x, v.aval)}
+            found |= _hidden_tables(body.eqns)
+    return found
 
 
 def label(segment: Segment) -> str:
