@@ -31,7 +31,8 @@ def simulate_accelerator(devices: int = 2, like: Literal["cuda", "metal"] | None
     - `"cuda"`: its devices say `"gpu"`, a launch holds the calling thread, reading its memory
       copies, a callback may not use it, `jax.export` sees an accelerator, and float32 products at
       default precision round as TF32.
-    - `"metal"`: it has no callbacks, float64, complex numbers or LAPACK.
+    - `"metal"`: it has no callbacks, float64, complex numbers or LAPACK, like Apple's former
+        `jax-metal` plugin. It is for testing code against a backend that lacks much.
 
     Calling this again does nothing, unless it asks for another `like`, which is an error.
     """

@@ -139,7 +139,7 @@ class Feature:
 
 
 KERNEL = r"custom_call @devplace_"
-PRODUCT = rf"dot_general.*{WIDTH}x{WIDTH}xf32"
+PRODUCT = rf"dot_general.*[<x]{WIDTH}x"
 _BATCH = dict(pattern=f"getrf|{KERNEL}", has_kernel=True)
 _WEIGHTS = dict(inside=lambda api: functools.partial(through, LAYERS), pattern=PRODUCT)
 

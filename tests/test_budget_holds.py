@@ -46,6 +46,7 @@ def most_layers_at_home(xla):
 
 @pytest.mark.parametrize("pinned", [False, True])
 @pytest.mark.parametrize("ahead", [False, True])
+@pytest.mark.quick_every(2)
 def test_in_shardings_delete_nothing_that_was_not_donated(pinned, ahead, cpu, home):
     sharding = sharding_on(home, "pinned_host") if pinned else sharding_on(cpu)
 
@@ -99,6 +100,7 @@ def test_the_budget_of_orchestrate_reaches_a_region_at_home():
         f(ws, ROW)
 
 
+@pytest.mark.slow
 def test_a_budget_is_refused_only_where_it_would_be_dropped():
     f, args = devplace.jit(listed, max_bytes=5 * LAYER), (weights(), ROW)
     assert jax.eval_shape(f, *args).shape == ROW.shape
@@ -120,6 +122,7 @@ def test_a_budget_is_refused_only_where_it_would_be_dropped():
 
 
 @pytest.mark.parametrize("theirs", [False, True])
+@pytest.mark.quick_every(2)
 def test_a_compiled_call_counts_its_arguments_where_they_are(theirs, xla):
     def wrap(f, **budget):
         return devplace.orchestrate(jax.jit(f), **budget)
@@ -136,6 +139,7 @@ def test_a_compiled_call_counts_its_arguments_where_they_are(theirs, xla):
         compiled(at_home(weights()), ROW)
 
 
+@pytest.mark.slow
 def test_a_compiled_step_takes_its_donated_arguments_and_then_its_results():
     f = devplace.jit(descend, max_bytes=6 * LAYER, donate_argnums=0)
     ws = devplace.transfer(weights(6), "cpu")
@@ -145,6 +149,7 @@ def test_a_compiled_step_takes_its_donated_arguments_and_then_its_results():
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "bool", "int8"])
+@pytest.mark.quick_every(2)
 def test_a_product_in_pieces_is_summed_as_a_whole_one_is(dtype):
     table, row = np.ones((40000, 32), dtype), np.full((1, 40000), 4, dtype)
     table[20001:] = 0 if dtype == "bool" else -1
@@ -153,12 +158,14 @@ def test_a_product_in_pieces_is_summed_as_a_whole_one_is(dtype):
 
 
 @pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.quick_every(2)
 def test_a_budget_with_its_unit_left_out_is_refused(size):
     with refused("max_bytes"):
         devplace.jit(listed, max_bytes=size)(weights(1), ROW)
 
 
 @pytest.mark.parametrize("committed", [False, True])
+@pytest.mark.quick_every(2)
 def test_a_ref_under_a_tight_budget(committed, home):
     def accumulate(ws, x, total):
         total[...] += listed(ws, x).T @ x
@@ -209,6 +216,7 @@ def test_a_pmap_over_one_device_has_a_budget(home, xla):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.quick_every(2)
 def test_a_mesh_of_one_device_is_that_device(kind, home):
     mesh = jax.make_mesh((1,), ("rows",), (getattr(jax.sharding.AxisType, kind),), devices=[home])
     ws = jax.device_put(weights(), jax.NamedSharding(mesh, jax.P()))

@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import LOG1P, TANH, X, assert_same, away, callbacks, everywhere, refused, total
+from support import LOG1P, TANH, X, assert_same, away, callbacks, everywhere, python, refused, total
 
 import devplace
 from devplace._compat.arrays import private_cpu
@@ -117,3 +117,16 @@ def test_an_override_matches_the_device_and_not_its_spelling(home, cpu, cpu1):
         assert (where("tpu"), where(home), where("default")) == (cpu, cpu, home)
         with devplace.override({"cpu": "cpu:1"}):
             assert where("cpu:0") == cpu1
+
+
+@pytest.mark.slow
+def test_gpu_finds_a_backend_that_is_called_mps():
+    code = """
+    import jax, jax.extend.backend, devplace
+    from jax._src.lib import xla_client
+    client = xla_client.make_cpu_client()
+    jax.extend.backend.register_backend_factory("mps", lambda: client)
+    jax.config.update("jax_platforms", "mps,cpu")
+    print(devplace.transfer(1.0, "gpu").device.client is client)
+    """
+    assert python(code).strip() == "True"

@@ -18,7 +18,7 @@ from devplace._compat import arrays
 from devplace._compat.types import Array, Aval, Device, Mesh
 from devplace._core import avals
 
-GPU_BACKENDS = ("cuda", "rocm", "oneapi")
+GPU_BACKENDS = ("cuda", "rocm", "oneapi", "mps")
 PINNED = "pinned_host"
 
 
