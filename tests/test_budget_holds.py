@@ -175,6 +175,16 @@ def test_a_ref_under_a_tight_budget(committed, home):
     assert_same(total[...], listed(weights(), ROW).T @ ROW)
 
 
+def test_a_result_is_committed_if_an_argument_at_home_is(home):
+    f, ws = devplace.jit(listed, max_bytes="1GB"), devplace.transfer(weights(1), "cpu")
+    assert f(ws, jax.device_put(ROW, home)).committed and not f(ws, jnp.asarray(ROW)).committed
+
+
+def test_a_budget_is_not_exported():
+    with refused("cannot be exported"):
+        jax.export.export(devplace.jit(listed, max_bytes="1GB"))(weights(1), ROW)
+
+
 def test_sharded_arguments_are_gathered_only_on_request(home):
     mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), "rows")
     x = jax.device_put(ROW, jax.NamedSharding(mesh, jax.P("rows")))
@@ -229,6 +239,8 @@ def test_a_mesh_of_one_device_is_that_device(kind, home):
     for got in (f(*args), f.lower(*args).compile()(*args)):
         assert_same(got, want)
         assert jax.typeof(got) == jax.typeof(want) and got.sharding.mesh == mesh
+    named = devplace.jit(listed, device=mesh, max_bytes=5 * LAYER)
+    assert named(weights(), ROW).sharding.mesh == mesh
     step = devplace.jit(descend, max_bytes=4 * LAYER)
     assert_same(step(weights(2), x), descend(weights(2), ROW), 1e-3)
 

@@ -82,6 +82,11 @@ class Traced(_Stage, Generic[R]):
         """
         if lowering_platforms is None and not private:
             return Lowered(self._call, self.plan)
+        if self._call.program.options.max_bytes:
+            raise error(
+                "a function with max_bytes is several programs, so it cannot be exported or lowered"
+                " for other platforms. Leave max_bytes out."
+            )
         if self._call.program.tag and self._call.program.home:
             raise error(
                 "a function with device= has its platform chosen already, so it cannot be exported"

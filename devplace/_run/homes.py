@@ -77,6 +77,7 @@ def _under_a_budget(program: Program, arguments: Sequence[Location]) -> Location
         sharded = [at.site for at in arguments if len(at.site.devices) > 1]
         named = [*sharded, *boundary.demanded(program.jaxpr)]
         home = choose([Location(s, True) for s in named if s.is_mesh and s not in targets])
+        home = Location(home.site, home.committed or Location(home.site, True) in arguments)
     home = one_device.location(home)
     if not home.site.is_local:
         raise error(

@@ -7,6 +7,7 @@ mesh on the way in, and results at home get it back, so they are as they would b
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import Location, Site
 from devplace._core.survey import Trait
+from devplace._core.tags import Tag
 from devplace._split.plan import Plan
 
 _ONLY_SHARDING = {"sharding_constraint", "reshard", "mesh_cast", "pvary"}
@@ -53,10 +55,12 @@ def program(whole: Program) -> Program:
         asked = ((i, s) for i, s in whole.boundary.out_shardings if is_alone(sites.of_sharding(s)))
         outputs = {i: functools.partial(jax.device_put, device=_sharding(s)) for i, s in asked}
         with traces.top_level():
-            return whole.changed(jaxpr=surgery.wrapped(_jaxpr(whole.jaxpr), {}, outputs))
+            jaxpr = surgery.wrapped(_jaxpr(whole.jaxpr), {}, outputs)
+            return whole.changed(jaxpr=jaxpr, tag=_tag(whole.tag))
 
-    meshes = [aval.sharding.mesh for aval in whole.jaxpr.in_avals if avals.is_meshed(aval)]
-    is_needed = Trait.MESHED in survey.survey(whole.jaxpr).traits or meshes
+    contents, has_mesh = survey.survey(whole.jaxpr), any(map(avals.is_meshed, whole.jaxpr.in_avals))
+    names_one = any(map(is_alone, contents.targets)) or _tag(whole.tag) != whole.tag
+    is_needed = Trait.MESHED in contents.traits or has_mesh or names_one
     return whole.memo("one device", build) if is_needed else whole
 
 
@@ -80,6 +84,10 @@ def out_shardings(whole: Program, plan: Plan, args: Sequence[Any]) -> boundary.S
 def _sharding(sharding: Any) -> jax.sharding.Sharding:
     memory = None if sharding.memory_kind == "device" else sharding.memory_kind
     return arrays.sharding_on(sharding.mesh.devices.item(), memory)
+
+
+def _tag(tag: Tag | None) -> Tag | None:
+    return tag and dataclasses.replace(tag, site=site(tag.site))
 
 
 def _type(aval: Any) -> Aval:
@@ -125,7 +133,7 @@ def _equation(eqn: Eqn, *args: Array) -> Sequence[Array]:
 def _params(eqn: Eqn) -> dict[str, Any]:
     if eqn.primitive is placed_p:
         inner = eqn.params["program"]
-        return inner.changed(jaxpr=_jaxpr(inner.jaxpr)).params
+        return inner.changed(jaxpr=_jaxpr(inner.jaxpr), tag=_tag(inner.tag)).params
     if eqn.primitive is transfer_p and (to := eqn.params["to"]) and is_alone(to):
         return eqn.params | {"to": site(to), "spec": None}
     unsaid = jits.UNSPECIFIED if eqn.primitive is jits.jit_p else None
