@@ -233,6 +233,19 @@ def test_any_slow_line_is_a_candidate_and_the_rest_is_accounted_for(clock, xla):
     assert_same(got, f(x))
 
 
+def test_a_line_whose_slow_parts_all_go_is_moved_whole(clock, xla):
+    def f(x):
+        h = jnp.cos(jnp.sort(x @ x))
+        return jnp.tanh(h)
+
+    clock |= dict(dot_general=(9, 1), sort=(9, 1))
+    advice = devplace.autoplace(f, jnp.eye(4))
+    assert [line.partition("  #")[0] for line in advice.lines] == ['with devplace.on("cpu"):']
+    xla.modules.clear()
+    advice.fun(jnp.eye(4))
+    assert xla.on_cpu("cosine|dot_general") and xla.at_home()
+
+
 @pytest.mark.parametrize("latency, moved", [(1e-3, "cholesky"), (0.2, "scan"), (1e3, None)])
 def test_crossings_are_priced_for_every_trip(latency, moved, clock):
     def f(x):

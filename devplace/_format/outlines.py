@@ -17,7 +17,7 @@ from typing import NamedTuple
 from devplace._core.errors import printable
 from devplace._format import modules, repeats
 from devplace._format.traffic import Data
-from devplace._format.words import WIDTH, short_bytes, short_lines
+from devplace._format.words import short_bytes, short_lines
 
 MOST_LINES = 48
 """A longer table is not read."""
@@ -29,11 +29,18 @@ class Line(NamedTuple):
     text: str
     row: Data
 
-    def where(self, most: int = 4) -> str:
+    def where(self) -> str:
         """The name of what a transfer moves, or else the step's source lines."""
         if self.row.get("kind") == "transfer":
             return printable(self.row["argument"])
-        return short_lines(self.row.get("lines", ()), most)
+        return short_lines(self.row.get("lines", ()))
+
+    def where_within(self, room: int) -> str:
+        """The same, with the lines of one file only if they are too long."""
+        if len(where := self.where()) > room and self.row.get("kind") != "transfer":
+            file = self.row["lines"][0].rpartition(":")[0]
+            where = short_lines([x for x in self.row["lines"] if x.startswith(f"{file}:")], 1)
+        return end_of(where, room)
 
 
 def each_row(rows: Sequence[Data]) -> Iterator[Data]:
@@ -122,7 +129,7 @@ def outline(rows: Iterable[Data], depth: int = 0) -> Iterator[Line]:
             yield from outline(body, depth + 1)
 
 
-def end_of(text: str, room: int = WIDTH // 2) -> str:
+def end_of(text: str, room: int) -> str:
     """The end of a path says more than its beginning."""
     return text if len(text) <= room else f"..{text[2 - room :]}"
 

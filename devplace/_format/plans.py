@@ -10,7 +10,7 @@ from devplace._core.errors import printable
 from devplace._format import outlines
 from devplace._format.outlines import MOST_LINES, Line, each_row
 from devplace._format.traffic import Data as Data
-from devplace._format.words import WIDTH, plural, short_bytes, short_lines
+from devplace._format.words import WIDTH, plural, short_bytes, short_lines, shortened
 
 COLOURS = ("#2a78d6", "#e08214", "#1b9e77", "#9467bd", "#c2417a", "#7f7f7f")
 
@@ -128,11 +128,12 @@ def as_text(plan: Data, reasons: bool = False, notes: Sequence[str] = ()) -> str
         lines.append("steps:")
     table = [("  " * (x.depth + 1) + x.label, x) for x in _lines(plan, folds=not reasons)]
     left = max((len(label) for label, _ in table), default=0) + 2
-    middle = min(max((len(x.text) for _, x in table), default=0), 44) + 2
+    middle = min(max((len(x.text) for _, x in table), default=0), max(WIDTH - left - 22, 20)) + 2
     for label, x in table:
-        line, where = f"{label:{left}}{x.text + ' ':{middle}}", x.where()
+        text = x.text if reasons else shortened(x.text, middle - 2)
+        line, where = f"{label:{left}}{text + ' ':{middle}}", x.where()
         if len(line + where) > WIDTH and not reasons:
-            where = outlines.end_of(x.where(2), max(WIDTH - len(line), 20))
+            where = x.where_within(max(WIDTH - len(line), 20))
         indent = " " * left
         lines += textwrap.wrap(
             line + where, WIDTH, subsequent_indent=indent, break_on_hyphens=False

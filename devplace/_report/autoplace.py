@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -19,7 +20,7 @@ import numpy as np
 from devplace._compat import jaxprs
 from devplace._compat.types import Array
 from devplace._core import sites, sizes, targets
-from devplace._core.errors import PlacementError, error
+from devplace._core.errors import Line, PlacementError, error
 from devplace._core.program import Program
 from devplace._core.sites import Site
 from devplace._core.sizes import Budget, Size
@@ -149,18 +150,15 @@ def _for_speed(case: _Case) -> Advice:
     _, args, kwargs, plain, (program, operands, *_), home = case
     cpu = targets.resolve("cpu")
     devices = list(dict.fromkeys([home, cpu, *targets.local_sites()]))
-    unsupported, rows, share, tags = Tag(cpu, frozenset({UNSUPPORTED})), list[Row](), 0.0, []
+    unsupported = Tag(cpu, frozenset({UNSUPPORTED}))
+    study, choice = candidates.Study([], [], [], 0.0, {}), [0]
     if len(devices) > 1:
         trial = _compiled(lambda: Trial(program, operands))
         trial = trial or Trial(under([unsupported], program), operands)
-        operations, flows, rows, share = candidates.study(trial, devices, unsupported)
-        choice = choose(operations, flows)
+        study = candidates.study(trial, devices, unsupported)
+        choice = choose(study.operations, study.flows)
         del trial
-        tags = [
-            Tag(devices[d], frozenset(row.names), line=row.line if row.line != NO_LINE else None)
-            for row, operation, d in zip(rows, operations[1:], choice[1:], strict=True)
-            if d and not (operation.inside and choice[operation.inside])
-        ]
+    tags, rows, share = _tags(study, choice, devices), study.rows, study.share
 
     def attempt() -> tuple[Subject, float, float]:
         placed = rewrap(plain, functools.partial(_under, tags))
@@ -179,7 +177,30 @@ def _for_speed(case: _Case) -> Advice:
         rejected = after if tags else None
         return Advice(plain, rows, [], home.name, before, before, rejected, accounted=share)
     table = [dataclasses.replace(r, device=devices[choice[i]].name) for i, r in enumerate(rows, 1)]
-    return Advice(placed, table, [*map(_to_paste, tags)], home.name, before, after, accounted=share)
+    return Advice(
+        placed,
+        table,
+        [_to_paste(tag, study) for tag in tags],
+        home.name,
+        before,
+        after,
+        accounted=share,
+    )
+
+
+def _tags(study: candidates.Study, choice: Sequence[int], devices: Sequence[Site]) -> list[Tag]:
+    """One for each line and device. A line whose slow parts are several, and all go, goes whole."""
+    going: dict[tuple[Line, int], list[Row]] = defaultdict(list)
+    for row, operation, device in zip(study.rows, study.operations[1:], choice[1:], strict=True):
+        if device and not (operation.inside and choice[operation.inside]):
+            going[row.line, device].append(row)
+    tags = []
+    for (line, device), rows in going.items():
+        names = {name for row in rows for name in row.names}
+        is_whole = line != NO_LINE and 1 < len(rows) == sum(row.line == line for row in study.rows)
+        only = frozenset(study.names[line] if is_whole else names)
+        tags.append(Tag(devices[device], only, line=line if line != NO_LINE else None))
+    return tags
 
 
 def _under(tags: Sequence[Tag], fun: Function) -> Function:
@@ -193,11 +214,13 @@ def _under(tags: Sequence[Tag], fun: Function) -> Function:
     return placed
 
 
-def _to_paste(tag: Tag) -> str:
+def _to_paste(tag: Tag, study: candidates.Study) -> str:
     names = sorted(tag.only or ())
-    only = json.dumps(names if len(names) > 1 else names[0])
+    only = f", only={json.dumps(names if len(names) > 1 else names[0])}"
+    if len(names) > 1 and tag.only == study.names.get(tag.line or NO_LINE):
+        only = ""
     target = tag.site.name.removesuffix(":0")
-    return f'with devplace.on("{target}", only={only}):  # around {line_text(tag.line)}'
+    return f'with devplace.on("{target}"{only}):  # around {line_text(tag.line)}'
 
 
 def _compiled(build: Callable[[], T]) -> T | None:

@@ -38,6 +38,8 @@ class Study(NamedTuple):
     rows: list[Row]
     share: float
     """Of the time of all the call's steps, that of the rows."""
+    names: dict[Line, set[str]]
+    """All the operations of each line, slow or not."""
 
 
 def study(trial: Trial, devices: Sequence[Site], unsupported: Tag) -> Study:
@@ -73,7 +75,10 @@ def study(trial: Trial, devices: Sequence[Site], unsupported: Tag) -> Study:
         }
         rows.append(Row(_names(group), _line(group[0]), on, to, home.name))
     covered = sum(shares[p] for p in slow if holder(p.inside) == CALLER)
-    return Study(found, flows, rows, covered / total if total else 0.0)
+    names = defaultdict(set)
+    for piece in at_home:
+        names[piece.line].update(piece.names)
+    return Study(found, flows, rows, covered / total if total else 0.0, names)
 
 
 def _is_free(piece: Piece) -> bool:

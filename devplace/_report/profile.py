@@ -195,7 +195,7 @@ class Profile:
             "  " * line.depth + line.label,
             text,
             *cells,
-            outlines.end_of(line.where(2), 16),
+            line.where_within(16),
         ]
 
     def _notes(self) -> Iterator[str]:
