@@ -176,8 +176,9 @@ def test_one_residual_a_layer_is_parked_and_the_rest_are_made_again():
 
     ws, x = jnp.asarray(weights(depth=48)["w"][:, :16, :16]), jnp.ones((LAYER // 64, 16))
     f = devplace.jit(jax.grad(loss), max_bytes=20 * LAYER)
-    assert layers_moved(f.plan(ws, x), up=False) == 2 * 48  # The layer's input, and its product.
-    assert_same(f(ws, x), jax.grad(loss)(ws, x), 1e-3)
+    with devplace.speeds(home_flops=1e6):
+        assert layers_moved(f.plan(ws, x), up=False) == 2 * 48  # A layer's input, and its product.
+        assert_same(f(ws, x), jax.grad(loss)(ws, x), 1e-3)
 
 
 def test_quantised_weights_cross_as_they_are_stored():

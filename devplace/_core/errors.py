@@ -87,14 +87,19 @@ class Source:
 
     @property
     def is_backward(self) -> bool:
-        return self.backward_passes > 0
+        return self._passes[0] > self._passes[1]
 
     @property
-    def backward_passes(self) -> int:
-        """How many backward passes the equation belongs to: two in the gradient of a gradient.
+    def passes(self) -> int:
+        """How many backward passes the equation runs in: two in the gradient of a gradient."""
+        return self._passes[0]
+
+    @functools.cached_property
+    def _passes(self) -> tuple[int, int]:
+        """Those passes, and how many of them it only repeats forward work for.
 
         JAX's only record of that is the list of transformations in an equation's source
-        information. `flatten` reads it once, and marks each node.
+        information.
         """
         backward = recomputing = 0
         for source in self._chain():
@@ -102,9 +107,9 @@ class Source:
                 break  # A transposed program's equations and its call tell of the same pass.
             found = sources.passes(source.info.name_stack) if source.info else (0, 0)
             backward, recomputing = backward + found[0], recomputing + found[1]
-        return backward - recomputing
+        return backward, recomputing
 
-    @property
+    @functools.cached_property
     def is_differentiated(self) -> bool:
         """Whether the equation belongs to a derivative, or to the forward pass of one."""
         return any(s.info and sources.has_derivative(s.info.name_stack) for s in self._chain())

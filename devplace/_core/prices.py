@@ -19,6 +19,7 @@ import jax
 from devplace._core.errors import error
 
 _VARIABLE = "DEVPLACE_SPEEDS"
+_CROSSINGS_FOR_A_BYTE = 16
 
 
 class Speeds(NamedTuple):
@@ -45,14 +46,18 @@ class Speeds(NamedTuple):
         """The seconds for one move. Memory that is not pinned is first copied to some that is."""
         return self.latency + nbytes / self.link + (0 if is_pinned else nbytes / self.cpu_memory)
 
+    def holding(self, nbytes: float) -> float:
+        """What it is worth not to hold some bytes, where there is no budget to say."""
+        return _CROSSINGS_FOR_A_BYTE * nbytes / self.link
+
 
 DESKTOP = Speeds(25e9, 2e-4, home_flops=50e12, cpu_flops=5e11, home_memory=900e9, cpu_memory=60e9)
-"""A GPU on PCIe 4. These are the stand-in's figures, and those of a device that cannot be timed."""
+"""A GPU on PCIe 4. The stand-in has these figures, as has a device that cannot be timed. They also
+say what a program with no budget computes again, so that it has one plan everywhere."""
 
 MODEST = Speeds(1e10, 0, home_flops=1e10, cpu_flops=1e10, home_memory=4e10, cpu_memory=4e10)
-"""One core, on either side. A program with no budget is priced by these, so that nothing is
-measured for it and it has the same plan everywhere. They err towards overlapping its steps, since
-a needless thread costs microseconds and a missing one can double a call's time."""
+"""One core, on either side. These say which steps are worth overlapping. They err towards that,
+since a needless thread costs microseconds and a missing one can double a call's time."""
 
 SLOW_SECONDS = 1e-3
 """The time from which work is worth running beside other work."""

@@ -163,15 +163,15 @@ def is_light(eqn: Eqn, contents: Contents) -> bool:
     """Whether an equation takes about as long as reading its operands and writing its results.
 
     Such work may be done twice, or on whichever side its arrays are. Besides what the table of
-    operations calls light, that is a short scan of such work, and a product that is only a sum.
+    operations calls light, that is a short scan of such work, or a product that sums or scales.
     """
     heavy = contents.primitives - operations.LIGHT
     if eqn.effects or not heavy:
         return not eqn.effects
     if heavy == {"scan"}:
         return contents.cost <= _MOST_PASSES * avals.total([*eqn.invars, *eqn.outvars])
-    fewest = min((avals.size(v.aval) for v in eqn.invars), default=0)
-    return eqn.primitive.name == "dot_general" and contents.cost <= 2 * fewest
+    sizes = (size for v in eqn.invars if (size := avals.size(v.aval)) > 1)
+    return eqn.primitive.name == "dot_general" and contents.cost <= 2 * min(sizes, default=1)
 
 
 def _marks(eqn: Eqn) -> tuple[set[Site], set[Trait]]:

@@ -1,1 +1,1 @@
-"""The chooser: whether to keep a value, compute it again, fetch it again, or park it."""
+"""The chooser: whether to keep a value, compute it again or fetch it again."""

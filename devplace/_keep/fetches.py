@@ -7,7 +7,7 @@ should, though it too depends on the weights. A value's `Makeup` tells the two a
     v = jnp.cumsum(w * scale)      # Made from that fetch and a scalar, so it stands for the fetch.
     h = jnp.tanh(h @ v)            # Making it again takes something of its own size: an activation.
 
-The rule is the same for a jaxpr (`keeping.py`) and for the splitter's graph (`_split/fetched.py`).
+The rule is the same for a jaxpr (`keeping.py`) and for the splitter's graph.
 """
 
 from collections.abc import Hashable, Sequence
@@ -44,13 +44,6 @@ def is_quicker_than_moving(contents: Contents, nbytes: int) -> bool:
     return DESKTOP.work(contents.cost, 0, on_cpu=True) <= 2 * nbytes / DESKTOP.link
 
 
-def is_light(eqn: Eqn, contents: Contents) -> bool:
-    """A product counts too if it is much larger than its factors, as a low-rank update is."""
-    read, written = avals.total(eqn.invars), avals.total(eqn.outvars)
-    is_low_rank = eqn.primitive.name == "dot_general" and _GROWTH * read <= written
-    return survey.is_light(eqn, contents) or is_low_rank
-
-
 class Makeup(NamedTuple):
     """What it would take to make a value again."""
 
@@ -85,7 +78,11 @@ def of_results(eqn: Eqn, contents: Contents, operands: Sequence[Makeup]) -> list
     total, largest = sum(nbytes for _, nbytes in fetches), again.largest_fetch
     if again.steps > _MOST_STEPS or total > _MOST_FETCHES * largest:
         return kept
-    if not is_light(eqn, contents):
+    # A product is as cheap as light work if it is much larger than its factors, as in LoRA.
+    is_low_rank = eqn.primitive.name == "dot_general" and _GROWTH * avals.total(eqn.invars) <= sum(
+        sizes
+    )
+    if not (is_low_rank or survey.is_light(eqn, contents)):
         # Heavy work is repeated only if it turns one layer's weights into others, as an inverse
         # or a rotation does. If it reads an activation or further layers, it is the network itself.
         read = max([0, *(avals.nbytes(v.aval) for v in eqn.invars)])

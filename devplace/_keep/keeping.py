@@ -17,11 +17,12 @@ from devplace._compat import jaxprs, transforms
 from devplace._compat.types import Atom, Eqn, Jaxpr
 from devplace._core import avals, liveness, operations, survey
 from devplace._core.operations import Kind
+from devplace._core.prices import DESKTOP
 from devplace._core.primitives import transfer_p
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep import fetches
-from devplace._keep.chooser import LAST_RESORT, Cost, Options, Step, Way, choose
+from devplace._keep.chooser import LAST_RESORT, Options, Step, Way, choose
 from devplace._keep.fetches import FREE, Makeup
 
 _FAR_LARGER = 4
@@ -49,15 +50,15 @@ class Forward:
     def varying(self, atoms: Sequence[Atom]) -> list[Atom]:
         return [v for v in jaxprs.variables(atoms) if v not in self._constants]
 
-    def crossing(self, value: Atom) -> Cost:
+    def crossing(self, value: Atom) -> float:
         """An input or an output has made one of its two crossings already."""
-        return Cost(moved=1 + avals.nbytes(value.aval) * (1 if value in self.boundary else 2))
+        return (1 + avals.nbytes(value.aval) * (1 if value in self.boundary else 2)) / DESKTOP.link
 
     def choose(
         self,
         wanted: Sequence[Atom],
-        keep: Callable[[Atom], Cost],
-        again: Callable[[Atom], tuple[Eqn, Cost] | None],
+        keep: Callable[[Atom], float],
+        again: Callable[[Atom], tuple[Eqn, float] | None],
     ) -> Choice:
         """`again` gives the equation that may compute a value again, and what that costs."""
         eqns = {}
@@ -83,14 +84,14 @@ def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice
     usual = max(sum(map(avals.nbytes, boundary)), _NEGLIGIBLE_BYTES)
     dtypes = _EVERYDAY_DTYPES | {aval.dtype for aval in boundary}
 
-    def keep(value: Atom) -> Cost:
+    def keep(value: Atom) -> float:
         is_plain = avals.is_array(value.aval) and not avals.is_key(value.aval)
         is_large = avals.nbytes(value.aval) > _FAR_LARGER * usual
         if is_plain and (is_large or value.aval.dtype not in dtypes):
             return LAST_RESORT
         return forward.crossing(value)
 
-    def again(value: Atom, at_any_cost: bool = False) -> tuple[Eqn, Cost] | None:
+    def again(value: Atom, at_any_cost: bool = False) -> tuple[Eqn, float] | None:
         eqn = forward.makers[value]
         contents, written = survey.survey_eqn(eqn), avals.total(eqn.outvars)
         if not (fetches.is_repeatable(eqn, contents) and contents.targets <= {site}):
@@ -98,9 +99,9 @@ def through_home(forward: Forward, wanted: Sequence[Atom], site: Site) -> Choice
         is_small = fetches.is_quicker_than_moving(contents, written)
         is_cheap = contents.primitives <= (_LIGHT_OR_PRODUCTS if is_small else operations.LIGHT)
         if is_cheap or at_any_cost:
-            return eqn, Cost()
+            return eqn, 0.0
         # This is more than sending all of its results, so only a last resort is worse.
-        return eqn, Cost(moved=2 * sum(forward.crossing(v).moved for v in eqn.outvars))
+        return eqn, 2 * sum(map(forward.crossing, eqn.outvars))
 
     choice = forward.choose(wanted, keep, again)
     kept = avals.total(value for value, eqn in choice.items() if eqn is None)
@@ -114,7 +115,7 @@ def to_park(forward: Forward, wanted: Sequence[Atom]) -> Choice:
     light = (e for e in forward.jaxpr.eqns if survey.is_light(e, survey.survey_eqn(e)))
     steps = ((forward.varying(eqn.invars), eqn.outvars) for eqn in light)
     cheap = liveness.chains(steps, fetches.LONGEST_CHAIN)
-    again = {value: (forward.makers[value], Cost()) for value in cheap}
+    again = {value: (forward.makers[value], 0.0) for value in cheap}
     return forward.choose(wanted, forward.crossing, again.get)
 
 
@@ -126,10 +127,10 @@ def without_fetched(forward: Forward, wanted: Sequence[Atom]) -> Choice:
     """
     found, residuals = _makeups(forward.jaxpr, [FREE] * len(forward.jaxpr.invars)), set(wanted)
 
-    def keep(value: Atom) -> Cost:
+    def keep(value: Atom) -> float:
         if found[value].fetches:
             return LAST_RESORT
-        return Cost(held=avals.nbytes(value.aval) if value in forward.makers else 0)
+        return DESKTOP.holding(avals.nbytes(value.aval) if value in forward.makers else 0)
 
     def can_repeat(value: Atom) -> bool:
         # What JAX chose to save is left alone, unless it is fetched or only a view of an input.
@@ -154,14 +155,14 @@ def without_fetched(forward: Forward, wanted: Sequence[Atom]) -> Choice:
             part, primitives = whole, survey.survey_eqn(whole).primitives
         return None if primitives & operations.UNREPEATABLE - {transfer_p.name} else part
 
-    def again(value: Atom) -> tuple[Eqn, Cost] | None:
+    def again(value: Atom) -> tuple[Eqn, float] | None:
         eqn = step(forward.makers[value].outvars[0])
         if eqn is None or value not in eqn.outvars:
             return None
         is_for_fetch = any(found[v].fetches for v in eqn.outvars)
         if not (can_repeat(value) or is_for_fetch):
             return None
-        return eqn, Cost(flops=survey.survey_eqn(eqn).cost)
+        return eqn, DESKTOP.work(survey.survey_eqn(eqn).cost, 0, on_cpu=False)
 
     return forward.choose(wanted, keep, again)
 

@@ -1,35 +1,43 @@
 """`max_bytes`: find a plan whose peak at home is within a budget, or say what budget would do.
 
-The splitter chooses by a rough count of bytes. The plan's own peak also has XLA's temporaries and
-the arrays that arrive early, so the room that the splitter is offered is corrected by it:
+The planner chooses by its own count of bytes, and only its choice is compiled. The plan's true peak
+also has XLA's temporaries and the arrays that arrive early, so the room is corrected by it:
 
     room 20 GB -> peak 23 GB;  room 17 GB -> peak 19.6 GB, which is taken.
+
+The last resort is the leanest plan at the finest grain. It does not depend on the budget, so every
+budget from its peak up is met, and that peak is the budget that a refusal names.
 """
 
+import functools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from devplace._core import avals
+from devplace._compat.types import Jaxpr
+from devplace._core import avals, liveness, prices, sites, survey
 from devplace._core.errors import Source, error
+from devplace._core.liveness import Use
 from devplace._core.program import Program
-from devplace._core.sites import Location
+from devplace._core.sites import HOST, Location
 from devplace._core.sizes import AUTO
 from devplace._format.words import short_bytes
-from devplace._run import free_memory, homes
-from devplace._split import describe
-from devplace._split.budget.fitting import Budgeted, Choice, Fitting
+from devplace._run import calibration, free_memory, homes
+from devplace._split import describe, split
 from devplace._split.cut.peak import Moment
 from devplace._split.cut.steps import Run
+from devplace._split.memory.planner import Budgeted, Call, Choice, Planner
 from devplace._split.plan import Plan
-from devplace._split.policy import Policy
-from devplace._split.split import collector_paused, split
+from devplace._split.policy import LARGE_BYTES, Policy
 
-_MOST_TRIES = 6
-_GRAINS = (1, 3), (1, 6), (1, 16), (4, 64)
-"""By what the budget is divided for a policy's `grain` and `trip`, in the order of the attempts."""
+_MOST_TRIES = 4
+_GRAINS = (1, 3), (1, 16), (4, 64)
+"""By what the budget is divided for a policy's `grain` and `trip`, in the order of the attempts.
+Finer pieces and stages cost time, so they are tried only if coarse ones do not fit."""
 _CLOSE_ENOUGH = 0.94
 """A plan that uses this share of the budget is not worth improving on."""
+_HOPELESS = 2
+"""What holds this many times the budget by a rough count is not worth compiling."""
 
 Compilable = Callable[[Plan], Plan]
 
@@ -47,6 +55,7 @@ class Search:
     ) -> None:
         self._program, self._arguments, self._donated = program, arguments, program.donated
         self._home, self._compilable = homes.of_call(program, arguments), compilable
+        self._device = self._home.site.devices[0]
         self._sizes = [*map(avals.nbytes, program.jaxpr.in_avals)]
         self._known: list[Plan] = program.memo(("plans within", self._home), list)
 
@@ -56,10 +65,12 @@ class Search:
         for plan in self._known:
             if plan.starts == starts:
                 return plan
-        # Donated arguments stay put if some are at home, as after `place` for another shape.
+        # Donated arguments stay put if some are at home, as after `place` for another shape. But a
+        # small one goes where its successor will arrive, so that the next call has this plan too.
         large = (i for i in donated if 64 * self._sizes[i] >= max(self._sizes))
         is_placed = any(starts[i] == self._home.site for i in large)
-        return self.plan([(), donated] if is_placed else [donated])
+        small = [i for i in donated if self._sizes[i] < LARGE_BYTES]
+        return self.plan([small, donated] if is_placed else [donated])
 
     def _held(self, but: Collection[int] = ()) -> int:
         """The bytes of the arguments that are at home."""
@@ -71,104 +82,166 @@ class Search:
             return float(self._program.options.max_bytes or 0)
         return free_memory.auto_budget(self._program, self._home, self._arguments)
 
+    @split.collector_paused()
     def plan(self, attempts: Sequence[Collection[int]]) -> Plan:
         """The first plan that fits, given the arguments that each attempt may move."""
-        limit = self._limit()
-        for movable in attempts:
-            found = self._within(limit, movable)
-            if found.peak.nbytes <= limit:
-                budget = int(limit) if math.isfinite(limit) else None
-                self._known.append(found.plan.with_budget(budget))
+        limit, targets = self._limit(), homes.targets_of(self._program) - {self._home.site}
+        # What is on another accelerator that the program uses is there for a reason.
+        settled = {
+            i for i, at in enumerate(self._arguments) if at.site in targets and not at.site.is_cpu
+        }
+        for movable in (set(positions) - settled for positions in attempts):
+            if self._held(but=movable) > limit:
+                found = None
+            elif (found := self._within(limit, movable)).peak.nbytes <= limit:
+                self._known.append(found.plan.with_budget(int(limit) if limit < math.inf else None))
                 return self._known[-1]
-        raise self._refusal(limit, movable, found)
+        raise self._refusal(limit, self._held(but=movable), found)
 
-    @collector_paused()
     def _within(self, limit: float, movable: Collection[int]) -> _Outcome:
         """A plan within a limit, or failing that the one that holds the least."""
-        outcomes = []
-        results = sum(map(avals.nbytes, self._program.jaxpr.out_avals))
-        if max(sum(self._sizes), results) <= limit or self._home.site.is_cpu:
-            outcomes.append(self._measured(self._plain(movable), limit))
-        # Finer pieces and stages cost time, so they are tried only if coarse ones do not fit.
-        for share, trip_share in () if self._home.site.is_cpu else _GRAINS:
-            if outcomes and outcomes[-1].peak.nbytes <= limit:
-                break
-            policy = Budgeted(self._home, int(limit) // share, int(limit) // trip_share)
-            fitting = Fitting(self._program, policy, self._arguments, self._donated, movable)
-            outcomes.append(self._fitted(fitting, limit, share > 1))
-        return min(outcomes, key=lambda outcome: outcome.peak.nbytes)
+        jaxpr, whole = self._program.jaxpr, functools.cache(lambda: self._whole(movable))
+        ends = max(sum(self._sizes), avals.total(jaxpr.outvars))
+        least = max(ends, _least_held(jaxpr) / _HOPELESS)
+        if self._home.site.is_cpu or (least <= limit and whole().peak.nbytes <= limit):
+            return whole()
+        finest = max(_largest_step(jaxpr) // 2, 4096)
+        grains = (
+            (max(int(limit) // a, finest), max(int(limit) // b, finest // 16)) for a, b in _GRAINS
+        )
+        for grain, trip in dict.fromkeys(grains):
+            if found := _Attempt(self, movable, grain, trip, limit).within(limit):
+                return found
+        last = _Attempt(self, movable, finest, finest // 16, None)
+        found = last.within(limit) or last.leanest()
+        if found.peak.nbytes > limit and ends < found.peak.nbytes:
+            return min(whole(), found, key=lambda outcome: outcome.peak.nbytes)
+        return found
 
-    def _plain(self, movable: Collection[int]) -> Plan:
+    def _whole(self, movable: Collection[int]) -> _Outcome:
+        """The plan that the program would have with no budget."""
         at_home = Location(self._home.site)
         arguments = [at_home if i in movable else at for i, at in enumerate(self._arguments)]
-        return split(self._program, Policy(self._home), arguments, self._donated)
+        return self.measured(
+            split.split(self._program, Policy(self._home), arguments, self._donated)
+        )
 
-    def _measured(self, plan: Plan, limit: float) -> _Outcome:
+    def measured(self, plan: Plan, limit: float = math.inf) -> _Outcome:
         """A plan with its peak. It is compiled only if it would fit without XLA's temporaries."""
-        device = self._home.site.devices[0]
-        peak, plan = plan.peak_on(device), self._compilable(plan)
-        return _Outcome(plan, plan.peak_on(device) if peak.nbytes <= limit else peak)
+        peak, plan = plan.peak_on(self._device), self._compilable(plan)
+        return _Outcome(plan, plan.peak_on(self._device) if peak.nbytes <= limit else peak)
 
-    def _fitted(self, fitting: Fitting, limit: float, is_last_hope: bool) -> _Outcome:
-        tried: dict[Choice, _Outcome] = {}
-        best, enough, too_much = None, 0.0, math.inf
-        room = max(limit - fitting.margin, 1)
-        for _ in range(_MOST_TRIES):
-            choice = fitting.choose(room)
-            if choice in tried:
-                if best or room == 1:
-                    break
-                room = max(room / 2, 1)
-                continue
-            plan, count = fitting.plan(choice)
-            tried[choice] = outcome = self._measured(plan, limit)
-            if outcome.peak.nbytes > limit:
-                too_much = min(room, count)
-            else:
-                best, enough = outcome, room
-                if outcome.peak.nbytes >= _CLOSE_ENOUGH * limit:
-                    break
-            room = max(min(min(room, count) + limit - outcome.peak.nbytes, too_much - 1), 1)
-            if room <= enough:
-                break
-        # With no room at all, even small activations leave.
-        for choice in () if best else map(fitting.choose, (1, 0) if is_last_hope else (1,)):
-            if choice not in tried:
-                tried[choice] = self._measured(fitting.plan(choice)[0], limit)
-                if tried[choice].peak.nbytes <= limit:
-                    break
-        return best or min(tried.values(), key=lambda outcome: outcome.peak.nbytes)
+    def planning(
+        self, movable: Collection[int], grain: int, trip: int, limit: float | None
+    ) -> tuple[Planner, Callable[[Choice], tuple[Plan, int]]]:
+        """A planner, and what gives the plan for each of its choices, with its own count."""
+        home, on_cpu = self._home.site, Location(sites.beside_host(), True)
+        assumed = [on_cpu if i in movable else at for i, at in enumerate(self._arguments)]
+        policy = Budgeted(self._home, grain, trip)
+        draft = split.draft(self._program, policy, assumed, Source.here())
+        speeds = calibration.speeds_of(home, prices.given(), self._limit() - self._held())
+        call = Call([at.site for at in assumed], movable, self._donated, speeds)
+        planner = Planner(draft.graph, policy, draft.parked, call, limit)
 
-    def _refusal(self, limit: float, movable: Collection[int], found: _Outcome) -> Exception:
+        def plan_for(choice: Choice) -> tuple[Plan, int]:
+            graph, starts, leaving, held = planner.apply(choice)
+            arguments = [Location(site, site not in (home, HOST)) for site in starts]
+            done = draft._replace(graph=graph).leaving(leaving, on_cpu.site)
+            return split.finish(done, arguments, self._donated), held
+
+        return planner, plan_for
+
+    def _refusal(self, limit: float, held: int, least: _Outcome | None) -> Exception:
         home, name, budget = self._home.site.name, self._program.name, short_bytes(int(limit))
-        held = self._held(but=movable)
-        if held > limit:
+        if least is None:
             return error(
                 f"the arguments of {name} hold {short_bytes(held)} on {home} already, which is over"
                 f" max_bytes={budget}. Move them first, with `args = f.place(*args)`."
             )
-        least = found
-        for _ in range(_MOST_TRIES):
-            enough = _rounded_up(least.plan.peak_on(self._home.site.devices[0]).nbytes)
-            least = self._within(enough, movable)
-            if least.peak.nbytes <= enough:
-                break
-        step = found.peak.step
+        step, enough = least.peak.step, _rounded_up(least.peak.nbytes)
         what, source = "its arguments and results", Source.here()
         if isinstance(step, Run):
             what, source = ", ".join(describe.main_operations(step.segment)), step.segment.source
-        fix = "Raise the budget, or use a smaller batch or devplace.chunked."
-        if 4 * held > limit:
+        fix = "Raise the budget, or use a smaller batch."
+        if least.peak.nbytes - held <= limit:
             fix += (
                 f" The arguments take {short_bytes(held)} of it: `args = f.place(*args)` leaves the"
                 " room that this call needs, so place for the largest of your calls."
             )
         return error(
             f"{name} does not fit in max_bytes={budget} on {home}. At {what} it holds at least"
-            f" {short_bytes(found.peak.nbytes)}:\n{found.peak}\nThe least budget that was found to"
+            f" {short_bytes(least.peak.nbytes)}:\n{least.peak}\nThe least budget that was found to"
             f' do is max_bytes="{short_bytes(enough)}". {fix}',
             source,
         )
+
+
+class _Attempt:
+    """The plans of one planner."""
+
+    def __init__(
+        self, search: Search, movable: Collection[int], grain: int, trip: int, limit: float | None
+    ) -> None:
+        self._search = search
+        self._planner, plan_for = search.planning(movable, grain, trip, limit)
+        self._plan_for, self._is_last = functools.cache(plan_for), limit is None
+
+    def leanest(self, limit: float = math.inf) -> _Outcome:
+        return self._search.measured(self._plan_for(self._planner.leanest())[0], limit)
+
+    def within(self, limit: float) -> _Outcome | None:
+        """The plan that uses the most of a limit, of those tried. None if none is within it."""
+        planner, least = self._planner, self._planner.leanest().held
+        if least > _HOPELESS * limit:
+            return None
+        best, room, tried = None, limit - planner.margin, set[Choice]()
+        under = over = None  # The planner's count and the peak, of the nearest plan on each side.
+        while len(tried) < _MOST_TRIES and (choice := planner.choose(room)) not in tried:
+            tried.add(choice)
+            plan, held = self._plan_for(choice)
+            outcome = self._search.measured(plan, limit)
+            if (peak := outcome.peak.nbytes) > limit:
+                over = held, peak
+            elif not best or peak >= best.peak.nbytes:
+                best, under = outcome, (held, peak)
+            if _CLOSE_ENOUGH * limit <= peak <= limit:
+                break
+            room = min(room, held) + limit - peak
+            if under and over:
+                room = under[0] + (over[0] - under[0]) * (limit - under[1]) / (over[1] - under[1])
+        if best or self._is_last:
+            return best
+        lean = self.leanest(limit)
+        return lean if lean.peak.nbytes <= limit else None
+
+
+def _least_held(jaxpr: Jaxpr) -> int:
+    """The most that a program holds at once of the arrays that heavy work reads and makes."""
+    heavy = (eqn for eqn in jaxpr.eqns if not survey.is_light(eqn, survey.survey_eqn(eqn)))
+    real = {id(v): avals.nbytes(v.aval) for eqn in heavy for v in (*eqn.invars, *eqn.outvars)}
+    uses = [Use([*map(id, eqn.invars)], [*map(id, eqn.outvars)]) for eqn in jaxpr.eqns]
+    return max(liveness.held(uses, lambda variable: real.get(variable, 0)), default=0)
+
+
+def _largest_step(jaxpr: Jaxpr) -> int:
+    """The bytes of a program's largest heavy operation, if a product's largest array is cut up."""
+
+    @functools.cache
+    def largest(jaxpr: Jaxpr) -> int:
+        found = 0
+        for eqn in jaxpr.eqns:
+            *others, most = sorted(
+                [0, *(avals.nbytes(v.aval) for v in (*eqn.invars, *eqn.outvars))]
+            )
+            if bodies := survey.bodies(eqn):
+                found = max(found, *map(largest, bodies))
+            elif not survey.is_light(eqn, survey.survey_eqn(eqn)):
+                found = max(
+                    found, sum(others) + most // (8 if eqn.primitive.name == "dot_general" else 1)
+                )
+        return found
+
+    return largest(jaxpr)
 
 
 def _rounded_up(size: int) -> int:

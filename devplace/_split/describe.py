@@ -210,7 +210,7 @@ def listing(graph: Graph) -> str:
             name = node.name if isinstance(node, Op) else type(node).__name__.lower()
             text = f"{indent}{names(node.outputs)} = {name} {names(node.inputs)}"
             site = "" if node.site is UNPLACED or node.role is Role.REBUILT else node.site.name
-            sites = node.sites if isinstance(node, Control) else ()
+            sites = node.sites if isinstance(node, Control) and node.is_driven else ()
             waits = [f"(carries on {', '.join(s.name for s in sites)})"] if sites else []
             role = "" if node.role is Role.WORK else node.role.name.lower()
             yield f"{text:42}{' '.join(filter(None, [site, role, *waits]))}".rstrip()

@@ -25,8 +25,8 @@ from devplace._core.primitives import anchor_p, placed_p, python_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
+from devplace._keep.fetches import SCALAR_BYTES
 from devplace._split import extended, rows
-from devplace._split.fetched import Fetched
 from devplace._split.graph import (
     Branch,
     Graph,
@@ -39,7 +39,7 @@ from devplace._split.graph import (
     Value,
     variables,
 )
-from devplace._split.policy import Policy
+from devplace._split.policy import LARGE_BYTES, Policy
 from devplace._split.prune import prune
 
 
@@ -87,7 +87,9 @@ class _Flattener:
         self._tables: dict[Hashable, Value] = {}
         self._from_tables: set[Value] = set()
         self._stopped: dict[Value, Value] = {}
-        self._fetched = Fetched(policy)
+        self._moved: dict[Value, bool] = {}
+        """What is computed from a transfer, and whether work may follow it away from home."""
+        self._from_moves_alone: set[Value] = set()
 
     def graph(self, params: Sequence[Value], fill: Callable[[], Sequence[Value]]) -> Graph:
         outer, self._nodes = self._nodes, []
@@ -122,12 +124,28 @@ class _Flattener:
         node = kind(outputs=tuple(map(Value, types)), **fields)
         self._nodes.append(node)
         if self._has_transfers:
-            self._fetched.note(node)
+            self._note_moves(node)
         if isinstance(node, Op) and node.name == "stop_gradient":
             self._stopped[node.outputs[0]] = node.inputs[0]
         if (read := variables(node.inputs)) and self._from_tables.issuperset(read):
             self._from_tables.update(node.outputs)
         return node.outputs
+
+    def _note_moves(self, node: Node) -> None:
+        if isinstance(node, Send) and node.to:
+            self._moved[node.outputs[0]] = self._policy.reach(node.to) != self._policy.home.site
+            self._from_moves_alone.update(node.outputs)
+            return
+        read = [*node.inputs, *(result for body in node.bodies for result in body.results)]
+        if moved := [self._moved[v] for v in read if v in self._moved]:
+            self._moved.update(dict.fromkeys(node.outputs, any(moved)))
+        if self._are_from_moves_alone(read):
+            self._from_moves_alone.update(node.outputs)
+
+    def _are_from_moves_alone(self, values: Sequence[Value]) -> bool:
+        return all(
+            v in self._from_moves_alone or v.nbytes <= SCALAR_BYTES for v in variables(values)
+        )
 
     def _equation(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
         primitive, types = eqn.primitive, _types(eqn)
@@ -155,7 +173,7 @@ class _Flattener:
         must_open = survey.bodies(eqn) and (
             self._must_open(contents, inputs, context)
             or self._policy.opens(eqn, contents)
-            or self._fetched.are_hidden_by(eqn, contents, inputs, context.source)
+            or self._hides_residuals(eqn, contents, inputs, context)
         )
         opened = self._open(eqn, inputs, context) if must_open else None
         if opened is None:
@@ -208,6 +226,22 @@ class _Flattener:
             # Work that leaves a mesh has its sharded types removed, equation by equation.
             or (Trait.MESHED in contents.traits and (self._has_transfers or bool(context.tags)))
         )
+
+    def _hides_residuals(
+        self, eqn: Eqn, contents: survey.Contents, inputs: list[Value], context: _Context
+    ) -> bool:
+        """Whether a call or a loop may save or read what the planner should fetch again or park."""
+        source = context.source
+        if not self._policy.holds_values:
+            return False
+        if any(tag.residuals for tag in context.tags):
+            return True
+        moved = [self._moved[v] for v in inputs if v in self._moved and v.nbytes >= LARGE_BYTES]
+        if not (moved and source.is_differentiated) or survey.is_light(eqn, contents):
+            return False
+        # A forward call follows a transfer to its device as a whole, which its pieces might not.
+        # And work on a layer's weights alone can be repeated if it is whole, loops and all.
+        return source.passes > 0 or not (any(moved) or self._are_from_moves_alone(inputs))
 
     def _open(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value] | None:
         control = {"scan": self._scan, "while": self._while, "cond": self._cond}
@@ -291,8 +325,7 @@ class _Flattener:
 
         counts = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
         if counts["length"]:
-            with self._fetched.in_loop(carries):
-                graphs = (self.graph([*carries, index], body),)
+            graphs = (self.graph([*carries, index], body),)
             outputs = self._add(Loop, context, types, inputs=init, graphs=graphs, **counts)
         return [*outputs[:num_carry], *map(finished, outputs[num_carry:], wanted[num_carry:])]
 
@@ -351,8 +384,7 @@ class _Flattener:
                 new = [self._beside(x, _where, [carries[1], x, y], inner) for x, y in pairs]
             return [*test(new, inner), *new]
 
-        with self._fetched.in_loop(carries):
-            graphs = (self.graph(carries, body),)
+        graphs = (self.graph(carries, body),)
         return self._add(Loop, context, types, inputs=(*flags, *init), graphs=graphs)[len(flags) :]
 
     def _cond(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:

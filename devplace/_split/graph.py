@@ -109,6 +109,11 @@ class Node(Record):
         return self.reason is Reason.HOME or (self.obeyed is not None and self.obeyed.site is HOME)
 
     @property
+    def is_unpinned(self) -> bool:
+        """Whether no annotation names its site, though it may have followed a transfer there."""
+        return self.is_left_home or self.reason is Reason.FOLLOWS
+
+    @property
     def is_on_accelerator(self) -> bool:
         """Whether it is in a region that runs whole on a local accelerator."""
         tag, site = self.obeyed, self.site
@@ -230,7 +235,7 @@ class Send(Node):
     parking: Literal["out", "back"] | None = None
     """Which way it goes, if `residuals=` asked for it. Such a transfer may be left out."""
     is_paced: bool = False
-    """Whether a budget added it. It then happens just where it stands, however small it is."""
+    """Whether it is under a budget. It then happens just where it stands, however small it is."""
 
     @classmethod
     def of(cls, value: Value, site: Site, like: Node, is_paced: bool = False) -> "Send":
@@ -317,7 +322,11 @@ class Control(Node):
 
     graphs: tuple[Graph, ...]
     sites: tuple[Site, ...] = ()
-    """Where each output waits, if it is driven."""
+    """Where each output waits, if it is driven. Until `settle`, this has only what is pinned."""
+
+    def pinned(self, i: int) -> Site | None:
+        """The site at which a transfer, or the planner, has the output at a position wait."""
+        return self.sites[i] if i < len(self.sites) and self.sites[i] is not UNPLACED else None
 
     @property
     def bodies(self) -> tuple[Graph, ...]:

@@ -4,7 +4,7 @@ nodes_of(take_slice, [stack, i], like=loop)    # dynamic_slice, squeeze
 on_part(tanh, (0, 0), [first_rows], 8)         # The same node, for f32[8,64] and not f32[256,64]
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 import jax.extend.core
@@ -17,7 +17,7 @@ from devplace._compat.jaxprs import Literal
 from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr
 from devplace._core import operations, survey
 from devplace._core.axes import Alignment
-from devplace._split.graph import Node, Op, Value
+from devplace._split.graph import Loop, Node, Op, Role, Value
 
 
 def take(stack: Array, i: Array) -> Array:
@@ -51,6 +51,23 @@ def is_take(node: Node | None) -> bool:
 def is_put(node: Node | None) -> TypeGuard[Op]:
     """Whether a node is one of the two that put a trip's value into a scan's output."""
     return isinstance(node, Op) and node.stacks and bool(node.leaders)
+
+
+def taken_from(row: Value, makers: Mapping[Value, Node]) -> tuple[Value, Value] | None:
+    """The stack and the index, if a value is a trip's slice of a scan's input."""
+    squeeze = makers.get(row)
+    take = makers.get(squeeze.inputs[0]) if squeeze and is_take(squeeze) else None
+    is_slice = take and is_take(take) and len(take.inputs) > 1
+    return (take.inputs[0], take.inputs[1]) if take and is_slice else None
+
+
+def some_trips(loop: Loop, start: Value, count: int) -> Loop:
+    """A loop for so many of another's trips, from the index `start` up."""
+    index = Value(loop.index.aval)
+    (shift,) = nodes_of(lax.add, [index, start], loop, role=Role.REBUILT)
+    nodes = shift.replace(outputs=(loop.index,)), *loop.body.nodes
+    body = loop.body.replace(params=(*loop.carries, index), nodes=nodes)
+    return loop.replace(graphs=(body,), length=count)
 
 
 def nodes_of(

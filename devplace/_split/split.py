@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -11,15 +11,17 @@ from devplace._compat import jaxprs
 from devplace._compat.types import Jaxpr
 from devplace._core.errors import Source
 from devplace._core.program import Program
-from devplace._core.sites import HOST, Location
+from devplace._core.sites import HOST, Location, Site
 from devplace._split.cut.lifetimes import with_lifetimes
 from devplace._split.cut.ownership import with_fresh_results, with_owned_carries
 from devplace._split.cut.schedule import schedule
 from devplace._split.flatten import flatten
-from devplace._split.graph import Graph
+from devplace._split.graph import Graph, Value
+from devplace._split.memory.planner import within_pins
+from devplace._split.memory.residuals import as_pins
 from devplace._split.place.account import account
 from devplace._split.place.assign import Destination, annotated, assign
-from devplace._split.place.follow import Found
+from devplace._split.place.follow import Pull, Trail
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
 from devplace._split.tune.hoist import hoist
@@ -45,8 +47,18 @@ class Draft(NamedTuple):
     source: Source
     as_written: Graph
     graph: Graph
-    found: Found
+    trails: Sequence[Trail]
+    """What transfers say of each result."""
+    parked: Mapping[Value, Site]
+    """What `residuals=` pins."""
     written_refs: tuple[int, ...]
+
+    def leaving(self, positions: Collection[int], site: Site) -> "Draft":
+        """The draft, with some of its results left at a site."""
+        trails = (
+            Trail(site, Pull.SENT) if i in positions else t for i, t in enumerate(self.trails)
+        )
+        return self._replace(trails=[*trails])
 
 
 @collector_paused()
@@ -58,21 +70,25 @@ def split(
     source: Source | None = None,
 ) -> Plan:
     """Plan a program for arguments at these locations."""
-    return finish(draft(program, policy, arguments, source or Source.here()), arguments, donated)
+    drafted = draft(program, policy, arguments, source or Source.here())
+    graph = within_pins(drafted.graph, policy, [at.site for at in arguments], drafted.parked)
+    return finish(drafted._replace(graph=graph), arguments, donated)
 
 
 def draft(program: Program, policy: Policy, arguments: Sequence[Location], source: Source) -> Draft:
     with jax.disable_jit(False), jax.enable_x64(program.x64):
         jaxpr, written = _purify(program.jaxpr)
         graph = flatten(program, jaxpr, policy, source)
-    return Draft(program, policy, source, graph, *annotated(graph, policy, arguments), written)
+    pinned, parked = as_pins(graph, policy)
+    placed, trails = annotated(pinned, policy, arguments)
+    return Draft(program, policy, source, graph, placed, trails, parked, written)
 
 
 def finish(drafted: Draft, arguments: Sequence[Location], donated: Collection[int]) -> Plan:
-    program, policy, source, as_written, graph, found, written = drafted
+    program, policy, source, as_written, graph, trails, _, written = drafted
     refs = [Destination(*arguments[i]) for i in written]
     wanted = _wanted(program, as_written, policy, arguments)
-    graph, destinations = assign(graph, found, policy, arguments, [*wanted, *refs])
+    graph, destinations = assign(graph, trails, policy, arguments, [*wanted, *refs])
     destinations[len(wanted) :] = refs  # A `Ref` keeps its place, whatever was written to it.
     account(as_written, graph, [d.site for d in destinations[: len(wanted)]], policy)
     early, graph = hoist(graph, policy)

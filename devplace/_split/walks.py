@@ -51,6 +51,15 @@ def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
     return node.replace(**{f: tuple(names.get(v, v) for v in getattr(node, f)) for f in fields})
 
 
+def copied(graph: Graph, names: dict[Value, Value]) -> Graph:
+    """An equal graph with values of its own, which are added to `names`."""
+    names |= {v: Value(v.aval) for v in (*graph.params, *makers_of(graph.nodes))}
+    nodes = (inside(renamed(node, names), lambda body: copied(body, names)) for node in graph.nodes)
+    made = tuple(node.replace(outputs=(*map(names.get, node.outputs),)) for node in nodes)
+    params, results = ((*(names.get(v, v) for v in vs),) for vs in (graph.params, graph.results))
+    return Graph(params=params, nodes=made, results=results)
+
+
 def makers_of(nodes: Iterable[Node]) -> dict[Value, Node]:
     return {value: node for node in nodes for value in node.outputs}
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn, TypeGuard
 
 from devplace._compat.types import Eqn
-from devplace._core import operations, survey
+from devplace._core import survey
 from devplace._core.device_puts import puts_of
 from devplace._core.errors import Source, error
 from devplace._core.primitives import placed_p, transfer_p
@@ -63,7 +63,7 @@ def _may_be_anywhere(node: Op) -> bool:
     """Whether a pass has put a node elsewhere on purpose, in a way that the manual allows."""
     if node.role is not Role.WORK or node.stacks or node.reason is Reason.MESH:
         return True
-    if not node.contents.primitives <= operations.LIGHT:
+    if not node.is_light:
         return False
     # Light work, such as taking a layer from a stack, may go to an array that waits on the CPU.
     is_beside_array = node.site.is_cpu and node.reason is not Reason.HOME

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from devplace._core.sites import Location, Site
 from devplace._split.graph import Graph
-from devplace._split.place import meshes, obey, parks, rebuild, transfers
+from devplace._split.place import meshes, obey, rebuild, transfers
 from devplace._split.place.dtypes import Refuge
-from devplace._split.place.follow import Found, Pull, follow
+from devplace._split.place.follow import Pull, Trail, follow
 from devplace._split.place.mirror import mirror
-from devplace._split.place.refetch import refetch
 from devplace._split.place.settle import settle
 from devplace._split.place.views import slice_at_source
+from devplace._split.place.whereabouts import Whereabouts
 from devplace._split.policy import Policy
 from devplace._split.tune.fold import fold_updates
 
@@ -28,20 +28,19 @@ class Destination(NamedTuple):
     committed: bool
 
 
-def annotated(graph: Graph, policy: Policy, arguments: Sequence[Location]) -> tuple[Graph, Found]:
-    """The graph with the sites that its annotations lead to, and what is known of each value."""
-    graph = obey.obey_tags(graph, policy)
-    graph = parks.drop_pointless(graph, policy)
-    graph = mirror(graph, policy)
-    graph, found = follow(graph, policy, arguments)
+def annotated(
+    graph: Graph, policy: Policy, arguments: Sequence[Location]
+) -> tuple[Graph, list[Trail]]:
+    """The graph with the sites that its annotations lead to, and the trail of each result."""
+    graph = mirror(obey.obey_tags(graph, policy), policy)
+    graph, trails = follow(graph, policy, arguments)
     graph = obey.move_unsupported(graph, policy)
-    graph = meshes.keep_collectives_on_their_mesh(graph, policy)
-    return refetch(graph, policy, found), found
+    return meshes.keep_collectives_on_their_mesh(graph, policy), trails
 
 
 def assign(
     graph: Graph,
-    found: Found,
+    trails: Sequence[Trail],
     policy: Policy,
     arguments: Sequence[Location],
     wanted: Sequence[Destination | None],
@@ -53,12 +52,12 @@ def assign(
     """
     refuge = Refuge(graph, policy)
     graph = refuge.sheltered(rebuild.choose_roles(graph))
-    graph = slice_at_source(graph, found) if policy.holds_values else graph
-    graph, made_at = settle(graph, policy, arguments, found)
+    kept = Whereabouts(graph, policy.home.site, [at.site for at in arguments])
+    graph = slice_at_source(graph, kept) if policy.holds_values else graph
+    graph, made_at = settle(graph, policy, arguments, kept)
 
     home, destinations = policy.home, []
-    for result, want in zip(graph.results, wanted, strict=True):
-        site, pull = found[result].site, found[result].pull
+    for result, want, (site, pull, *_) in zip(graph.results, wanted, trails, strict=True):
         if pull is not Pull.NONE and not (want and pull is Pull.COTANGENT):
             want = Destination(site, True)
         elif want is None:

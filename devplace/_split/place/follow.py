@@ -1,15 +1,16 @@
 """Transfers: as in eager JAX, what is computed from a transferred value runs where that was sent.
 
-This goes on until the next transfer or annotation. Light work on arrays that wait on the CPU runs
-there (`waiting.py`). Nodes that are left over run at home.
+This goes on until the next transfer or annotation. Nodes that are left over run at home.
 
     y = jnp.sin(transfer(x, "cpu"))    # On the CPU.
     z = jnp.tanh(transfer(y, "gpu"))   # On the GPU.
     return z + jnp.cos(x)              # The cosine at home, and the sum on the GPU.
+
+A fetch also says that what it fetches is on the CPU. So the light work that leads to it from an
+array there runs there, and in `transfer(ws[i].astype(bfloat16), "gpu")` only the result crosses.
 """
 
 import enum
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -17,11 +18,13 @@ from devplace._core import avals, sites
 from devplace._core.errors import error
 from devplace._core.operations import Kind
 from devplace._core.sites import HOST, UNPLACED, Location, Site
+from devplace._core.survey import Trait
 from devplace._keep import fetches
-from devplace._split.fetched import are_few
-from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Send, Value
-from devplace._split.place import rebuild, waiting
+from devplace._split.graph import Branch, Control, Graph, Loop, Node, Op, Reason, Send, Value
+from devplace._split.place import rebuild
+from devplace._split.place.whereabouts import is_view
 from devplace._split.policy import LARGE_BYTES, Policy
+from devplace._split.walks import upstream, walk
 
 
 class Pull(enum.IntEnum):
@@ -36,7 +39,9 @@ class Pull(enum.IntEnum):
     """The same, for the cotangent of a value that was fetched from the CPU, once it is back."""
 
 
-class Whereabouts(NamedTuple):
+class Trail(NamedTuple):
+    """What the transfers so far say of a value."""
+
     site: Site
     """Where the value is kept. For a view, that is where the array behind it is."""
     pull: Pull = Pull.NONE
@@ -44,70 +49,62 @@ class Whereabouts(NamedTuple):
     """Whether this is an argument or a stack that lives away from home, or a view of one."""
     waits: bool = False
     """Whether it is on the CPU in order to save an accelerator's memory, and so should stay."""
-    feeds: bool = False
-    """Whether work of any kind leads from it, or from the array behind it, to a fetch."""
-
-    @property
-    def is_stored(self) -> bool:
-        """Whether it waits, and draws no work there but what `waiting.py` allows."""
-        return self.waits and not self.pull
 
 
-Found = dict[Value, Whereabouts]
-"""What has been learned of each value. A pass that makes new values adds them."""
-
-
-def is_fetch(node: Node, found: Found) -> bool:
-    """Whether a node that has its site takes a value from the CPU to an accelerator."""
-    is_move = isinstance(node, Send) and node.site is not UNPLACED
-    return is_move and fetches.is_fetch(found[node.inputs[0]].site, node.site)
-
-
-def is_view(node: Op, whole: Whereabouts) -> bool:
-    """Whether a node only picks out elements of an array, and may do so where that is kept."""
-    is_free = node.reason is not Reason.TAG or node.is_left_home or node.stacks
-    return node.kind is Kind.VIEW and (is_free or (node.is_on_accelerator and whole.site.is_cpu))
-
-
-def follow(graph: Graph, policy: Policy, arguments: Sequence[Location]) -> tuple[Graph, Found]:
-    """The graph with a site on every node, and what was learned of each value."""
+def follow(
+    graph: Graph, policy: Policy, arguments: Sequence[Location]
+) -> tuple[Graph, list[Trail]]:
+    """The graph with a site on every node, and the trail of each of its results."""
     follower = _Follower(policy, graph)
     for param, at in zip(graph.params, arguments, strict=True):
         is_away = at.committed and at.site.processor != policy.home.site
-        follower.found[param] = Whereabouts(at.site.processor, holds_on=is_away)
-    return follower.graph(graph), follower.found
+        follower.found[param] = Trail(at.site.processor, holds_on=is_away)
+    return follower.graph(graph), [follower.found[result] for result in graph.results]
+
+
+def bound_for_fetches(graph: Graph, policy: Policy, by_any_work: bool = False) -> set[Value]:
+    """The values from which light work alone, or any work, leads to a fetch that the user wrote."""
+
+    def is_fetch(node: Node) -> bool:
+        if not isinstance(node, Send) or node.transposed or node.parking:
+            return False
+        return fetches.is_fetch(None, node.to and policy.reach(node.to))
+
+    def through(node: Node) -> Sequence[Value]:
+        if isinstance(node, Send):
+            return node.inputs[:1] if node.to is None or node.parking else ()
+        if isinstance(node, Op) and (by_any_work or node.is_light):
+            return node.inputs[:1] if node.kind is Kind.VIEW else node.inputs
+        return ()
+
+    fetched = [node.inputs[0] for node in walk(graph.nodes) if is_fetch(node)]
+    return upstream(graph, fetched, through) if fetched else set()
+
+
+class _Trails(dict[Value, Trail]):
+    """Each value gets its trail from the node that makes it. A constant counts as at home."""
+
+    def __init__(self, home: Site) -> None:
+        self._constant = Trail(home)
+
+    def __missing__(self, value: Value) -> Trail:
+        if value.literal is None and value.table is None:
+            raise KeyError(value)
+        return self._constant
 
 
 class _Follower:
     def __init__(self, policy: Policy, graph: Graph) -> None:
-        self._policy, self._whole, self._nowhere = policy, graph, Whereabouts(policy.home.site)
-        self._bound = waiting.bound_for_fetches(graph, policy)
-        self._feeding = waiting.bound_for_fetches(graph, policy, by_any_work=True)
+        self._policy, self._nowhere = policy, Trail(policy.home.site)
+        self._bound = bound_for_fetches(graph, policy)
         self._can_wait = policy.holds_values and not policy.home.site.is_cpu
         self._fills = rebuild.fills(graph) if self._bound else {}
-        self._moved_carries: Found = {}
+        self._moved_carries: dict[Value, Trail] = {}
         self._loops = 0
-        self.found: Found = defaultdict(lambda: self._nowhere)
+        self.found = _Trails(policy.home.site)
 
     def graph(self, graph: Graph) -> Graph:
-        nodes = list(self._nodes(graph))
-        if self._bound and self._can_wait:
-            if graph is self._whole:
-                given = graph.params
-            elif are_few(filter(self._is_streamed, graph.free)):
-                given = ()  # They cross once, and serve all of a loop's trips.
-            else:
-                given = graph.free
-            nodes = list(waiting.with_fetches(nodes, given, self._is_streamed))
-            fetched = (n for n in nodes if isinstance(n, Send) and n.outputs[0] not in self.found)
-            self.found.update({send.outputs[0]: Whereabouts(send.site) for send in fetched})
-        return graph.having(nodes)
-
-    def _is_streamed(self, value: Value) -> bool:
-        """Whether a value is on the CPU, and should visit an accelerator only while it is read."""
-        at = self.found[value]
-        is_weight = at.holds_on and not at.pull and (at.feeds or value in self._feeding)
-        return value.nbytes >= LARGE_BYTES and (at.is_stored or (is_weight and at.site.is_cpu))
+        return graph.having(self._nodes(graph))
 
     def _nodes(self, graph: Graph) -> Iterator[Node]:
         for node in graph.nodes:
@@ -131,7 +128,8 @@ class _Follower:
     def _node(self, node: Node) -> Node:
         if isinstance(node, Send):
             return self._send(node)
-        if isinstance(node, Op) and self._bound and (there := self._beside_waiting(node)):
+        is_bound = not self._bound.isdisjoint(node.outputs)
+        if is_bound and isinstance(node, Op) and (there := self._before_fetch(node)):
             self.found.update(dict.fromkeys(node.outputs, there))
             return node.replace(site=there.site, reason=Reason.WAITS, obeyed=None)
         node, pull = self._placed(node)
@@ -139,24 +137,27 @@ class _Follower:
             return self._loop(node)
         if isinstance(node, Branch):
             return self._branch(node)
-        found = self._of_op(node, pull) if isinstance(node, Op) else Whereabouts(node.site, pull)
+        found = self._of_op(node, pull) if isinstance(node, Op) else Trail(node.site, pull)
         self.found.update(dict.fromkeys(node.outputs, found))
         return node
 
-    def _beside_waiting(self, node: Op) -> Whereabouts | None:
-        """Where a node's results wait, if it is light work that should run on the CPU."""
-        is_bound = not self._bound.isdisjoint(node.outputs)
-        is_free = node.site is UNPLACED or (is_bound and node.is_left_home)
-        if not (self._can_wait and is_free) or node.stacks or node.kind is Kind.VIEW:
+    def _before_fetch(self, node: Op) -> Trail | None:
+        """Where a node's results wait, if it is light work between the CPU's array and a fetch."""
+        is_free = self._can_wait and (node.site is UNPLACED or node.is_left_home)
+        if not is_free or node.stacks or node.kind is Kind.VIEW or not node.is_light:
             return None
-        inputs = [(v, self._where(v)) for v in node.inputs]
-        stored = [v for v, at in inputs if at.is_stored]
-        is_drawn = any(at.pull and at.site.is_cpu for _, at in inputs)
-        if not stored or is_drawn:
+        inputs = {v: self._where(v) for v in node.inputs}
+        stored = [v for v, at in inputs.items() if at.waits and not at.pull]
+        is_drawn = any(at.pull and at.site.is_cpu for at in inputs.values())
+        is_odd = Trait.MESHED in node.contents.traits or any(
+            avals.is_offloaded(v.aval) for v in stored
+        )
+        if not stored or is_drawn or is_odd:
             return None
-        if not waiting.can_run_there(node, stored, is_bound, self._crossing):
+        brought = max((self._crossing(v) for v in inputs if v not in stored), default=0)
+        if brought > max(v.nbytes for v in stored):
             return None
-        return Whereabouts(self._computing(self.found[stored[0]].site), holds_on=True, waits=True)
+        return Trail(self._computing(inputs[stored[0]].site), holds_on=True, waits=True)
 
     def _crossing(self, value: Value) -> int:
         """The bytes that go to another site if a node there reads this value."""
@@ -166,15 +167,17 @@ class _Follower:
         """The site that works on arrays which are kept at a site. For NumPy's, that is the CPU."""
         return self._policy.reach(sites.beside_host()) if site == HOST else site
 
-    def _of_op(self, node: Op, pull: Pull) -> Whereabouts:
+    def _of_op(self, node: Op, pull: Pull) -> Trail:
         if node.stacks and node.leaders:
             return self.found[node.leaders[0]]  # A stack is filled where its slices are.
         whole = self._where(node.inputs[0]) if node.kind is Kind.VIEW else self._nowhere
         is_on_cpu = whole.site.is_cpu and not whole.pull
         # In `transfer(ws[i])` only the slice moves, even if `i` follows another transfer.
         is_streamed = is_on_cpu and not self._bound.isdisjoint(node.outputs)
-        if not is_view(node, whole) or (pull and not (node.stacks or is_streamed or whole.waits)):
-            return Whereabouts(node.site, pull, waits=bool(pull) and self._goes_on_waiting(node))
+        if not is_view(node, whole.site) or (
+            pull and not (node.stacks or is_streamed or whole.waits)
+        ):
+            return Trail(node.site, pull, waits=bool(pull) and self._goes_on_waiting(node))
         if is_on_cpu and (self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes):
             return whole._replace(holds_on=True, waits=whole.waits or is_streamed)
         return whole._replace(pull=min(whole.pull, pull) if node.backward else whole.pull)
@@ -189,12 +192,10 @@ class _Follower:
         is_filled = self._loops and node.is_update
         return bool(is_filled) or any(self.found[v].waits for v in node.inputs)
 
-    def _where(self, value: Value) -> Whereabouts:
+    def _where(self, value: Value) -> Trail:
         if value.table is not None:
-            self.found[value] = Whereabouts(sites.locate(value.table).site.processor)
+            self.found[value] = Trail(sites.locate(value.table).site.processor)
         at = self.found[value]
-        if at.holds_on and value in self._feeding:
-            at = at._replace(feeds=True)
         if value in self._bound and at.site.is_cpu and not at.pull and value.nbytes >= LARGE_BYTES:
             return at._replace(waits=True)
         return at
@@ -224,18 +225,18 @@ class _Follower:
         here, like = self._where(value), self._where(beside[0]) if beside else None
         pull = Pull.COTANGENT if node.backward else Pull.SENT
         if node.to:
-            there = Whereabouts(self._policy.reach(node.to), pull, waits=node.parking == "out")
+            there = Trail(self._policy.reach(node.to), pull, waits=node.parking == "out")
         elif like and (like.pull or like.holds_on):
             site = self._computing(like.site)
             was_fetched = node.transposed and like.holds_on and site.is_cpu and not here.site.is_cpu
             pull = Pull.RETURNED if was_fetched else min(pull, like.pull or pull)
-            there = Whereabouts(site, pull, like.holds_on, waits=pull is Pull.RETURNED)
+            there = Trail(site, pull, like.holds_on, waits=pull is Pull.RETURNED)
         elif like and like.site.is_local_cpu and node.transposed:
             there = like  # It leaves the accelerator at once, though nothing follows it.
         else:
             # An anchor, which is an empty literal, stands for the value that it is beside.
             place = like if like and not value.nbytes else here
-            self.found[node.outputs[0]] = Whereabouts(place.site)
+            self.found[node.outputs[0]] = Trail(place.site)
             return node.replace(inputs=(value,), site=UNPLACED)
         self.found[node.outputs[0]] = there
         stays = beside == [value] and there.site == here.site  # It only makes work follow it.
@@ -244,6 +245,7 @@ class _Follower:
     def _loop(self, node: Loop) -> Node:
         """A carry pulls as its first value does, unless the body leaves it otherwise."""
         found = self.found
+        found.update(dict.fromkeys(node.body.params, self._nowhere))
         found.update({c: found[v] for c, v in zip(node.carries, node.inputs, strict=True)})
         # A loop inside another is followed again with it. Starting from what was learned the last
         # time saves its own second try, so the work does not double with each level.
@@ -258,7 +260,7 @@ class _Follower:
             body = self.graph(node.body)
         self._loops -= 1
         found.update({v: found[r] for v, r in zip(node.outputs, body.results, strict=True)})
-        return node.replace(graphs=(body,))
+        return self._pinning(node.replace(graphs=(body,)))
 
     def _branch(self, node: Branch) -> Node:
         arms = tuple(map(self.graph, node.bodies))
@@ -269,9 +271,14 @@ class _Follower:
             real = [arm.results[i] for arm in arms if arm.results[i] not in arm.blanks]
             is_stored = all(self.found[v].waits for v in real) or not output.nbytes  # Or an anchor.
             self.found[output] = self._joined(waits or (is_stored and real) or results)
-        return node.replace(graphs=arms)
+        return self._pinning(node.replace(graphs=arms))
 
-    def _joined(self, results: Sequence[Value]) -> Whereabouts:
+    def _pinning(self, node: Control) -> Node:
+        """An output that pulls waits where it pulls to."""
+        trails = (self.found[v] for v in node.outputs)
+        return node.replace(sites=tuple(at.site if at.pull else UNPLACED for at in trails))
+
+    def _joined(self, results: Sequence[Value]) -> Trail:
         """A branch's output pulls only if it pulls to the same site in all arms."""
         choices = [self.found[result] for result in results]
         agree = len({choice.site for choice in choices}) == 1
@@ -290,7 +297,7 @@ def _undoes_light_work(node: Op) -> bool:
     # A sum over the cotangent is the gradient of something else, such as a scale at home.
     written = max((avals.size(v.aval) for v in node.outputs), default=0)
     is_sum = written < avals.size(node.inputs[0].aval) and node.kind is not Kind.VIEW
-    return waiting.is_light(node) and not is_sum
+    return node.is_light and not is_sum
 
 
 def _is_join(node: Node) -> bool:

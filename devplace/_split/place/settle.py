@@ -24,8 +24,8 @@ from devplace._split.graph import (
     Send,
     Value,
 )
-from devplace._split.place.follow import Found, is_fetch
 from devplace._split.place.stacks import stack_sites
+from devplace._split.place.whereabouts import Whereabouts
 from devplace._split.policy import LARGE_BYTES, Policy
 
 
@@ -33,20 +33,20 @@ def settle(
     graph: Graph,
     policy: Policy,
     arguments: Sequence[Location],
-    found: Found,
+    kept: Whereabouts,
 ) -> tuple[Graph, Mapping[Value, Site]]:
     """The graph, and where each value is made. Constants and host data are made nowhere."""
     stacks = stack_sites(graph) if policy.holds_values else {}
-    settler = _Settler(policy, found, stacks)
+    settler = _Settler(policy, kept, stacks)
     for param, at in zip(graph.params, arguments, strict=True):
         settler.record([param], None if at.site == HOST else at.site.processor)
     return settler.graph(graph), settler.made_at
 
 
 class _Settler:
-    def __init__(self, policy: Policy, found: Found, stacks: Mapping[Value, Site]) -> None:
+    def __init__(self, policy: Policy, kept: Whereabouts, stacks: Mapping[Value, Site]) -> None:
         self._policy, self._home = policy, policy.home.site
-        self._found, self._stacks = found, stacks
+        self._kept, self._stacks = kept, stacks
         self.made_at: dict[Value, Site] = {}
         self._moved_carries: dict[Value, Site | None] = {}
 
@@ -58,8 +58,7 @@ class _Settler:
                 self.made_at.pop(value, None)
 
     def _waits_at(self, value: Value) -> Site:
-        found = self._found[value]
-        return found.site if found.pull else self.made_at.get(value, self._home)
+        return self.made_at.get(value, self._home)
 
     def graph(self, graph: Graph) -> Graph:
         nodes: list[Node] = []
@@ -122,7 +121,8 @@ class _Settler:
         if len(used) <= 1 and HOST not in used and not is_streaming:
             return self._in_one_segment(node, [body], used.pop() if used else node.site)
         if self._policy.holds_values:
-            return self._driven(node, [body], [*map(self._waits_at, body.results)])
+            waits = [node.pinned(i) or self._waits_at(v) for i, v in enumerate(body.results)]
+            return self._driven(node, [body], waits)
         body = body.having(map(self._stack_at_home, body.nodes))
         return self._driven(node, [body], [self._home] * len(node.outputs))
 
@@ -144,8 +144,8 @@ class _Settler:
     def _meeting_place(self, node: Branch, arms: list[Graph], i: int) -> Site:
         """Where the arms leave an output. State that an arm passes through stays where it is."""
         first, *rest = (self._waits_at(arm.results[i]) for arm in arms)
-        if self._policy.holds_values and (found := self._found[node.outputs[i]]).pull:
-            return found.site
+        if self._policy.holds_values and (pinned := node.pinned(i)):
+            return pinned
         real = {self._waits_at(a.results[i]) for a in arms if a.results[i] not in a.blanks}
         if self._policy.holds_values and len(real) == 1 and node.source.is_differentiated:
             return real.pop()  # One arm's residual stays where it is.
@@ -159,13 +159,13 @@ class _Settler:
         """The fetches of large arrays in a body. XLA's own control flow would need all at once."""
         if not self._policy.holds_values:
             return []
-        sent = ((node, node.inputs[0]) for node in body.nodes if is_fetch(node, self._found))
+        sent = ((node, node.inputs[0]) for node in body.nodes if self._kept.is_fetch(node))
         return [node for node, value in sent if value.nbytes >= LARGE_BYTES and value.table is None]
 
     def _in_one_segment(self, node: Control, bodies: list[Graph], site: Site) -> Node:
         self.record(node.outputs, site)
         reason = node.reason if site == node.site else Reason.BODY
-        return node.replace(graphs=tuple(bodies), site=site, reason=reason)
+        return node.replace(graphs=tuple(bodies), site=site, sites=(), reason=reason)
 
     def _driven(self, node: Control, bodies: list[Graph], waits: list[Site]) -> Node:
         self.made_at.update(zip(node.outputs, waits, strict=True))

@@ -13,24 +13,24 @@ from collections.abc import Iterator
 from devplace._core import avals, sites
 from devplace._core.sites import HOST, UNPLACED, Host, Site
 from devplace._split.graph import Graph, Node, Op, Reason, Role, Send, Value
-from devplace._split.place.follow import Found, is_view
+from devplace._split.place.whereabouts import Whereabouts, is_view
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.walks import each_node, makers_of, walk
 
 
-def slice_at_source(graph: Graph, found: Found) -> Graph:
+def slice_at_source(graph: Graph, kept: Whereabouts) -> Graph:
     nodes = [*walk(graph.nodes)]
     makers = makers_of(nodes)
     updates = (n for n in nodes if isinstance(n, Op) and n.is_update)
     updated = {v for node in updates if not node.stacks for v in node.inputs}
     chosen: dict[Node, Site] = {}
-    for value, end in _taken_away(nodes, found):
+    for value, end in _taken_away(nodes, kept):
         root, chain = value, list[Op]()
-        while (maker := makers.get(root)) and _passes_on(maker, found):
+        while (maker := makers.get(root)) and _passes_on(maker, kept):
             root = maker.inputs[0]
             if isinstance(maker, Op):
                 chain.insert(0, maker)
-        source = found[root].site
+        source = kept[root]
         is_array = root.literal is None and not (maker and maker.role is Role.REBUILT)
         pays = value.nbytes < root.nbytes or value.nbytes >= LARGE_BYTES
         is_there = all(node.role is Role.WORK and node.site == source for node in chain)
@@ -49,20 +49,20 @@ def slice_at_source(graph: Graph, found: Found) -> Graph:
     return each_node(graph, place) if chosen else graph
 
 
-def _taken_away(nodes: list[Node], found: Found) -> Iterator[tuple[Value, Site | None]]:
+def _taken_away(nodes: list[Node], kept: Whereabouts) -> Iterator[tuple[Value, Site | None]]:
     """What is transferred, with its destination, and what work on the CPU reads, with None."""
     for node in nodes:
         if isinstance(node, Send) and node.site is not UNPLACED:
             yield node.inputs[0], node.site
         elif node.reason in (Reason.WAITS, Reason.FOLLOWS) and node.site.is_cpu:
-            yield from ((v, None) for v in node.inputs if found[v].is_stored)
+            yield from ((v, None) for v in node.inputs if kept[v].is_cpu)
 
 
-def _passes_on(node: Node, found: Found) -> bool:
+def _passes_on(node: Node, kept: Whereabouts) -> bool:
     """Whether a node is a view, or a transfer that moves nothing."""
     if isinstance(node, Send):
-        return node.site in (UNPLACED, found[node.inputs[0]].site)
-    return isinstance(node, Op) and bool(node.inputs) and is_view(node, found[node.inputs[0]])
+        return node.site in (UNPLACED, kept[node.inputs[0]])
+    return isinstance(node, Op) and bool(node.inputs) and is_view(node, kept[node.inputs[0]])
 
 
 def _slicer(source: Site, root: Value, chain: list[Op]) -> Site:

@@ -14,8 +14,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from devplace._core import operations
 from devplace._core.operations import Kind
+from devplace._core.prices import DESKTOP
 from devplace._core.sites import Site
-from devplace._keep.chooser import Cost, Options, Step, Way, choose
+from devplace._keep.chooser import Options, Step, Way, choose
 from devplace._split.graph import Node, Op, Role, Send, Value
 from devplace._split.walks import recipe
 
@@ -45,10 +46,10 @@ def recomputed(
 
     def options(site: Site, value: Value) -> Options:
         if value in results or value.nbytes < _WORTHWHILE_BYTES:
-            return Options(Cost())  # It is alive anyway, or not worth the work.
+            return Options(0)  # It is alive anyway, or not worth the work.
         if value not in makers:  # On a CPU it may be an argument, or only a copy of one.
-            return Options(Cost(held=value.nbytes / 2 if site.is_cpu else 0))
-        node, keep = makers[value][1], Cost(held=value.nbytes)
+            return Options(DESKTOP.holding(value.nbytes / 2 if site.is_cpu else 0))
+        node, keep = makers[value][1], DESKTOP.holding(value.nbytes)
         if value in depth and node.site == site:
             return Options(keep, Step(value, operands[node]))
         return Options(keep)

@@ -20,6 +20,9 @@ from devplace._split.walks import inside, renamed
 _FETCH, _WORK, _PARK = range(3)
 _FEW = 3
 """A trip that needs more large stages than this holds many layers, and is treated as a program."""
+_MADE = 4
+"""A stage also ends when its heavy work has made this many times what it may read. Within one
+segment, XLA would take a product that is repeated for the first one, and keep that."""
 
 
 def in_stages(graph: Graph, home: Site, most: int, most_in_a_trip: int) -> Graph:
@@ -59,7 +62,7 @@ class _Stager:
         self._stage += 1
         self._read: dict[Value, Value] = {}
         """What the stage reads of the graph's own operands, each with its copy at home."""
-        self._read_bytes = self._parked_bytes = 0
+        self._read_bytes = self._parked_bytes = self._made_bytes = 0
 
     def _part_of(self, node: Node) -> int | None:
         """Where in a stage a node belongs, or None if it must keep its place among all others."""
@@ -91,6 +94,7 @@ class _Stager:
         else:
             given = (v for v in node.reads if v not in self._ready and v.literal is None)
             place = self._enter({v: v for v in given if v not in self._read}, earliest, part)
+            self._made_bytes += 0 if node.is_light else avals.total(node.outputs)
         self._places[node] = place
         self._ready.update(dict.fromkeys(node.outputs, place))
 
@@ -102,7 +106,7 @@ class _Stager:
         # A bias does not start a stage: it goes with the weights before it.
         is_bulky = 32 * min(size, self._read_bytes) > limit
         is_full = self._parked_bytes >= limit or (is_bulky and self._read_bytes + size > limit)
-        if is_full or earliest > (self._stage, part):
+        if is_full or self._made_bytes > _MADE * limit or earliest > (self._stage, part):
             self._begin()
         self._read |= read
         self._read_bytes += size

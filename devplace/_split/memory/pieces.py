@@ -18,8 +18,9 @@ from devplace._compat.types import Array
 from devplace._core import operations
 from devplace._core.axes import Alignment
 from devplace._core.operations import Kind
+from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import Graph, Node, Op, Reason, Value
+from devplace._split.graph import Graph, Node, Op, Value
 from devplace._split.prune import prune
 from devplace._split.walks import inside, makers_of, walk
 
@@ -30,22 +31,22 @@ Cut = Callable[[Value, int], Value]
 """Takes the part of a value along one of its axes."""
 
 
-def in_pieces(graph: Graph, huge: int) -> Graph:
+def in_pieces(graph: Graph, home: Site, huge: int) -> Graph:
     """`huge` is the size above which an array should not be at home whole."""
     nodes = [*walk(graph.nodes)]
     if all(v.nbytes <= huge for node in nodes for v in (*node.inputs, *node.outputs)):
         return graph
-    return prune(_Cutter(nodes, huge).graph(graph))
-
-
-def _is_free(node: Node | None) -> bool:
-    return isinstance(node, Op) and node.reason is Reason.HOME and not node.effects
+    return prune(_Cutter(nodes, home, huge).graph(graph))
 
 
 class _Cutter:
-    def __init__(self, nodes: list[Node], huge: int) -> None:
+    def __init__(self, nodes: list[Node], home: Site, huge: int) -> None:
+        self._home = home
         self._huge, self._nodes = huge, list[Node]()
         self._makers = makers_of(nodes)
+
+    def _is_free(self, node: Op) -> bool:
+        return node.site == self._home and node.is_unpinned and not node.effects
 
     def graph(self, graph: Graph) -> Graph:
         outer, self._nodes = self._nodes, []
@@ -60,7 +61,7 @@ class _Cutter:
         return graph.having(nodes)
 
     def _replacement(self, node: Op) -> Value | None:
-        if not _is_free(node) or node.outputs[0].aval.weak_type:
+        if not self._is_free(node) or node.outputs[0].aval.weak_type:
             return None
         if node.name == "dot_general":
             return self._product(node)
@@ -124,14 +125,14 @@ class _Cutter:
         node = self._makers.get(value)
         if node is None:
             return True
-        is_light = isinstance(node, Op) and node.operation.is_light and depth < _LONGEST_CHAIN
+        is_light = node.is_light and depth < _LONGEST_CHAIN
         largest = max(node.inputs, key=lambda v: v.nbytes, default=None)
         return is_light and largest is not None and self._is_stored(largest, depth + 1)
 
     def _alignment(self, value: Value, axis: int) -> tuple[Op, Alignment] | None:
         """How to make only a part of a value, if it comes from light work on something stored."""
         node = self._makers.get(value)
-        if not (isinstance(node, Op) and _is_free(node) and len(node.outputs) == 1):
+        if not (isinstance(node, Op) and self._is_free(node) and len(node.outputs) == 1):
             return None
         row = node.operation
         is_plain = row.kind in (Kind.ELEMENTWISE, Kind.FILL) or row.keeps_elements

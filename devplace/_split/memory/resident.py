@@ -10,23 +10,21 @@ Where the inner loop was Python's, each row has a fetch of its own, and the firs
 
 from collections.abc import Mapping
 
-import numpy as np
 from jax import lax
 
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Node, Role, Send, Value
-from devplace._split.place.follow import Found, Whereabouts
-from devplace._split.walks import inside, makers_of, recipe, renamed
+from devplace._split.graph import Graph, Loop, Node, Send, Value
+from devplace._split.walks import copied, inside, makers_of, recipe, renamed
 
 
-def with_heads(graph: Graph, found: Found, home: Site, room: float) -> tuple[Graph, int]:
+def with_resident_rows(graph: Graph, home: Site, room: float) -> tuple[Graph, int]:
     """The graph with as many rows at home as there is room for, and their bytes."""
     nodes, most = list[Node](), 0
     for node in graph.nodes:
         if isinstance(node, Loop):
-            splitter = _Splitter(node, found, home, room)
+            splitter = _Splitter(node, home, room)
             node = inside(node, splitter.graph)
             nodes += splitter.before
             most = max(most, splitter.taken)
@@ -37,8 +35,8 @@ def with_heads(graph: Graph, found: Found, home: Site, room: float) -> tuple[Gra
 class _Splitter:
     """Splits the loops inside one outer loop."""
 
-    def __init__(self, outer: Loop, found: Found, home: Site, room: float) -> None:
-        self._invariant, self._found, self._home, self._room = {*outer.body.free}, found, home, room
+    def __init__(self, outer: Loop, home: Site, room: float) -> None:
+        self._invariant, self._home, self._room = {*outer.body.free}, home, room
         self.before, self.taken = list[Node](), 0
 
     def graph(self, graph: Graph) -> Graph:
@@ -60,7 +58,7 @@ class _Splitter:
         size = node.inputs[0].nbytes
         if not self._invariant.issuperset(roots) or self.taken + size > self._room:
             return False
-        moved = self._copy(Graph(nodes=(*steps,), results=node.inputs), {})
+        moved = copied(Graph(nodes=(*steps,), results=node.inputs), {})
         self.before += [*moved.nodes, node.replace(inputs=moved.results)]
         self.taken += size
         return True
@@ -84,39 +82,16 @@ class _Splitter:
                 return node
             return renamed(takes[node.inputs[0]], heads).replace(outputs=node.outputs)
 
-        index, offset = Value(loop.index.aval), np.int32(count)
-        (shift,) = rows.nodes_of(lambda i: lax.add(i, offset), [index], loop, role=Role.REBUILT)
-        nodes = shift.replace(outputs=(loop.index,)), *body.nodes
-        rest = body.replace(params=(*loop.carries, index), nodes=nodes)
-        head = self._copy(body.having(map(from_head, body.nodes)), {})
+        head = copied(body.having(map(from_head, body.nodes)), {})
         first = loop.replace(graphs=(head,), length=count)
-        second = loop.replace(graphs=(rest,), length=length - count)
+        second = rows.some_trips(loop, rows.literal(count, loop.index.aval), length - count)
         if loop.reverse:
             first, second = second, first
-        between = tuple(map(self._like, loop.outputs))
+        between = tuple(Value(v.aval) for v in loop.outputs)
         return [first.replace(outputs=between), second.replace(inputs=between)]
 
     def _head(self, stack: Value, count: int, like: Node) -> Value:
         (part,) = rows.nodes_of(lambda x: lax.slice_in_dim(x, 0, count), [stack], like)
         send = Send.of(part.outputs[0], self._home, like, is_paced=True).replace(backward=False)
-        self._found[part.outputs[0]] = self._found[stack]
-        self._found[send.outputs[0]] = Whereabouts(self._home)
         self.before += [part, send]
         return send.outputs[0]
-
-    def _like(self, value: Value) -> Value:
-        new = Value(value.aval)
-        self._found[new] = self._found[value]
-        return new
-
-    def _copy(self, graph: Graph, names: dict[Value, Value]) -> Graph:
-        """An equal graph with values of its own, since passes tell values apart by identity."""
-        names |= {v: self._like(v) for v in (*graph.params, *makers_of(graph.nodes))}
-        nodes = (
-            inside(renamed(n, names), lambda body: self._copy(body, names)) for n in graph.nodes
-        )
-        made = tuple(node.replace(outputs=(*map(names.get, node.outputs),)) for node in nodes)
-        params, results = (
-            (*(names.get(v, v) for v in vs),) for vs in (graph.params, graph.results)
-        )
-        return Graph(params=params, nodes=made, results=results)

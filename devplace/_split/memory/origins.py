@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from devplace._core.sites import UNPLACED
 from devplace._split import rows
-from devplace._split.graph import Branch, Control, Graph, Loop, Node, Send, Value
+from devplace._split.graph import Branch, Control, Graph, Loop, Op, Send, Value
 from devplace._split.walks import makers_of, walk
 
 Path = tuple[tuple[Control, int], ...]
@@ -70,7 +70,7 @@ class Origins:
         if isinstance(node, Branch):
             found = self._of_output(node, value, trips, reader)
         elif node and rows.is_take(node):
-            found = self._of_slice(node, trips, reader)
+            found = self._of_row(value, trips, reader)
         elif isinstance(node, Send) and node.site is UNPLACED and not node.parking:
             found = self.of(node.inputs[0], trips, reader)  # It goes nowhere.
         if found and found.value.aval == value.aval:
@@ -80,24 +80,24 @@ class Origins:
         around = (c for c, _ in self.path(value) if isinstance(c, Loop) and c in trips)
         return Instance(value, tuple((loop, trips[loop]) for loop in around))
 
-    def unparked(self, instance: Instance, reader: Path) -> Instance:
-        """The value itself, if this is a copy that `residuals=` sent away or brought back."""
-        while isinstance(send := self.makers.get(instance.value), Send) and send.parking:
-            instance = self.of(send.inputs[0], dict(instance.trips), reader)
-        return instance
-
-    def _of_slice(
-        self, squeeze: Node, trips: Mapping[Loop, Instance], reader: Path
-    ) -> Instance | None:
-        take = self.makers.get(squeeze.inputs[0])
-        if take is None or len(squeeze.inputs) > 1 or not rows.is_take(take):
+    def _of_row(self, row: Value, trips: Mapping[Loop, Instance], reader: Path) -> Instance | None:
+        if not (taken := rows.taken_from(row, self.makers)):
             return None
-        stack, index = (self.of(v, trips, reader) for v in take.inputs[:2])
-        stack = self.unparked(stack, reader)
+        stack, index = (self.of(v, trips, reader) for v in taken)
         loop = self.makers.get(stack.value)
-        if not isinstance(loop, Loop) or not (row := self.stacked(loop).get(stack.value)):
+        if not isinstance(loop, Loop) or not (put := self.stacked(loop).get(stack.value)):
             return None
-        return self.of(row, {**dict(stack.trips), loop: index}, reader)
+        return self.of(put, {**dict(stack.trips), loop: index}, reader)
+
+    def _test_of(self, branch: Branch, trips: Mapping[Loop, Instance], reader: Path) -> Instance:
+        """The origin of what selects an arm. A backward pass may cast that for itself."""
+        test = self.of(branch.inputs[0], trips, reader)
+        while (
+            isinstance(cast := self.makers.get(test.value), Op)
+            and cast.name == "convert_element_type"
+        ):
+            test = self.of(cast.inputs[0], dict(test.trips), reader)
+        return test
 
     def _of_output(
         self, branch: Branch, output: Value, trips: Mapping[Loop, Instance], reader: Path
@@ -106,7 +106,7 @@ class Origins:
             if not isinstance(around, Branch) or len(around.bodies) != len(branch.bodies):
                 continue
             outer = reader[:depth]
-            if self.of(around.inputs[0], {}, outer) == self.of(branch.inputs[0], trips, outer):
+            if self._test_of(around, {}, outer) == self._test_of(branch, trips, outer):
                 result = branch.bodies[arm].results[branch.outputs.index(output)]
                 return self.of(result, trips, reader)
         return None
