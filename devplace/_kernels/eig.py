@@ -12,9 +12,9 @@ import functools
 import numpy as np
 
 from devplace._kernels import balancing, code, permutations, schur
-from devplace._kernels.code import Whole, backwards, repeat, smaller
+from devplace._kernels.code import Whole, backwards, larger, repeat, smaller
 from devplace._kernels.matrix import Array, Cell, Dense, by_columns, workspace, zeros
-from devplace._kernels.scaling import epsilon, finished
+from devplace._kernels.scaling import epsilon, finished, or_nan
 from devplace._kernels.tiles import (
     Cells,
     largest,
@@ -29,6 +29,7 @@ from devplace._kernels.vector import (
     INT,
     Complex,
     Number,
+    Vector,
     constant,
     counter,
     maximum,
@@ -62,18 +63,17 @@ def eig(a: Array, needs_left: bool, needs_right: bool) -> tuple[Array, Array | N
     ranks = permutations.ranks(Array((n,), d.dtype, key))
 
     def in_order(v: Array) -> Array:
-        return finished(permutations.move_columns(v, ranks, workspace(v.shape, v.dtype)), failed)
+        return permutations.move_columns(v, ranks, Dense(v.shape, v.dtype))
 
     left = right = None
     if z and needs_right:
-        right = in_order(_vectors(t, z, values, d))
+        right = in_order(_vectors(t, z, values, d, failed))
     if z and needs_left:
         # They are the right vectors of T*, which is upper triangular when read from its far end.
         adjoint = _reversed(_reversed(t).T).conj()
         inverse = Array((n,), d.dtype, lambda i: 1 / d[i])
-        left = in_order(
-            _reversed(_vectors(adjoint, _reversed(z), _reversed(values).conj(), inverse))
-        )
+        v = _vectors(adjoint, _reversed(z), _reversed(values).conj(), inverse, failed)
+        left = in_order(_reversed(v))
     return finished(permutations.moved(values, ranks), failed, unscale), left, right
 
 
@@ -94,7 +94,7 @@ def _values(t: Array) -> Array:
     return values
 
 
-def _vectors(t: Array, z: Array, values: Array, d: Array) -> Array:
+def _vectors(t: Array, z: Array, values: Array, d: Array, failed: Vector) -> Array:
     """The columns of `diag(d) @ z @ x`, normalized, where `x` has the eigenvectors of `t`."""
     n, dtype = t.shape[0], values.dtype
     if t.dtype.kind == "c":
@@ -118,11 +118,12 @@ def _vectors(t: Array, z: Array, values: Array, d: Array) -> Array:
                 functools.partial(terms, rows, j), len(rows), dtype, 0, smaller(j + 2, n)
             )
             put(column, rows, [y * d[i] for i, y in zip(rows, products, strict=True)])
-        _normalize(column, values[j].imag.equals(0) if t.dtype.kind == "f" else None)
-    if t.dtype.kind == "f":
-        for j in repeat(1, n):
-            for i in repeat(0, n):
-                v[i, j] = where(values[j].imag < 0, v[i, j - 1].conj(), v[i, j])
+        length = _turn(column, values[j].imag.equals(0) if t.dtype.kind == "f" else None)
+        for i in repeat(0, n):
+            y = column[i] / length
+            if t.dtype.kind == "f":
+                y = where(values[j].imag < 0, v[i, larger(j - 1, 0)].conj(), y)
+            column[i] = or_nan(y, failed)
     return v
 
 
@@ -162,8 +163,8 @@ def _substitute(t: Array, values: Array) -> Array:
     return x
 
 
-def _normalize(v: Array, is_real: Number) -> None:
-    """Scale a vector to length 1, with its largest entry positive.
+def _turn(v: Array, is_real: Vector | None) -> Vector:
+    """Scale a vector so that its largest entry is positive, and give its new length.
 
     Of entries that differ only by rounding the first counts, so that noise does not choose.
     """
@@ -177,6 +178,4 @@ def _normalize(v: Array, is_real: Number) -> None:
     for i in repeat(0, n):
         x, is_dropped = v[i] * pivot.conj(), place.equals(counter(i))
         v[i] = where(is_dropped if is_real is None else is_dropped | is_real, x.real, x)
-    length = sqrt(sum_of_squares(v))
-    for i in repeat(0, n):
-        v[i] /= length
+    return sqrt(sum_of_squares(v))

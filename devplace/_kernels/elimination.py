@@ -8,7 +8,7 @@ import functools
 import math
 import operator
 
-from devplace._kernels.code import Whole, backwards, loop
+from devplace._kernels.code import Whole, backwards, loop, when
 from devplace._kernels.matrix import Array, Cell, Dense, by_columns, stored, zeros
 from devplace._kernels.permutations import places
 from devplace._kernels.scaling import failure, finished
@@ -34,8 +34,9 @@ def lu(a: Array) -> tuple[Array, Array, Array]:
         for i in tiles(k, m, a.dtype):
             put(column, i, less_products(column, a, column, i, loop(k)))
         pivots[k] = chosen = _pivot(column, k)
-        for matrix in (a, order.reshape((m, 1))):
-            _exchange_rows(matrix, k, chosen)
+        with when((chosen > counter(k)).any()):
+            for matrix in (a, order.reshape((m, 1))):
+                _exchange_rows(matrix, k, chosen)
         for j in tiles(k + 1, n, a.dtype):
             put(row, j, less_products(row, a.T, row, j, loop(k)))
         pivot = where(a[k, k].equals(0), 1, a[k, k])  # Then the column is clear already.

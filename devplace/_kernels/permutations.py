@@ -12,16 +12,13 @@ from collections.abc import Iterator
 from devplace._kernels import code
 from devplace._kernels.code import Index, Whole, loop
 from devplace._kernels.matrix import Array, Cell, Dense
-from devplace._kernels.vector import INT, Vector, constant, counter, vector_type, where
-
-
-def _as_index(scalar: str) -> Index:
-    return code.index(f"sext i32 {scalar} to i64")
+from devplace._kernels.vector import INT, Vector, constant, counter, lane_numbers, vector_type, where
 
 
 def _reduced(name: str, positions: Vector) -> Index:
     intrinsic = f"vector.reduce.{name}.v{code.current().lanes}i32"
-    return _as_index(code.call(intrinsic, "i32", (vector_type(INT), positions.name)))
+    scalar = code.call(intrinsic, "i32", (vector_type(INT), positions.name))
+    return code.index(f"sext i32 {scalar} to i64")
 
 
 def lowest(positions: Vector) -> Index:
@@ -39,10 +36,8 @@ def places(positions: Vector, start: Whole, stop: int) -> Iterator[tuple[Vector,
     if stop <= lanes:
         yield from ((positions.equals(counter(i)), i) for i in loop(start, stop))
         return
-    numbers = Vector(f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>", INT)
     for lane in code.repeat(0, lanes):
-        position = code.value(f"extractelement {positions}, i64 {code.written(lane)}")
-        yield numbers.equals(counter(lane)), _as_index(position)
+        yield lane_numbers().equals(counter(lane)), positions.in_lane(lane)
 
 
 def ranks(keys: Array) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 
 from devplace._kernels import balancing, code, permutations, reductions
 from devplace._kernels.code import Whole, repeat, smaller
+from devplace._kernels.functions import complex_sqrt
 from devplace._kernels.matrix import Array, Cell, by_columns, copy_into, zeros
 from devplace._kernels.scaling import epsilon, failure, finished, scale_into
 from devplace._kernels.tiles import Cells, put, rotate
@@ -132,19 +133,11 @@ def _survey(h: Array, window: Window, shifts: int) -> tuple[list[Number], list[N
     return top.values, corner.values, reach.value
 
 
-def _complex_root(x: Complex) -> Complex:
-    """One of the two square roots."""
-    scale, unscale = scales(x.size())
-    large = sqrt((sqrt((x * scale).squared()) * unscale + abs(x.real)) * 0.5)
-    small = where(large > 0, x.imag / (large + large), 0)
-    return where(x.real < 0, Complex(small, large), Complex(large, small))
-
-
 def _shift(a: Number, b: Number, c: Number, d: Number) -> Complex:
     """The eigenvalue of `[[a, b], [c, d]]` that is nearer to `d`."""
     half, product = (a - d) * 0.5, b * c
     square = half * half + product
-    root = _complex_root(square) if isinstance(a, Complex) else sqrt(abs(square))
+    root = complex_sqrt(square) if isinstance(a, Complex) else sqrt(abs(square))
     far = half + where((half.conj() * root).real < 0, -root, root)
     near = d - where(far.size() > 0, product / far, 0)
     if isinstance(root, Complex):

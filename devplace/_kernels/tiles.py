@@ -30,7 +30,9 @@ def registers(dtype: np.dtype) -> int:
 
 
 def even_width(count: int, widest: int) -> int:
-    """The width that covers so many indices with the fewest tiles, and then with least waste."""
+    """The width that covers so many indices with few tiles and little waste."""
+    if widest > 4 and count % widest and count % (widest - 1) == 0:
+        return widest - 1
     return -(-count // -(-count // max(widest, 1)))
 
 
