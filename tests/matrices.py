@@ -37,6 +37,38 @@ def mixed(rng, count, m, n, dtype, hermitian=False):
     return (a * rng.choice(scales, (count, 1, 1))).astype(dtype)
 
 
+def awkward(rng, count, m, n, dtype, hermitian=False):
+    """So many each of the kinds of matrix that stall or mislead a plain QR iteration, by name."""
+    k, eps = max(m, n), float(np.finfo(dtype).eps)
+    plain, eye = gaussian(rng, dtype, count, k, k), np.zeros((count, 1, 1)) + np.eye(k)
+    unitary = np.linalg.qr(plain)[0]
+    signs = rng.integers(-1, 2, plain.shape)
+    sparse = rng.random(plain.shape) < rng.choice([1, 2, 3], (count, 1, 1)) / k
+    jordan = eye * rng.integers(2, size=(count, 1, 1)) + np.eye(k, k=1)
+    grades, rows = np.geomspace(1, eps**1.5, k), 4.0 ** rng.integers(-4, 5, (count, k, 1))
+    kinds = {
+        "plain": plain,
+        "sparse": plain * sparse,
+        "signs": signs,
+        "sparse signs": signs * sparse,
+        "lower": np.tril(plain),
+        "skew": plain - adjoint(plain),
+        "unitary": unitary,
+        "permutation": np.eye(k)[np.argsort(rng.random((count, k)))] * np.sign(plain.real),
+        "jordan": jordan,
+        "defective": unitary @ jordan @ adjoint(unitary),
+        "ones": 0 * eye + plain[:, :1, :1],
+        "falling": plain * grades * grades[:, None],
+        "rising": plain * grades[::-1] * grades[::-1, None],
+        "unbalanced": plain * rows / adjoint(rows),
+        "wild band": np.triu(np.tril(plain * eps ** (2 * rng.random(plain.shape)), 1)),
+    }
+    kinds = {name: a[:, :m, :n] for name, a in kinds.items()}
+    kinds = {name: (a + adjoint(a)) / 2 if hermitian else a for name, a in kinds.items()}
+    kinds["mixed"] = mixed(rng, count, m, n, dtype, hermitian)
+    return {name: a.astype(dtype) for name, a in kinds.items()}
+
+
 def adjoint(a):
     return a.conj().swapaxes(-1, -2)
 

@@ -7,7 +7,11 @@ registers. Every instruction then works on the whole block.
 | Files | Job |
 |---|---|
 | `code`, `vector`, `matrix` | A small language: loops, numbers with one value a lane, and arrays |
-| `jacobi`, `householder`, `elimination` | The decompositions, written in that language |
+| `tiles`, `permutations`, `scaling`, `windows` | What the decompositions share |
+| `elimination`, `householder`, `thin`, `reductions` | Those with a fixed number of steps |
+| `spectra`, `jacobi`, `bands` | `svd` and `eigh` |
+| `balancing`, `schur`, `eig` | The general eigenproblem |
+| `decompositions` | Which of JAX's primitives they serve, and up to what size |
 | `products`, `functions`, `rules` | Products, `exp` and the like, and what JAX's primitives do |
 | `limits` | Which operations are worth a kernel |
 | `program`, `flatten` | A jaxpr as a flat list of steps, with its loops and branches |

@@ -54,7 +54,7 @@ class Rotations:
         """Write the product of all the rotations with a square `b`."""
         n, dtype = b.shape[0], b.dtype
         fitting = _STRIP_BYTES // (n * code.current().lanes * dtype.itemsize)
-        width = even_width(n, min(registers(dtype) // 2, max(fitting, 6)))
+        width = even_width(n, min(registers(dtype) // 2 - 1, max(fitting, 6)))
         strip = Dense((n, width), dtype)
         for start in repeat(0, n, width):
             left = smaller(start, n - width)  # The last strip reaches back into the one before.

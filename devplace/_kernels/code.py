@@ -157,15 +157,6 @@ def larger(i: Whole, j: Whole) -> Whole:
     return max(i, j)
 
 
-def lookup(table: Sequence[int], i: Whole) -> Whole:
-    """An entry of a list that is known when the kernel is written."""
-    if not isinstance(i, Index):
-        return table[i]
-    name, entries = f"@table.{'.'.join(map(str, table))}", ", ".join(f"i64 {n}" for n in table)
-    current().declarations[f"{name} = private constant [{len(table)} x i64] [{entries}]"] = None
-    return index(f"load i64, ptr {address(name, i * 8)}")
-
-
 class Indices:
     """A list of indices that a loop can change."""
 
@@ -235,13 +226,6 @@ def chains(start: Whole, stop: Whole) -> Iterator[tuple[Whole, int]]:
         yield from ((i, 0) for i in repeat(rest, stop))
     else:
         yield from ((i, 0) for i in range(rest, stop))
-
-
-def each(start: Whole, stop: Whole | None = None) -> Iterator[Whole]:
-    """Like `loop`, for an innermost one with a short body, which is worth writing out further."""
-    if stop is None:
-        start, stop = 0, start
-    return (i for i, _ in chains(start, stop))
 
 
 def indices(shape: Sequence[int]) -> Iterator[tuple[Whole, ...]]:

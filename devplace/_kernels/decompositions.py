@@ -22,7 +22,7 @@ LONGEST_SIDE = {
     "householder_product": (96, 64, 48),
     "qr": (96, 64, 48),
     "lu": (64, 48, 32),
-    "cholesky": (64, 48, 32),
+    "cholesky": (96, 64, 48),
     "triangular_solve": (64, 48, 32),
     "tridiagonal_solve": (4096, 4096, 4096),
 }
@@ -32,7 +32,7 @@ MOST_ENTRIES = 128 * 128
 """The most numbers that an operand or a result may have for one matrix."""
 
 THIN_SIDE = 32
-"""With a shorter side of at most this, an `svd` or a `qr` may be of any length."""
+"""With a shorter side of at most this, an `svd` may be of any length."""
 
 _OPTIONS = "algorithm implementation perturb_singular pivoting sort_eig_vals subset_by_index"
 
@@ -59,7 +59,7 @@ def is_small(eqn: Eqn) -> bool:
     name, matrix, rank = eqn.primitive.name, eqn.invars[0].aval, batch_rank(eqn)
     side = min(matrix.shape[rank:])
     entries = max(math.prod(v.aval.shape[rank:]) for v in (*eqn.invars, *eqn.outvars))
-    if name in ("svd", "qr") and side <= THIN_SIDE and entries == math.prod(matrix.shape[rank:]):
+    if name == "svd" and side <= THIN_SIDE and entries == math.prod(matrix.shape[rank:]):
         return True
     return side <= LONGEST_SIDE[name][matrix.dtype.itemsize // 8] and entries <= MOST_ENTRIES
 

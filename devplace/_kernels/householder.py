@@ -6,21 +6,17 @@ Reflection `k` is `1 - tau[k] v v*`. It clears column `k` below the diagonal, an
 
 from collections.abc import Sequence
 
-from devplace._kernels import code, vector
+from devplace._kernels import vector
 from devplace._kernels.code import Whole, backwards, loop, smaller
-from devplace._kernels.matrix import Array, Dense, by_columns, identity, zeros
+from devplace._kernels.matrix import Array, Dense, by_columns, identity
 from devplace._kernels.tiles import (
     inner_products,
     largest,
-    less_products,
     put,
     sum_of_squares,
     tiles,
 )
 from devplace._kernels.vector import Complex, Number, counter, maximum, scales, sqrt, where
-
-THIN = 2
-"""A matrix is *thin* if one side is at least this many times the other."""
 
 
 def reflection(x: Array, k: Whole) -> Number:
@@ -81,33 +77,6 @@ def multiply_by_q(a: Array, tau: Array, b: Array, is_triangular: bool = False) -
         for k in backwards(0, smaller(columns[-1] + 1, count) if is_triangular else count):
             _reflect_tile(b, columns, a.column(k), tau[k], k)
     return b
-
-
-def thin_product(a: Array, tau: Array, top: Array, by_rows: bool = True) -> Array:
-    """`Q[:, :n] @ top` for a thin `a` with `n` columns, whose R is lost.
-
-    All the reflections together take `V @ w` from `top`, where V has them as its columns. A small
-    triangular system gives `w`, and then the long result is written only once.
-    """
-    m, n = a.shape
-    for i, j in code.indices((n, n)):
-        a[i, j] = where(counter(i) > counter(j), a[i, j], identity((n, n), a.dtype)[i, j])
-    w, overlaps, nothing = Dense((n, n), a.dtype), Dense((n,), a.dtype), zeros((m,), a.dtype)
-    for k in backwards(0, n):
-        v, row = a.column(k), w.row(k)
-        for later in tiles(k + 1, n, a.dtype):
-            put(overlaps, later, inner_products(v, a, later, k))
-        for columns in tiles(0, n, a.dtype):
-            given = less_products(nothing, top.T, v.conj(), columns, loop(k, n))
-            added = less_products(nothing, w.T, overlaps, columns, loop(k + 1, n))
-            put(row, columns, [(y - x) * tau[k] for x, y in zip(given, added, strict=True)])
-    result = Dense((m, n), a.dtype) if by_rows else Dense((n, m), a.dtype).T
-    for rows in tiles(0, m, a.dtype):
-        for j in loop(n):
-            put(result.column(j), rows, less_products(nothing, a, w.column(j), rows, loop(n)))
-    for at in code.indices((n, n)):
-        result[at] += top[at]
-    return result
 
 
 def q_of(a: Array, tau: Array, columns: int) -> Array:

@@ -12,7 +12,15 @@ from collections.abc import Iterator
 from devplace._kernels import code
 from devplace._kernels.code import Index, Whole, loop
 from devplace._kernels.matrix import Array, Cell, Dense
-from devplace._kernels.vector import INT, Vector, constant, counter, lane_numbers, vector_type, where
+from devplace._kernels.vector import (
+    INT,
+    Vector,
+    constant,
+    counter,
+    lane_numbers,
+    vector_type,
+    where,
+)
 
 
 def _reduced(name: str, positions: Vector) -> Index:

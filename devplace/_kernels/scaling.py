@@ -5,7 +5,7 @@ zeros, so that it holds up no other, and its results are made NaN at the end.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,28 +31,32 @@ def epsilon(dtype: np.dtype) -> float:
     return float(np.finfo(dtype).eps)
 
 
-def scale_into(a: Array, target: Array, lower_only: bool = False) -> Scale:
-    m, n = a.shape
-    real = real_type(a.dtype)
+def _entries(shape: Sequence[int], lower_only: bool) -> Iterator[tuple[Whole, Whole]]:
+    return ((i, j) for i in loop(shape[0]) for j in loop(i + 1 if lower_only else shape[1]))
 
-    def entries() -> Iterator[tuple[Whole, Whole]]:
-        if m < n:
-            return ((i, j) for j in loop(n) for i in loop(m))
-        return ((i, j) for i in loop(m) for j in loop(i + 1 if lower_only else n))
 
+def scaled(a: Array, lower_only: bool = False) -> tuple[Array, Scale]:
+    """The copy as a rule for its entries."""
+    (m, n), real = a.shape, real_type(a.dtype)
     # As integers, magnitudes keep their order, and NaN is above infinity.
     bits = np.dtype(f"i{real.itemsize}")
     most = Cell(constant(0, bits))
-    for at in entries():
+    for at in _entries(a.shape, lower_only):
         for part in a[at].parts:
             most.value = most.value.intrinsic("smax", abs(part).cast("bitcast", bits))
     size = most.value.cast("bitcast", real)
     is_finite = size < math.inf
     size = where(is_finite, size, 0)
     factor, inverse = scales(size, _EXPONENT - math.ceil(math.log2(m * n) / 2))
-    for at in entries():
-        target[at] = where(is_finite, a[at] * factor, 0)
-    return Scale(size * factor, inverse, is_finite)
+    copy = Array(a.shape, a.dtype, lambda *at: where(is_finite, a[at] * factor, 0), computes=True)
+    return copy, Scale(size * factor, inverse, is_finite)
+
+
+def scale_into(a: Array, target: Array, lower_only: bool = False) -> Scale:
+    copy, scale = scaled(a, lower_only)
+    for at in _entries(a.shape, lower_only):
+        target[at] = copy[at]
+    return scale
 
 
 def failure(is_good: Vector, dtype: np.dtype) -> Vector:

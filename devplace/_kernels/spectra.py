@@ -11,10 +11,10 @@ with the first.
 
 import numpy as np
 
-from devplace._kernels import bands, householder, jacobi, permutations, reductions
+from devplace._kernels import bands, jacobi, permutations, reductions, thin
 from devplace._kernels.code import Whole, loop
 from devplace._kernels.matrix import Array, Dense, by_columns, identity, stored, workspace
-from devplace._kernels.scaling import failure, finished, or_nan, scale_into
+from devplace._kernels.scaling import failure, finished, or_nan, scale_into, scaled
 from devplace._kernels.tiles import inner_products, put, tiles
 from devplace._kernels.vector import Number, Vector, constant, counter, real_type, sqrt, where
 
@@ -97,13 +97,12 @@ def svd(
     a: Array, full_matrices: bool, needs_vectors: bool
 ) -> tuple[Array, Array | None, Array | None]:
     """The falling singular values, U, and the adjoint of V."""
-    is_wide = a.shape[0] < a.shape[1]
-    tall = a.T if is_wide else a
-    (m, n), work = tall.shape, workspace(tall.shape, a.dtype)
-    scale = scale_into(a, work.T if is_wide else work)
-    is_thin = m >= householder.THIN * n and not (full_matrices and needs_vectors)
-    tau = householder.triangulate(work) if is_thin else None
-    core = by_columns(householder.r_of(work, n)) if tau else work
+    is_wide, (a, scale) = a.shape[0] < a.shape[1], scaled(a)
+    a = a.T if is_wide else a
+    m, n = a.shape
+    is_thin = m >= thin.THIN * n and not (full_matrices and needs_vectors)
+    panels = thin.Panels(a) if is_thin else None
+    core = panels.r if panels else by_columns(a)
 
     method = jacobi.svd if n <= LARGEST_FOR_JACOBI["svd"] else _svd_by_qr
     columns = (m if full_matrices else n) if needs_vectors else 0
@@ -114,6 +113,6 @@ def svd(
         return values, None, None
     phases = _phases(vectors[1])
     u, v = (_turned(x, phases, failed) for x in vectors)
-    if tau:
-        u = householder.thin_product(work, tau, stored(u), by_rows=not is_wide)
+    if panels:
+        u = panels.q_times(u, by_rows=not is_wide)
     return (values, v.conj(), u.T) if is_wide else (values, u, v.T.conj())

@@ -36,15 +36,17 @@ def even_width(count: int, widest: int) -> int:
     return -(-count // -(-count // max(widest, 1)))
 
 
-def tiles(start: Whole, stop: int, dtype: np.dtype) -> Iterator[list[Whole]]:
+def tiles(start: Whole, stop: Whole, dtype: np.dtype) -> Iterator[list[Whole]]:
     """A range in tiles, for a body that holds two numbers for each index and two more."""
-    if not isinstance(start, Index) and start >= stop:
-        return
-    # A range whose start moves is half as long on average.
-    count = -(-stop // 2) if isinstance(start, Index) else stop - start
-    width = even_width(count, registers(dtype) // 2 - 1)
-    is_exact = not isinstance(start, Index) and count % width == 0
-    for first in loop(start, stop, width) if count <= 4 else repeat(start, stop, width):
+    width, is_exact = max(registers(dtype) // 2 - 1, 1), False
+    if isinstance(start, int) and isinstance(stop, int):
+        width = even_width(max(stop - start, 1), width)
+        is_exact = (stop - start) % width == 0
+    elif isinstance(stop, int):
+        width = even_width(-(-stop // 2), width)  # Such a range is half as long on average.
+    count = stop - start
+    is_tiny = isinstance(count, int) and count <= 4
+    for first in loop(start, stop, width) if is_tiny else repeat(start, stop, width):
         others = (first + i if is_exact else smaller(first + i, stop - 1) for i in range(1, width))
         yield [*dict.fromkeys([first, *others])]
 
