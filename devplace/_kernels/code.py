@@ -228,6 +228,13 @@ def chains(start: Whole, stop: Whole) -> Iterator[tuple[Whole, int]]:
         yield from ((i, 0) for i in range(rest, stop))
 
 
+def each(start: Whole, stop: Whole | None = None) -> Iterator[Whole]:
+    """Like `loop`, for an innermost one with a short body, which is worth writing out further."""
+    if stop is None:
+        start, stop = 0, start
+    return (i for i, _ in chains(start, stop))
+
+
 def indices(shape: Sequence[int]) -> Iterator[tuple[Whole, ...]]:
     """Nested loops over all the entries of an array."""
     if not shape:

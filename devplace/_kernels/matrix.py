@@ -232,7 +232,7 @@ def total(term: Callable[[Whole], Number], start: Whole, stop: Whole, dtype: np.
 
 def swap(condition: Vector, x: Array, y: Array) -> None:
     """Exchange two vectors in the lanes where a condition holds."""
-    for i in code.loop(x.shape[0]):
+    for i in code.each(x.shape[0]):
         a, b = x[i], y[i]
         x[i], y[i] = vector.where(condition, b, a), vector.where(condition, a, b)
 

@@ -53,7 +53,7 @@ class Panels:
             panel, rows = self._panel(k)
             copy_into(self.r, panel)
             for j in repeat(0, n):
-                for i in repeat(n, rows):
+                for i in loop(n, rows):
                     panel[i, j] = a[k * self._step + i, j]
                 for i in loop(rows, panel.shape[0]):
                     panel[i, j] = 0
