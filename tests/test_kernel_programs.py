@@ -351,11 +351,13 @@ def complexes(x, y):
 def indexing(x, i):
     a = x.reshape(-1, 2)
     read = x.at[i].get(mode="fill"), a.at[i[:3]].get(mode="clip"), x[:3].at[i].get(mode="clip")
-    return *read, x.at[i].add(x), a.at[i[0]].set(7.0, mode="clip"), x[:4].at[i].max(x)
+    order = lax.linalg.lu_pivots_to_permutation(abs(i[:5]) % 7, 7)
+    return *read, order, x.at[i].add(x), a.at[i[0]].set(7.0, mode="clip"), x[:4].at[i].max(x)
 
 
 def assembling(x, y):
     parts = jnp.split(jnp.tile(x, 2), [3]), jnp.unstack(jnp.stack([x, y], 1)[:3], axis=1)
+    parts += (lax.pad(x, 7.0, [(-3, 2, 1)]), x**0)
     return parts, jnp.polyval(y[:3], x), lax.select_n(jnp.int32(y > 0) * 2, x, y, -x)
 
 

@@ -18,6 +18,7 @@ from devplace._core import operations
 from devplace._core.operations import Kind
 from devplace._kernels import limits, shares
 from devplace._kernels.program import Branch, Control, Loop, Step, Value, kernel_inputs
+from devplace._kernels.rules.arithmetic import BY_LANE
 
 Axes = tuple[int, ...]
 
@@ -106,8 +107,10 @@ def aligned(step: Step, known: Use) -> Member | None:
     """The step as a member, given how the matrices lie in one of its values."""
     if step.control:
         return _whole(step, known)
+    if step.name in BY_LANE or not _can_join(step):
+        return None
     values = (*step.inputs, *step.outputs)
-    found = _axes_of(step, values.index(known.value), known.axes) if _can_join(step) else None
+    found = _axes_of(step, values.index(known.value), known.axes)
     if found is None:
         return None
     uses, count = tuple(map(Use, values, found)), len(step.inputs)
@@ -176,7 +179,8 @@ def _spread(steps: Sequence[Step], starts: Iterable[Use]) -> dict[Value, Use] | 
         while todo:
             value, axes, _ = use = todo.pop()
             is_new = value not in found
-            if found.setdefault(value, use) != use or min(axes, default=0) < 0:
+            has_them = all(0 <= axis < value.aval.ndim for axis in axes)
+            if found.setdefault(value, use) != use or not has_them:
                 return None
             if not (is_new and axes):
                 continue

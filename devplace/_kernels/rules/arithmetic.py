@@ -56,6 +56,8 @@ def _polynomial(x: Number, *coefficients: Number) -> Number:
 
 
 _FROM_C = "acos acosh asin asinh atan atan2 atanh cbrt cosh erf erfc pow sinh tan".split()
+BY_LANE = frozenset({*_FROM_C, "rem"})
+"""These go one lane at a time, which is only worth it to keep a loop whole."""
 
 _ARITHMETIC: list[tuple[str, str, Callable[..., Number]]] = [
     ("add add_any", "ifc", operator.add),
@@ -138,13 +140,13 @@ def _(call: Call) -> Results:
     return _mapped(call, lambda x: x.intrinsic("roundeven" if is_even else "round"))
 
 
-@rule("integer_pow", kinds="ifc", accepts=lambda eqn: eqn.params["y"] != 0)
+@rule("integer_pow", kinds="ifc")
 def _(call: Call) -> Results:
     def power(x: Number) -> Number:
-        product = x
+        product = x if call.params["y"] else constant(1, x.dtype)
         for bit in f"{abs(call.params['y']):b}"[1:]:
             product = product * product * x if bit == "1" else product * product
-        return product if call.params["y"] > 0 else 1 / product
+        return product if call.params["y"] >= 0 else 1 / product
 
     return _mapped(call, power)
 

@@ -49,6 +49,19 @@ def _(call: Call) -> Results:
     return [a]
 
 
+@rule("lu_pivots_to_permutation")
+def _(call: Call) -> Results:
+    (shape,), (pivots,) = call.shapes, call.operands
+    order = stored(Array(shape, INT, lambda *at: counter(at[-1])))
+    for *batch, k in code.indices(pivots.shape):
+        pivot, held = pivots[(*batch, k)], order[(*batch, k)]
+        for i in code.loop(shape[-1]):
+            is_chosen, x = pivot.equals(counter(i)), order[(*batch, i)]
+            order[(*batch, i)] = where(is_chosen, held, x)
+            order[(*batch, k)] = where(is_chosen, x, order[(*batch, k)])
+    return [order]
+
+
 class _Windows:
     """The windows into an array that a gather reads, or that a scatter writes.
 

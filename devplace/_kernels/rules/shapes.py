@@ -1,6 +1,5 @@
 """Rules that rearrange arrays, or put them together."""
 
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -121,11 +120,14 @@ def _(call: Call) -> Results:
     return [result]
 
 
-@rule(
-    "pad", accepts=lambda eqn: min(itertools.chain(*eqn.params["padding_config"]), default=0) >= 0
-)
+@rule("pad")
 def _(call: Call) -> Results:
+    """A negative padding, which the derivative of a positive one has, is cut off afterwards."""
     (a, filling), padding = call.operands, call.params["padding_config"]
-    result = stored(stretched(filling, call.shapes[0], []))
-    copy_into(a, window(result, a.shape, [p[0] for p in padding], [p[2] + 1 for p in padding]))
-    return [result]
+    cut = [(max(-low, 0), max(-high, 0)) for low, high, _ in padding]
+    shape = [n + sum(ends) for n, ends in zip(call.shapes[0], cut, strict=True)]
+    result = stored(stretched(filling, shape, []))
+    starts, steps = [max(p[0], 0) for p in padding], [p[2] + 1 for p in padding]
+    copy_into(a, window(result, a.shape, starts, steps))
+    is_cut = any(map(any, cut))
+    return [window(result, call.shapes[0], [low for low, _ in cut]) if is_cut else result]
