@@ -109,6 +109,29 @@ def test_only_a_linear_sum_over_the_batch_waits(start, add, waits, light_batches
     assert_same(got, plain(f, normal(COUNT, 3, 3)), 1e-3)
 
 
+def test_a_loop_under_two_vmaps_that_share_different_things(light_batches_too, xla):
+    def f(a, b):
+        def step(c, _):
+            c = jnp.linalg.solve(a @ a.T + c @ c.T + jnp.eye(3), b)
+            return c, jnp.linalg.eigvalsh(c)
+
+        return lax.scan(step, a, length=3)
+
+    grid = jax.vmap(jax.vmap(f, (None, 0)), (0, None))
+    assert_one_kernel(grid, (normal(3, 3, 3), normal(COUNT, 3, 3, seed=1)), xla)
+
+
+@pytest.mark.slow
+def test_the_gradient_of_a_loop_of_lu_factors_is_one_kernel(light_batches_too, xla):
+    def f(a):
+        def step(c, _):
+            return jsl.lu_solve(jsl.lu_factor(c + 5 * jnp.eye(4)), a), None
+
+        return jnp.linalg.det(lax.scan(step, a, length=2)[0] + jnp.eye(4))
+
+    assert_one_kernel(jax.vmap(jax.grad(f)), [normal(COUNT, 4, 4) / 2], xla)
+
+
 def test_trips_count_toward_a_kernel():
     def found(steps):
         (segment,) = devplace.jit(on_cpu(jax.vmap(kalman))).plan(*filters(steps)).segments

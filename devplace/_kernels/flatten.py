@@ -102,6 +102,9 @@ class _Scope:
                 arm = next((arms[p] for p in arms if p is None or "cpu" in p), None)
                 if arm is not None:
                     return self._inline(arm, inputs[1:], in_region)
+            if name == "pad" and 0 in inputs[0].aval.shape:  # As in the derivative of `lu`.
+                shape = eqn.outvars[0].aval.shape
+                return self._traced(lambda x: [lax.broadcast(x, shape)], inputs[1:])
             # `vmap` of a `cond` gives each arm `select(p, stop_gradient(x), x)`.
             is_same = name == "stop_gradient" or (name == "select_n" and len({*inputs[1:]}) == 1)
             if is_same and inputs[-1].aval == eqn.outvars[0].aval:

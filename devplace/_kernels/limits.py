@@ -108,7 +108,7 @@ def trips_of(eqn: Eqn) -> int:
 
 def code_size(eqns: Iterable[Eqn]) -> int:
     """Roughly how much code some equations become, in units of one sum of two matrices."""
-    sizes = {Kind.VIEW: 0, Kind.FILL: 0, Kind.PRODUCT: 4, Kind.DECOMPOSITION: 12, Kind.LOOP: 32}
+    sizes = {Kind.VIEW: 0, Kind.FILL: 0, Kind.PRODUCT: 4, Kind.DECOMPOSITION: 12, Kind.LOOP: 16}
     names = (eqn.primitive.name for eqn in eqns)
     return sum(100 if n in _AMBIGUOUS else sizes.get(operations.of(n).kind, 1) for n in names)
 

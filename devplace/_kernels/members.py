@@ -100,7 +100,14 @@ def _result_of(seed: Step) -> Use:
 def of_seed(step: Step) -> Member | None:
     """The step as a member, if it is worth a kernel or holds something that is."""
     seed = next((inner for inner in step.walk() if inner.is_seed), None)
-    return aligned(step, _result_of(seed)) if seed else None
+    if seed is None:
+        return None
+    whole = _result_of(seed)
+    # Under two `vmap`s some values may lack one axis. Then the other stays within each matrix.
+    parts = [Use(whole.value, (axis,)) for axis in whole.axes if len(whole.axes) > 1]
+    parts = [use for use in parts if use.batch[0] >= limits.FEWEST_ROWS // 2]
+    parts.sort(key=lambda use: use.batch, reverse=True)
+    return next(filter(None, (aligned(step, use) for use in (whole, *parts))), None)
 
 
 def aligned(step: Step, known: Use) -> Member | None:
@@ -132,8 +139,10 @@ def _can_join(step: Step) -> bool:
 def _fits(member: Member, beside: int) -> bool:
     """Whether its arrays stay in the cache, or are no larger than those that it works beside."""
     step, largest = member.step, entries(member.uses)
-    if step.kind is Kind.DECOMPOSITION or step.is_seed or largest <= limits.MOST_ENTRIES:
+    if largest <= limits.MOST_ENTRIES:
         return True
+    if step.kind is Kind.DECOMPOSITION or step.is_seed:  # It has passed limits of its own.
+        return {*limits.batch_axes(step.eqn)} <= {*member.outputs[0].axes}
     return largest <= beside and (step.name != "dot_general" or limits.reuses_little(step.eqn))
 
 

@@ -170,7 +170,7 @@ def live(
     needed, kept = set(results), []
     for step in reversed(steps):
         if step.eqn.effects or not needed.isdisjoint(step.outputs):
-            if step.control and not needed.issuperset(step.control.outputs):
+            if step.control:
                 step = dataclasses.replace(step, control=step.control.pruned(needed))
             needed.update(reads(step))
             kept.append(step)

@@ -1,15 +1,16 @@
 """Rules for decompositions, products, and what runs along an axis, such as a sum."""
 
 import functools
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from devplace._compat.types import Eqn
 from devplace._kernels import code, decompositions
-from devplace._kernels.matrix import Cell, Dense, fold, sort, stored
+from devplace._kernels.matrix import Array, Cell, Dense, copy_into, fold, sort, stored
 from devplace._kernels.products import multiply
 from devplace._kernels.rules.arithmetic import greater, lesser
-from devplace._kernels.rules.shapes import grouped, others, settled
+from devplace._kernels.rules.shapes import grouped, others, settled, window
 from devplace._kernels.rules.table import Call, Results, rule
 from devplace._kernels.vector import INT, Number, constant, converted, counter, where
 
@@ -18,8 +19,25 @@ _LONGEST_SORT = 128
 
 
 def _decomposed(call: Call, name: str) -> Results:
-    results = decompositions.write(name, call.params, call.needed, call.operands)
-    return [y and y.reshape(shape) for y, shape in zip(results, call.shapes, strict=False)]
+    """If the batch has more axes than the lanes run along, each lane has several matrices."""
+    rank = max(len(a.shape) for a in call.operands) - 2
+    batch, one = call.operands[0].shape[:rank], (1,) * rank
+    if batch == one:
+        results = decompositions.write(name, call.params, call.needed, call.operands)
+        return [y and y.reshape(shape) for y, shape in zip(results, call.shapes, strict=False)]
+
+    def part(a: Array, at: Sequence[code.Whole]) -> Array:
+        return window(a, (*one, *a.shape[rank:]), [*at, *[0] * (len(a.shape) - rank)])
+
+    wholes: list[Array | None] = [None] * len(call.shapes)
+    for number in code.repeat(0, math.prod(batch)):
+        at = [number // math.prod(batch[k + 1 :]) % size for k, size in enumerate(batch)]
+        operands = [part(a, at) for a in call.operands]
+        for i, y in enumerate(decompositions.write(name, call.params, call.needed, operands)):
+            if y and call.needed[i]:
+                wholes[i] = whole = Dense(call.shapes[i], y.dtype)
+                copy_into(y.reshape((*one, *whole.shape[rank:])), part(whole, at))
+    return wholes
 
 
 for _name in decompositions.ALGORITHMS:

@@ -56,7 +56,7 @@ def _polynomial(x: Number, *coefficients: Number) -> Number:
 
 
 _FROM_C = "acos acosh asin asinh atan atan2 atanh cbrt cosh erf erfc pow sinh tan".split()
-BY_LANE = frozenset({*_FROM_C, "rem"})
+BY_LANE = frozenset(_FROM_C)
 """These go one lane at a time, which is only worth it to keep a loop whole."""
 
 _ARITHMETIC: list[tuple[str, str, Callable[..., Number]]] = [
