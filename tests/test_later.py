@@ -69,7 +69,10 @@ def changing(kind, value):
     class Slotted:
         __slots__ = ("mode",)
 
-    items, table, members = [value], {}, {value}
+    class Table(dict):
+        pass
+
+    items, table, members = [value], Table() if kind == "own dict" else {}, {value}
     module = types.ModuleType("settings")
     module.__file__ = __file__
     holders = dict(instance=Settings(), slot=Slotted(), tree=Tree(), module=module, cls=Settings)
@@ -81,11 +84,23 @@ def changing(kind, value):
         "new key": (lambda: table.get("mode", value), lambda v: table.update(mode=v)),
         "set": (lambda: next(iter(members)), lambda v: (members.clear(), members.add(v))),
         "inherited": (lambda: inheriting.mode, lambda v: setattr(Settings, "mode", v)),
-    }.get(kind, (lambda: x.mode, lambda v: setattr(x, "mode", v)))
+    }.get(kind.replace("own dict", "new key"), (lambda: x.mode, lambda v: setattr(x, "mode", v)))
 
 
 @pytest.mark.parametrize(
-    "kind", ["instance", "slot", "tree", "module", "cls", "inherited", "list", "new key", "set"]
+    "kind",
+    [
+        "instance",
+        "slot",
+        "tree",
+        "module",
+        "cls",
+        "inherited",
+        "list",
+        "new key",
+        "own dict",
+        "set",
+    ],
 )
 def test_nojit_sees_each_place_as_its_call_did(kind):
     values = ["add", None, True, abs, (1, 2)]

@@ -33,6 +33,8 @@ class JitOptions:
 
     def within(self, outer: "JitOptions") -> "JitOptions":
         """These options, and the outer ones where these say nothing. The smaller budget holds."""
+        if outer is NO_OPTIONS:
+            return self
         fields = {name: value or vars(outer)[name] for name, value in vars(self).items()}
         sizes = [size for size in (self.max_bytes, outer.max_bytes) if size and size != AUTO]
         fields["max_bytes"] = min(sizes, default=fields["max_bytes"])

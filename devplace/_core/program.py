@@ -75,7 +75,7 @@ class Program:
 
     def within(self, outer: JitOptions) -> "Program":
         """The same program, under the options of what is around it too."""
-        options = self.options.within(outer) if outer else self.options
+        options = self.options.within(outer)
         return self if options == self.options else self.changed(options=options)
 
     def changed(self, **changes: Any) -> "Program":

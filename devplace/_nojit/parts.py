@@ -133,10 +133,13 @@ def _container(x: Any) -> Mutable | None:
         empty = copy.copy(x)
         empty.clear()
         return Mutable(empty.copy, dict, *by_key)
+    if type(x).__base__ is dict and _is_defined_by_user(type(x)) and not getattr(x, "__dict__", 0):
+        blank: Any = functools.partial(dict.__new__, type(x))
+        return Mutable(blank, lambda x: dict(dict.items(x)), dict.__setitem__, dict.__delitem__)
     if type(x) is set:
         return Mutable(set, lambda x: {k: k for k in x}, lambda x, _, v: x.add(v), set.discard)
     if type(x) in (list, collections.deque):
-        blank: Any = list if type(x) is list else functools.partial(collections.deque, (), x.maxlen)
+        blank = list if type(x) is list else functools.partial(collections.deque, (), x.maxlen)
         return Mutable(blank, lambda x: dict(enumerate(x)), None)
     return None
 
