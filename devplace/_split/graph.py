@@ -78,6 +78,7 @@ class Reason(enum.Enum):
     STACKED = "stacked where it is read"
     SLICED = "sliced where it is kept"
     WAITS = "its operands wait there"
+    BESIDE = "quicker beside the weights"
     WITH_INPUT = "goes with its input"
     MESH = "needs the mesh"
     BODY = "all of its body runs there"
@@ -195,6 +196,13 @@ class Op(Node):
     """For bookkeeping, the inputs whose site it takes, if that is not all of them."""
     stacks: bool = False
     """Whether it slices a scan's input or fills in its output."""
+    bytes_read: float | None = None
+    """What it reads if its types overstate that, as when a kernel unpacks weights on the way."""
+
+    def seconds(self, speeds: Speeds, on_cpu: bool) -> float:
+        if self.bytes_read is None:
+            return super().seconds(speeds, on_cpu)
+        return speeds.work(0 if self.is_light else self.contents.cost, self.bytes_read, on_cpu)
 
     @property
     def name(self) -> str:

@@ -18,7 +18,7 @@ from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep.fetches import is_fetch
 from devplace._kernels import limits
-from devplace._split.graph import Loop, Node, Op, Python, Record, Role, Value
+from devplace._split.graph import Loop, Node, Op, Python, Reason, Record, Role, Value
 
 Slots = tuple[int, ...]
 
@@ -40,8 +40,11 @@ class Slot:
 
 
 def may_use_kernels(node: Node) -> bool:
-    """Whether a node is in a region. `jit(device=...)` makes one only inside another jit."""
-    return node.obeyed is not None and not node.obeyed.is_home
+    """Whether a node is in a region, or beside its weights.
+
+    `jit(device=...)` makes a region only inside another jit.
+    """
+    return node.reason is Reason.BESIDE or (node.obeyed is not None and not node.obeyed.is_home)
 
 
 def _kernels_in(nodes: Iterable[Node], trips: int) -> Iterator[tuple[Node, Eqn, int]]:

@@ -10,6 +10,8 @@ runs if a program has a budget, or annotations that pin arrays away from home.
 | `rematerialize` | Makes a value again where it is read, if that is quicker than keeping it |
 | `origins`, `saving` | Where a residual comes from, and how to hand a new one to its reader |
 | `checkpoints` | Which activations are kept when products, or the trips of a loop, are repeated |
+| `beside` | Runs products with few rows on the CPU, if that is quicker than a fetch |
+| `experts` | Fetches each expert once, however many tokens have chosen it |
 | `pieces` | Cuts a product with one very large operand into several |
 | `buffers` | Which arrays must live on the same side, and which work goes with them |
 | `knapsack` | Which buffers stay at home |

@@ -9,6 +9,7 @@ light work only, repeat products too, or also run the blocks of long loops again
 """
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections import Counter
@@ -21,8 +22,9 @@ from devplace._core.operations import Kind
 from devplace._core.prices import Speeds
 from devplace._core.sites import HOST, UNPLACED, Site
 from devplace._split.graph import Graph, Loop, Node, Send, Value
-from devplace._split.memory import checkpoints, pins
+from devplace._split.memory import beside, checkpoints, pins
 from devplace._split.memory.buffers import Buffers, Sizes
+from devplace._split.memory.experts import by_expert
 from devplace._split.memory.knapsack import Knapsack, Selection
 from devplace._split.memory.pieces import in_pieces
 from devplace._split.memory.rematerialize import Terms, rematerialize
@@ -108,6 +110,8 @@ class Choice(NamedTuple):
     """The room that is left for the first rows of stacks."""
     held: int
     """The planner's count of the most that home holds, without those rows."""
+    offer: beside.Offer | None
+    """The work that is done beside its weights, if any is."""
 
 
 class Fitted(NamedTuple):
@@ -133,6 +137,7 @@ class Planner:
         kept = Whereabouts(graph, home, call.starts)
         terms = Terms(pins.streamed(graph, policy, kept), parked, call.speeds, large)
 
+        @functools.cache
         def scheme(graph: Graph) -> _Scheme:
             return _Scheme(graph, policy, call, large, limit or math.inf)
 
@@ -151,18 +156,44 @@ class Planner:
         self._scheme = min(schemes, key=_Scheme.seconds)
         self.margin = self._scheme.margin
         """A first guess at what the count leaves out, such as a layer that arrives early."""
+        self._scheme_of, self._beside = scheme, None
+        if beside.is_worth_asking(graph := self._scheme.given, home, call.speeds):
+
+            def buffers_of(graph: Graph) -> Buffers:
+                kept = Whereabouts(graph, home, call.starts)
+                return Buffers(graph, kept, Sizes(large, math.inf), (), (), call.donated)
+
+            self._beside = beside.Beside(graph, buffers_of, call.movable, call.speeds)
+
+    def _scheme_for(self, offer: beside.Offer | None) -> "_Scheme":
+        return self._scheme_of(offer.graph) if offer else self._scheme
 
     def choose(self, room: float) -> Choice:
-        staying, held, _ = self._scheme.knapsack.best(room)
+        def crowded_out(offer: beside.Offer) -> float:
+            scheme = self._scheme_for(offer)
+            staying, held, _ = scheme.knapsack.best(room)
+            left_out = (v for v in offer.resident if scheme.buffers.of(v) not in staying)
+            return avals.total(left_out) + min(max(held + offer.rows - room, 0), offer.rows)
+
+        offer = self._beside.within(room, crowded_out) if self._beside else None
+        staying, held, _ = self._scheme_for(offer).knapsack.best(room)
         has_loops = any(isinstance(node, Loop) for node in self._scheme.buffers.graph.nodes)
-        return Choice(staying, max(int(room) - held, 0) if has_loops else 0, held)
+        return Choice(staying, max(int(room) - held, 0) if has_loops else 0, held, offer)
 
     def leanest(self) -> Choice:
-        staying, held, _ = self._scheme.knapsack.leanest()
-        return Choice(staying, 0, held)
+        def leanest(offer: beside.Offer | None) -> Choice:
+            staying, held, _ = self._scheme_for(offer).knapsack.leanest()
+            return Choice(staying, 0, held, offer)
+
+        offers = self._beside.offer(0) if self._beside else None, None
+        return min(map(leanest, offers), key=lambda choice: choice.held)
 
     def apply(self, choice: Choice) -> Fitted:
-        return self._scheme.apply(choice)
+        fitted = self._scheme_for(choice.offer).apply(choice)
+        if not (self._beside and choice.offer):
+            return fitted
+        starts, leaving = self._beside.ends(choice.offer, fitted.starts)
+        return fitted._replace(starts=starts, leaving=fitted.leaving | leaving)
 
 
 class _Scheme:
@@ -174,7 +205,7 @@ class _Scheme:
         self.given, self._call, self._limit = given, call, limit
         self._home, self._cpu = home, cpu = policy.home.site, sites.beside_host()
         sizes = Sizes(large, policy.grain // 4)
-        graph = in_pieces(given, home, policy.grain // 4)
+        graph = in_pieces(by_expert(given, home, call.speeds), home, policy.grain // 4)
         kept = Whereabouts(graph, home, call.starts)
 
         def paced(node: Node) -> Node:

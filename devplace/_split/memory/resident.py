@@ -32,6 +32,18 @@ def with_resident_rows(graph: Graph, home: Site, room: float) -> tuple[Graph, in
     return graph.having(nodes), most
 
 
+def in_two(loop: Loop, count: int, head: Graph) -> list[Node]:
+    """Loops in place of one: with another body for its first indices, and its own for the rest."""
+    first, rest = loop.replace(graphs=(head,), length=count), (loop.length or 0) - count
+    if not rest:
+        return [first]
+    second = rows.some_trips(loop, rows.literal(count, loop.index.aval), rest)
+    if loop.reverse:
+        first, second = second, first
+    between = tuple(Value(v.aval) for v in loop.outputs)
+    return [first.replace(outputs=between), second.replace(inputs=between)]
+
+
 class _Splitter:
     """Splits the loops inside one outer loop."""
 
@@ -71,7 +83,7 @@ class _Splitter:
         fetches = [send for send in paced if send.inputs[0] in takes]
         stacks = {takes[send.inputs[0]].inputs[0]: send.inputs[0].nbytes for send in fetches}
         each = sum(stacks.values())
-        count = int(min((self._room - self.taken) // each, length - 1)) if stacks else 0
+        count = int(min((self._room - self.taken) // each, length)) if stacks else 0
         if count < 1:
             return None
         self.taken += count * each
@@ -82,13 +94,7 @@ class _Splitter:
                 return node
             return renamed(takes[node.inputs[0]], heads).replace(outputs=node.outputs)
 
-        head = copied(body.having(map(from_head, body.nodes)), {})
-        first = loop.replace(graphs=(head,), length=count)
-        second = rows.some_trips(loop, rows.literal(count, loop.index.aval), length - count)
-        if loop.reverse:
-            first, second = second, first
-        between = tuple(Value(v.aval) for v in loop.outputs)
-        return [first.replace(outputs=between), second.replace(inputs=between)]
+        return in_two(loop, count, copied(body.having(map(from_head, body.nodes)), {}))
 
     def _head(self, stack: Value, count: int, like: Node) -> Value:
         (part,) = rows.nodes_of(lambda x: lax.slice_in_dim(x, 0, count), [stack], like)
