@@ -242,3 +242,53 @@ class Checked:
 def test_a_pytree_that_checks_its_fields_only_ever_holds_arrays():
     f = devplace.chunked(lambda x, w: x.rows @ w.rows, size=2, in_axes=(0, None))
     assert_same(f(Checked(jnp.ones((5, 3))), Checked(jnp.eye(3))), jnp.ones((5, 3)))
+
+
+INTERACTING = {
+    "centred": (lambda x: x - x.mean(0), "reduce_sum"),
+    "through a reshape": (lambda x: x / x.ravel().sum(), "reduce_sum"),
+    "running sum": (lambda x: jnp.cumsum(x, 0), "cumsum"),
+    "attention": (lambda x: jax.nn.softmax(x @ x.T) @ x, "dot_general"),
+    "distances": (lambda x: jnp.abs(x[:, None] - x).sum(1), "sub"),
+    "the first row": (lambda x: x - x[0], "slice"),
+    "in a region": (devplace.on("cpu")(lambda x: x / x.max()), "reduce_max"),
+    "in a scan": (
+        lambda x: jax.lax.scan(lambda h, _: (h - h.min(0), None), x, length=2)[0],
+        "reduce_min",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", INTERACTING)
+def test_rows_that_interact_are_refused(name):
+    f, operation = INTERACTING[name]
+    with refused(f"independently, but here {operation} combines"):
+        devplace.chunked(f, size=4)(normal(10, 3))
+
+
+def test_a_sum_may_pool_the_rows_but_not_bring_that_back_to_them():
+    x = normal(10, 3)
+    assert_same(devplace.chunked(lambda x: x.T @ x / 2, size=4, reduce="sum")(x), x.T @ x / 2)
+    with refused("independently"):
+        devplace.chunked(lambda x: x.var(0), size=4, reduce="sum")(x)
+
+
+def _sorted_and_put_back(x):
+    order = jnp.argsort(x[:, 0])
+    return jnp.tanh(x[order])[jnp.argsort(order)]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        _sorted_and_put_back,
+        lambda x: jnp.tanh(jnp.pad(x, [(0, 3), (0, 0)]))[: len(x)] + x,
+        lambda x: x[jnp.arange(len(x)), x.argmax(1)],
+        lambda x: jnp.diag(x @ x.T),
+        lambda x: jnp.linalg.solve(jnp.eye(3) + 1, x.T).T,
+        lambda x: jax.nn.softmax(x - jax.lax.stop_gradient(x.max())),
+    ],
+)
+def test_rows_that_only_seem_to_interact_are_not_refused(f):
+    x = normal(10, 3)
+    assert_same(devplace.chunked(f, size=4)(x), f(x))

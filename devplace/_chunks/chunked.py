@@ -16,6 +16,7 @@ from jax import lax
 from jax.tree_util import KeyPath, keystr
 
 from devplace._chunks.footprint import gradient_peak
+from devplace._chunks.interaction import refuse_interaction
 from devplace._chunks.staging import check_count, orchestrated
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Tree
@@ -62,8 +63,9 @@ def chunked(
     gram = devplace.chunked(lambda rows: rows.T @ rows, size=1000, reduce="sum")
     ```
 
-    `fun` must treat rows independently. It is traced, even eagerly. The backward pass computes
-    each chunk's activations again, so that it holds only one chunk's at a time.
+    `fun` must treat rows independently, and is refused if they plainly interact. It is traced, even
+    eagerly. The backward pass computes each chunk's activations again, so that it holds only one
+    chunk's at a time.
 
     **Arguments:**
 
@@ -96,7 +98,10 @@ def chunked(
             rows = limit if size is not None else _rows_within(limit, on_rows, batch)
             if len(batch[0]) <= rows:
                 return on_rows(batch)
-            return (_added if reduce else _joined)(on_rows, batch, rows)
+            result = (_added if reduce else _joined)(on_rows, batch, rows)
+            probe = jax.make_jaxpr(on_rows)(_like_rows(batch, max(rows, 2)))
+            refuse_interaction(probe, words.name_of(fun), is_summed=bool(reduce))
+            return result
 
         run_whole = orchestrated(run, words.name_of(fun))
 

@@ -55,6 +55,8 @@ class Operation:
     """The function of `lax` that joins two such shares."""
     flops: Callable[[Eqn], float] = _written
     """Its rough cost. An order of magnitude will do."""
+    scratch: int = 0
+    """About how many more arrays as large as its result XLA holds while it runs."""
     sizes: str | None = None
     """The parameter that repeats its result's shape, and so must change for a slice of a batch."""
     indexes: bool = False
@@ -167,19 +169,17 @@ _rows("cumlogsumexp cummax cummin cumprod cumsum", Kind.SWEEP, axes.all_but("axi
 _rows("lu_pivots_to_permutation", Kind.SWEEP, axes.batch_of(1))
 _rows("reduce", Kind.SWEEP, flops=_read_or_written)
 _rows(
-    "reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add"
-    " select_and_scatter select_and_scatter_add",
+    "reduce_window reduce_window_max reduce_window_min reduce_window_sum select_and_gather_add",
     Kind.SWEEP,
     axes.windows,
     flops=_read_or_written,
 )
-_rows(
-    "bitcast_convert_type random_bits random_clone random_seed random_split random_unwrap"
-    " random_wrap",
-    Kind.SWEEP,
-    axes.leading,
-)
-_rows("random_fold_in threefry2x32", Kind.SWEEP, axes.elementwise)
+_rows("select_and_scatter select_and_scatter_add", Kind.SWEEP, axes.windows, scratch=10)
+_RETYPING = "bitcast_convert_type random_clone random_seed random_unwrap random_wrap"
+_rows(_RETYPING, Kind.SWEEP, axes.leading)
+# A CPU runs the rounds of a hash as a loop, which carries several words for each element.
+_rows("random_bits random_split", Kind.SWEEP, axes.leading, scratch=8)
+_rows("random_fold_in threefry2x32", Kind.SWEEP, axes.elementwise, scratch=8)
 _rows("iota_2x32_shape optimization_barrier rng_bit_generator stage", Kind.SWEEP)
 
 _rows("dot_general", Kind.PRODUCT, axes.product, reduces=axes.contracted, flops=_product_flops)

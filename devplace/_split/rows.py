@@ -73,14 +73,19 @@ def some_trips(loop: Loop, start: Value, count: int) -> Loop:
 def nodes_of(
     function: Callable[..., object], inputs: Sequence[Value], like: Node, **fields: Any
 ) -> list[Op]:
-    """The nodes of a function that binds a few plain primitives. The last makes its result.
+    """The nodes of a function that binds a few plain primitives. The last makes its result."""
+    return traced(function, inputs, like, **fields)[0]
+
+
+def traced(
+    function: Callable[..., object], inputs: Sequence[Value], like: Node, **fields: Any
+) -> tuple[list[Op], list[Value]]:
+    """The nodes of a function, and its results.
 
     They have the line, the site and all else of another node, except for these `fields`.
     """
-    jaxpr, nodes = (
-        jaxprs.trace(lambda *xs: jax.tree.leaves(function(*xs)), [v.aval for v in inputs]),
-        list[Op](),
-    )
+    jaxpr = jaxprs.trace(lambda *xs: jax.tree.leaves(function(*xs)), [v.aval for v in inputs])
+    nodes = list[Op]()
     shared = {name: getattr(like, name) for name in vars(Node)["__dataclass_fields__"]} | fields
 
     def add(eqn: Eqn, inputs: Sequence[Value]) -> Sequence[Value]:
@@ -91,8 +96,7 @@ def nodes_of(
         nodes.append(Op(eqn=eqn, summary=survey.survey_eqn(eqn), **shared | own))
         return nodes[-1].outputs
 
-    inline(jaxpr, inputs, add)
-    return nodes
+    return nodes, inline(jaxpr, inputs, add)
 
 
 def literal(data: Any, aval: Aval) -> Value:

@@ -1,0 +1,262 @@
+"""Gather the work on transient values into loops.
+
+The first sink that is left starts a loop, and asks for the tiles that it needs, back to kept
+values. A later sink joins if it can use some of those tiles and needs nothing that is known only
+when the loop has ended. Of the first sink's ways, the one that takes in the most is chosen.
+
+    h = tanh(x @ a)
+    m = h.mean(0)              # The first loop computes h and m.
+    y = (h - m) @ b            # This needs all of m, so a second loop computes h again.
+    g = (h - m).T @ y          # This joins the second, which has its tiles of h - m and of y.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from devplace._core import avals, liveness
+from devplace._core.operations import Kind
+from devplace._split.graph import Node, Value
+from devplace._split.tile.cuts import Cut, Shift, Way
+from devplace._split.tile.transient import MOST_SHIFTS, Transients
+from devplace._split.walks import walk
+
+Shifts = tuple[Shift, ...]
+"""How a tile's rows follow from those of the trip."""
+
+
+class Tile(NamedTuple):
+    value: Value
+    cut: Cut
+    shifts: Shifts
+
+    @property
+    def row_bytes(self) -> float:
+        return self.value.nbytes / self.cut.length
+
+
+class Step(NamedTuple):
+    """One node's work in a trip."""
+
+    way: Way
+    shifts: Shifts = ()
+
+    def reads(self) -> list[Tile | Value]:
+        return [
+            Tile(value, cut, (*self.shifts, shift) if shift else self.shifts) if cut else value
+            for value, cut, shift in self.way.needs()
+        ]
+
+    def writes(self) -> list[Tile]:
+        return [Tile(value, cut, self.shifts) for value, cut in self.way.cuts().items()]
+
+
+@dataclasses.dataclass
+class Fusion:
+    """The work of one loop."""
+
+    length: int
+    steps: dict[Step, None] = dataclasses.field(default_factory=dict)
+    """In program order, once it is complete."""
+    taken: dict[Tile, None] = dataclasses.field(default_factory=dict)
+    """The tiles that are sliced from kept values."""
+    whole: dict[Value, None] = dataclasses.field(default_factory=dict)
+    results: dict[Value, Step] = dataclasses.field(default_factory=dict)
+    """The kept values that it makes."""
+
+    def merge(self, other: "Fusion") -> None:
+        self.steps |= other.steps
+        self.taken |= other.taken
+        self.whole |= other.whole
+        self.results |= other.results
+
+    @property
+    def reads(self) -> list[Value]:
+        return [*self.whole, *(tile.value for tile in self.taken)]
+
+    @property
+    def sums(self) -> list[Value]:
+        """The results that every trip adds to."""
+        return [value for value, step in self.results.items() if value not in step.way.cuts()]
+
+    def row_bytes(self) -> float:
+        """About the most that a trip holds for each of its rows. XLA never stores a broadcast."""
+        seen, uses = set[Tile](), []
+        for step in self.steps:
+            reads = [tile for tile in step.reads() if isinstance(tile, Tile)]
+            new = [tile for tile in reads if tile in self.taken and tile not in seen]
+            seen.update(new)
+            writes = [] if step.way.node.kind is Kind.FILL else step.writes()
+            uses.append(liveness.Use(reads, new + writes, _inner_row_bytes(step.way)))
+        return max(1, *liveness.held(uses, lambda tile: round(tile.row_bytes + 0.5)))
+
+
+def _inner_row_bytes(way: Way) -> int:
+    """The same within one step, which may be a loop or a branch."""
+    inner = [way.inside[node] for node in walk([way.node]) if node in way.inside]
+    stored = (w for w in inner if w.node.kind is not Kind.FILL)
+    uses = [liveness.Use([*w.node.inputs], [*w.cuts()], w.scratch) for w in stored]
+    handed_on = (v for body in way.node.bodies for v in body.results)
+    held = liveness.held(uses, lambda value: value.nbytes // way.length, handed_on)
+    # A loop holds each carry twice: as a trip gets it, and as it leaves it.
+    carried = avals.total(way.cuts()) // way.length if way.inside else 0
+    return max([way.scratch, *held]) + carried
+
+
+def fused(nodes: Sequence[Node], transients: Transients, room: float) -> Iterator[Node | Fusion]:
+    """The loops and the other nodes, in order. Those that make only transient values are gone."""
+    order = {node: at for at, node in enumerate(nodes)}
+    todo, at = [*nodes], 0
+    while at < len(todo):
+        node = todo[at]
+        if node not in transients.sinks:
+            yield from [] if _is_transient(node, transients) else [node]
+            at += 1
+            continue
+        later = todo[at + 1 :]
+        tried = (_Growth(transients, order, room).of(w, later) for w in transients.ways_of(node))
+        fusion = min(filter(None, tried), key=lambda f: _rank(f, transients, room))
+        # What the loop reads is computed before it, wherever that was written.
+        waiting = {v: n for n in later for v in n.outputs}
+        early = _leading_to(fusion.reads, waiting)
+        yield from sorted(early, key=order.__getitem__)
+        yield fusion
+        done = {*early, *(step.way.node for step in fusion.results.values())}
+        todo, at = [n for n in later if n not in done], 0
+
+
+def _is_transient(node: Node, transients: Transients) -> bool:
+    return bool(node.outputs) and transients.values.issuperset(node.outputs)
+
+
+def _leading_to(values: Sequence[Value], makers: dict[Value, Node]) -> set[Node]:
+    found = liveness.reachable(values, lambda v: makers[v].reads if v in makers else ())
+    return {makers[v] for v in found if v in makers}
+
+
+def _visiting(fusion: Fusion, transients: Transients) -> int:
+    """The bytes that must come home for the whole of a loop, and need not be there otherwise."""
+    whole = (v for v in fusion.whole if v in transients.away or transients.is_streamed(v))
+    is_tight = transients.sizes.spills or transients.away
+    return avals.total(whole) + (avals.total(fusion.sums) if is_tight else 0)
+
+
+def _rank(fusion: Fusion, transients: Transients, room: float) -> tuple[float, ...]:
+    """Lower is better: it fits, it serves many sinks, and its trips repeat little."""
+    visiting, row_bytes = _visiting(fusion, transients), fusion.row_bytes()
+    sinks = {step.way.node for step in fusion.results.values()} & transients.sinks
+    served = sum(max(v.nbytes for v in (*node.reads, *node.outputs)) for node in sinks)
+    trips = row_bytes * fusion.length / room
+    repeated = trips * (avals.total(fusion.whole) + 3 * avals.total(fusion.sums))
+    tiles = [tile for step in fusion.steps for tile in step.writes()]
+    written = fusion.length * sum(tile.row_bytes for tile in tiles)
+    # A tile of an array's last axis is scattered through memory.
+    scattered = sum(t.value.nbytes for t in fusion.taken if t.cut.axis or t.shifts)
+    too_much = visiting if visiting > room / 2 else 0
+    return too_much, -served, row_bytes > room / 2, written + repeated + scattered
+
+
+class _Growth:
+    """Grows one loop."""
+
+    def __init__(self, transients: Transients, order: dict[Node, int], room: float) -> None:
+        self._transients, self._order, self._room = transients, order, room
+        self._tiled: dict[Value, Step] = {}
+        """The kept values that the loop has in tiles, or could have."""
+        self._late = set[Value]()
+        """What is known only after the loop."""
+
+    def of(self, first: Way, later: Sequence[Node]) -> Fusion | None:
+        transients, late = self._transients, self._late
+        self._fusion = fusion = Fusion(first.length)
+        if not (part := self._pull(Step(first))):
+            return None
+        fusion.merge(part[0])
+        self._note(Step(first))
+        for node in later:
+            reads = node.reads
+            if not late.isdisjoint(reads):
+                late.update(node.outputs)
+            elif node in transients.sinks:
+                self._offer_sink(node)
+            elif _is_transient(node, transients):
+                continue  # It is computed if a sink asks for it.
+            elif not self._tiled.keys().isdisjoint(reads):
+                self._offer_small(node)
+            elif node.bodies or node.effects or not (node in transients.free or node.is_light):
+                late.update(node.outputs)
+        fusion.steps = dict.fromkeys(sorted(fusion.steps, key=lambda s: self._order[s.way.node]))
+        return fusion
+
+    def _ways(self, node: Node) -> Iterator[Way]:
+        return (way for way in self._transients.ways_of(node) if way.length == self._fusion.length)
+
+    def _note(self, step: Step) -> None:
+        kept = (v for v in step.way.cuts() if v not in self._transients.values)
+        self._tiled |= dict.fromkeys(kept, step)
+        self._late.update(step.way.shares())
+
+    def _offer_sink(self, node: Node) -> None:
+        fusion, best, apart = self._fusion, None, list[Way]()
+        before = _visiting(fusion, self._transients)
+        for way in self._ways(node):
+            part, is_shared = self._pull(Step(way)) or (None, False)
+            if part is None:
+                continue
+            more = _visiting(part, self._transients)
+            work = sum(tile.value.nbytes for step in part.steps for tile in step.writes())
+            fits = not more or before + more <= self._room / 3
+            if fits and is_shared and (best is None or work < best[0]):
+                best = work, way, part
+            apart += [way] if fits and way.cuts() else []
+        if best:
+            fusion.merge(best[2])
+            self._note(Step(best[1]))
+        elif apart:  # It joins if a later sink asks for its tiles.
+            self._note(Step(apart[0]))
+        else:
+            self._late.update(node.outputs)
+
+    def _offer_small(self, node: Node) -> None:
+        """Work on small tiles joins the loop only if a later sink asks for its results."""
+        for way in self._ways(node):
+            reads = Step(way).reads()
+            if way.cuts() and all(map(self._is_at_hand, reads)):
+                return self._note(Step(way))
+        return self._late.update(node.outputs)
+
+    def _is_at_hand(self, read: Tile | Value) -> bool:
+        value = read.value if isinstance(read, Tile) else read
+        return value not in self._tiled or read in self._tiled[value].writes()
+
+    def _pull(self, first: Step) -> tuple[Fusion, bool] | None:
+        """All that a step adds to the loop, and whether it uses tiles which that already has."""
+        transients, fusion = self._transients, self._fusion
+        part, todo, is_shared = Fusion(fusion.length), [(first, True)], False
+        while todo:
+            step, is_kept = todo.pop()
+            if is_kept:
+                kept = (v for v in step.way.node.outputs if v not in transients.values)
+                part.results |= {v: step for v in kept if v not in fusion.results}
+            is_shared |= step in fusion.steps and step.way.node.kind is not Kind.FILL
+            if step in fusion.steps or step in part.steps:
+                continue
+            part.steps[step] = None
+            for read in step.reads():
+                if not self._is_at_hand(read):
+                    return None
+                if not isinstance(read, Tile):
+                    if read in transients.values:
+                        return None
+                    part.whole |= {} if read in fusion.whole else {read: None}
+                elif read.value in self._tiled:
+                    todo.append((self._tiled[read.value], True))
+                elif read.value in transients.values:
+                    way = transients.ways.to(transients.makers[read.value], *read[:2])
+                    if way is None or len(read.shifts) > MOST_SHIFTS + 1:
+                        return None
+                    todo.append((Step(way, read.shifts), False))
+                else:
+                    is_shared |= read in fusion.taken and transients.is_streamed(read.value)
+                    part.taken[read] = None
+        return part, is_shared

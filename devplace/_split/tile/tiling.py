@@ -1,0 +1,243 @@
+"""Tile a graph until its intermediate values fit in some room.
+
+    tiled(graph, home, room=5_000_000)
+
+The largest values become transient first, and then smaller ones, until those that are kept leave
+half of the room to the tiles. If one row is too large for that, the loop's body is tiled in turn.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from devplace._compat import jaxprs
+from devplace._compat.types import Eqn
+from devplace._core import avals, liveness, survey
+from devplace._core.errors import Source
+from devplace._core.operations import Kind
+from devplace._core.sites import Site
+from devplace._split import rows
+from devplace._split.graph import Graph, Node, Op, Reason, Value
+from devplace._split.prune import prune
+from devplace._split.tile.fusion import Fusion, fused
+from devplace._split.tile.loops import Tiles, loop_for
+from devplace._split.tile.transient import Sizes, Transients
+from devplace._split.tile.ways import Ways, is_plain
+from devplace._split.walks import inside, renamed, walk
+
+CACHED_BYTES = 8 * 2**20
+"""On a CPU a trip holds about this much even if there is more room, so that it stays in cache."""
+_LEAST_BYTES = 2048
+"""No value of this size or less is worth tiling, and no trip is made to hold less."""
+_MOST_NESTED = 3
+_DEPTHS = math.inf, 48, 12
+_MOST_REPEATS = 8
+"""If the loops would hold this many copies of each node, values are kept at a smaller depth."""
+
+
+def tiled(
+    graph: Graph, home: Site, room: float, away: Collection[Value] = (), spills: bool = False
+) -> Graph:
+    """The graph with loops over tiles, or the same graph if nothing in it is too large.
+
+    `away` has the arguments, constants and results that will not be at home. Those that are huge
+    are read or written in slices. If it `spills`, the caller will send kept values to the CPU, so
+    only the largest need be transient.
+    """
+    result = _Tiler(home, spills).graph(graph, max(room, _LEAST_BYTES), frozenset(away), 0)
+    return graph if result is graph else prune(result)
+
+
+class _Schedule(NamedTuple):
+    items: Sequence[Node | Fusion]
+    held: list[int]
+    """The bytes of kept values during each item."""
+    away: Collection[Value]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tiler:
+    home: Site
+    spills: bool
+
+    def graph(self, graph: Graph, room: float, away: frozenset[Value], nesting: int) -> Graph:
+        schedule = _Schedule(graph.nodes, _held(graph.nodes, graph.results), away)
+        if self._is_too_large(graph, schedule, room):
+            opened = _opened(graph, self._is_free, {})
+            if best := self._best(opened, room, away):
+                graph, schedule = opened, best
+        nodes: list[Node] = []
+        for item, held in zip(schedule.items, schedule.held, strict=True):
+            left, outside = max(room - held, room / 4), frozenset(schedule.away)
+            if isinstance(item, Fusion):
+                nodes += self._loop(item, left, outside, nesting)
+            elif item.bodies and not isinstance(item, Tiles):
+                bodies = tuple(self.graph(body, left, outside, nesting) for body in item.bodies)
+                nodes.append(item if bodies == item.bodies else item.replace(graphs=bodies))
+            else:
+                nodes.append(item)
+        return graph if tuple(nodes) == graph.nodes else graph.having(nodes)
+
+    def _is_too_large(self, graph: Graph, plain: _Schedule, room: float) -> bool:
+        if self.spills:
+            return any(v.nbytes > room / 8 for node in graph.nodes for v in _touched(node))
+        touched = (v for node in graph.nodes for v in _touched(node) if v in plain.away)
+        return max(plain.held, default=0) > room or any(v.nbytes > room / 4 for v in touched)
+
+    def _is_free(self, node: Node) -> bool:
+        """Whether a node is work at home that nothing else has a claim on."""
+        inner = walk([node])
+        return is_plain(node) and all(n.site == self.home and n.reason in _AT_HOME for n in inner)
+
+    def _best(self, graph: Graph, room: float, away: frozenset[Value]) -> _Schedule | None:
+        """The schedule with the fewest transient values that fits, or else that holds the least."""
+        ways, free = Ways(graph.nodes), {node for node in graph.nodes if self._is_free(node)}
+        best = None
+        for large in [room / 8] if self.spills else _thresholds(graph, room):
+            for depth in _DEPTHS:
+                sizes = Sizes(max(large, _LEAST_BYTES), room / 4, self.spills, depth)
+                transients = Transients(graph, ways, free, away, sizes)
+                if items := _within(fused(graph.nodes, transients, room), len(graph.nodes)):
+                    break
+            if not items or not any(isinstance(item, Fusion) for item in items):
+                continue
+            items = _needed(items, graph.results)
+            streamed = filter(transients.is_streamed, transients.makers)
+            found = _Schedule(items, _held(items, graph.results), {*transients.away, *streamed})
+            if best is None or max(found.held) < 0.8 * max(best.held):
+                best = found
+            if max(best.held) <= room / 2:
+                break
+        return best
+
+    def _loop(
+        self, fusion: Fusion, room: float, away: frozenset[Value], nesting: int
+    ) -> list[Node]:
+        # A trip's share of a sum exists beside the sum.
+        fixed = avals.total(v for v in fusion.whole if v in away)
+        fixed += max((v.nbytes for v in fusion.sums), default=0)
+        row_bytes, free = fusion.row_bytes(), max(room - fixed, room / 4)
+        if any(v in away for v in (*(tile.value for tile in fusion.taken), *fusion.results)):
+            free /= 2  # One tile crosses while another is worked on.
+        most = free
+        if self.home.is_cpu:
+            most = min(free, max(CACHED_BYTES, 2 * avals.total([*fusion.whole, *fusion.sums])))
+        nodes = loop_for(fusion, _rows(fusion.length, max(most, _LEAST_BYTES) / row_bytes))
+        is_streaming = any(v in away and v.nbytes > room / 4 for v in fusion.whole)
+        if (row_bytes <= free and not is_streaming) or nesting + 1 == _MOST_NESTED:
+            return nodes
+        at = next(at for at, node in enumerate(nodes) if isinstance(node, Tiles))
+        loop = inside(nodes[at], lambda body: self.graph(body, room, away, nesting + 1))
+        left_over = self.graph(Graph(nodes=(*nodes[:at],), results=loop.inputs), room, away, 2)
+        return [*left_over.nodes, loop, *nodes[at + 1 :]]
+
+
+_AT_HOME = Reason.HOME, Reason.TAG, Reason.FOLLOWS
+
+
+def _opened(graph: Graph, may_open: Callable[[Node], bool], names: dict[Value, Value]) -> Graph:
+    """The graph with calls inlined, so that a tile can pass through them."""
+    nodes: list[Node] = []
+
+    def add(node: Node) -> None:
+        node = inside(renamed(node, names), lambda body: _opened(body, may_open, names))
+        is_call = isinstance(node, Op) and survey.bodies(node.eqn) and may_open(node)
+        if not (
+            is_call and isinstance(node, Op) and (call := jaxprs.call_body(node.eqn, node.inputs))
+        ):
+            return nodes.append(node)
+        pairs = zip(call[0].outvars, node.outputs, strict=True)
+        own = {v: output for v, output in pairs if not isinstance(v, jaxprs.Literal)}
+
+        def inner(eqn: Eqn, inputs: Sequence[Value]) -> Sequence[Value]:
+            outputs = tuple(own.get(v) or Value(v.aval) for v in eqn.outvars)
+            fields = dict(
+                summary=survey.survey_eqn(eqn), source=Source(eqn.source_info, node.source)
+            )
+            add(node.replace(eqn=eqn, inputs=(*inputs,), outputs=outputs, **fields))
+            return outputs
+
+        results = rows.inline(call[0], call[1], inner)
+        passed_on = zip(node.outputs, results, strict=True)
+        return names.update({old: names.get(v, v) for old, v in passed_on if old is not v})
+
+    for node in graph.nodes:
+        add(node)
+    return graph.having(nodes, (names.get(v, v) for v in graph.results))
+
+
+def _touched(node: Node) -> tuple[Value, ...]:
+    return (*node.inputs, *node.outputs)
+
+
+def _held(items: Sequence[Node | Fusion], results: Collection[Value]) -> list[int]:
+    """The bytes of intermediate values during each item. XLA never stores a broadcast."""
+    uses, results = list[liveness.Use[Value]](), set(results)
+    for item in items:
+        if isinstance(item, Fusion):
+            made: Collection[Value] = item.results
+        else:
+            made = () if item.kind is Kind.FILL else item.outputs
+        uses.append(liveness.Use([*item.reads], [v for v in made if v not in results]))
+    return liveness.held(uses, lambda value: value.nbytes)
+
+
+def _thresholds(graph: Graph, room: float) -> Iterator[float]:
+    """Sizes above which values might be transient. At the first, the others may just fit."""
+    sizes = sorted({v.nbytes for node in graph.nodes for v in node.outputs}, reverse=True)
+    uses = [
+        liveness.Use([*n.reads], [] if n.kind is Kind.FILL else [*n.outputs]) for n in graph.nodes
+    ]
+    last, results = math.inf, set(graph.results)
+
+    def kept(value: Value) -> int:
+        return value.nbytes if value.nbytes <= last and value not in results else 0
+
+    for size in (*(size for size in sizes if _LEAST_BYTES < size <= room / 4), _LEAST_BYTES):
+        if size > last / 2:
+            continue
+        last = size
+        if max(liveness.held(uses, kept)) <= room or size == _LEAST_BYTES:
+            yield size
+        if size < room / 1024:
+            return
+
+
+def _within(items: Iterator[Node | Fusion], count: int) -> list[Node | Fusion] | None:
+    """The items, unless their loops repeat a graph of `count` nodes too often."""
+    found, steps = list[Node | Fusion](), 0
+    for item in items:
+        found.append(item)
+        steps += len(item.steps) if isinstance(item, Fusion) else 0
+        if steps > _MOST_REPEATS * (count + 20):
+            return None
+    return found
+
+
+def _needed(items: Sequence[Node | Fusion], results: Sequence[Value]) -> list[Node | Fusion]:
+    """The items without the results of loops that only those loops read."""
+    needed, found = set(results), list[Node | Fusion]()
+    for item in reversed(items):
+        if isinstance(item, Fusion):
+            # A step that updates a value needs that value to be carried.
+            item.results = {v: s for v, s in item.results.items() if v in needed or v in item.sums}
+        needed.update(item.reads)
+        found.append(item)
+    return found[::-1]
+
+
+def _rows(length: int, most: float) -> int:
+    """The rows of a tile: nearly `most`, and so that few are left over, or none.
+
+    Those that are left need a second copy of the loop's body. There are two trips at least, or
+    XLA would unroll the loop and share its values with the next.
+    """
+    top = max(1, int(min(most, length // 2)))
+    counts = range(top, top // 2, -1) if top < 4096 else _near(length, top)
+    return min(counts, key=lambda n: (length % n > 0, length % n / top + (top - n) / top / 4))
+
+
+def _near(length: int, top: int) -> list[int]:
+    fewest = -(-length // top)
+    return [length // trips for trips in range(fewest, 2 * fewest + 1)[:4096]]

@@ -1,0 +1,145 @@
+"""The tiling pass by itself: a graph in, a graph out, and the same values from both."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import wide
+from jax import lax
+from support import assert_same, normal
+
+from devplace._core import sites
+from devplace._core.errors import Source
+from devplace._core.program import Program
+from devplace._run import emit
+from devplace._split.flatten import flatten
+from devplace._split.policy import Policy
+from devplace._split.tile import positions
+from devplace._split.tile.cuts import Cut
+from devplace._split.tile.loops import Tiles
+from devplace._split.tile.tiling import tiled
+from devplace._split.walks import each_node, walk
+
+
+class OpeningAll(Policy):
+    def opens(self, eqn, contents):
+        return eqn.primitive.name in ("scan", "while", "cond", "jit", "remat2")
+
+
+def graph_of(f, *args):
+    jaxpr, home = jax.make_jaxpr(f)(*args), sites.default()
+    graph = flatten(Program(jaxpr, "f"), jaxpr, OpeningAll(sites.Location(home)), Source.here())
+    return each_node(graph, lambda node: node.replace(site=home))
+
+
+def loops(room, f, *args, tol=1e-3):
+    """Check the tiled program's values, and that no value exceeds the room. Returns its loops."""
+    graph = tiled(graph_of(f, *args), sites.default(), room)
+    tables = {v: v.table for v in graph.free if v.table is not None}
+    got = jax.jit(lambda *leaves: emit._graph(graph, leaves, tables, False))(*jax.tree.leaves(args))
+    assert_same(got, jax.tree.leaves(jax.jit(f)(*args)), tol)
+    given = max(x.nbytes for x in jax.tree.leaves((args, got)))
+    assert max(v.nbytes for node in walk(graph.nodes) for v in node.outputs) <= max(room, given)
+    return [node for node in walk(graph.nodes) if isinstance(node, Tiles)]
+
+
+def products(loop):
+    return sum("dot_general" in node.contents.primitives for node in loop.body.nodes)
+
+
+def test_a_graph_that_fits_is_left_alone():
+    graph = graph_of(wide.gradient(wide.chain(["product"])), *wide.arguments())
+    assert tiled(graph, sites.default(), 10**8) is graph
+
+
+def test_forward_and_backward_work_share_a_trip():
+    (loop,) = loops(300_000, wide.gradient(wide.chain(["product"])), *wide.arguments())
+    assert products(loop) == 3 + 6 and loop.tiling.length == wide.ROWS
+
+
+def test_the_logits_are_computed_once():
+    def loss(h, table, labels):
+        logits = (h @ table.T).reshape(-1, len(table))
+        return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels.reshape(-1, 1), 1).mean()
+
+    args = normal(2, 101, 4), normal(301, 4, seed=1), jnp.arange(202).reshape(2, -1)
+    (loop,) = loops(60_000, jax.grad(loss, (0, 1)), *args)
+    assert products(loop) == 3
+
+
+def test_a_sum_that_every_row_needs_takes_a_second_loop():
+    def f(x, a):
+        h = jnp.tanh(x @ a)
+        return jax.nn.softmax(h - h.mean(0)) @ a.T
+
+    assert [*map(products, loops(50_000, f, normal(1009, 2), normal(2, 96)))] == [1, 2]
+
+
+def test_a_row_that_is_too_large_is_cut_again():
+    f = lambda x: jnp.sin(x[:, None, None] * x[:, None] + x).sum((1, 2))  # noqa: E731
+    outer, inner, *_ = loops(10_000, f, normal(64))
+    assert outer.tiling.rows == 1 and inner in outer.body.nodes
+
+
+@pytest.mark.quick_every(10)
+@pytest.mark.parametrize("step", wide.STEPS)
+def test_each_step_and_its_gradient(step):
+    assert loops(250_000, wide.gradient(wide.chain([step])), *wide.arguments())
+
+
+@pytest.mark.quick_every(3)
+@pytest.mark.parametrize("dtype", ["uint8", "uint32", "uint64"])
+def test_random_bits_are_the_same(dtype):
+    def f(keys):
+        bits = jax.vmap(lambda key: jax.random.bits(key, (5, 3001, 7), dtype))(keys)
+        return lax.reduce(bits, np.zeros((), dtype), lax.bitwise_xor, (0, 1, 3))
+
+    with jax.enable_x64(dtype == "uint64"):
+        loop, *_ = loops(100_000, f, jax.random.split(jax.random.key(0)))
+        assert "threefry2x32" in loop.contents.primitives
+
+
+def test_positions_beyond_32_bits():
+    whole, rows, columns = (3_000_001, 2_000_003), [0, 2147, 2148, 3_000_000], [0, 2_000_002]
+    numbers = {0: jnp.array(rows, "uint32"), 1: jnp.array(columns, "uint32")}
+    high, low = map(np.uint64, positions._flat_positions(numbers, whole, (4, 2)))
+    assert (high * 2**32 + low).tolist() == [[i * whole[1] + j for j in columns] for i in rows]
+
+
+@pytest.mark.parametrize("join", ["sum", "prod", "max", "min", "any", "all"])
+@pytest.mark.parametrize("dtype", ["float32", "int8", "bool"])
+@pytest.mark.quick_every(10)
+def test_every_reduction_is_joined(join, dtype):
+    def f(x):
+        pairs = 1 + x[:, None] * x / 9999 if dtype == "float32" else (x[:, None] * x > -9) * -1
+        return getattr(jnp, join)(pairs.astype(dtype))
+
+    assert loops(20_000, f, normal(211))
+
+
+def test_sums_lose_no_digits_over_many_trips():
+    def f(x):
+        return (x[:, None] + jnp.zeros(256, x.dtype)).sum()
+
+    # XLA's own sum is off by 2.4e-6 here.
+    assert loops(4_000, f, jnp.full(4001, 0.1), tol=5e-6)[0].length > 1000
+    assert loops(4_000, f, jnp.ones(4001).at[7].set(jnp.inf))
+
+
+def test_a_narrow_product_is_summed_in_float32():
+    x, a = jnp.ones((4001, 2), "bfloat16"), jnp.ones((2, 64), "bfloat16")
+    assert loops(4_000, lambda x, a: (x @ a).T @ x, x, a, tol=2**-8)[0].length > 256
+
+
+def test_a_lookup_out_of_bounds_is_filled_once():
+    def f(x, i):
+        table = jnp.sin(x[:, None] * x)
+        return table.at[i, i[::-1]].get(mode="fill", fill_value=7), table.at[i, i].get(mode="clip")
+
+    assert loops(20_000, f, normal(211), jnp.array([0, 5, 210, 211, -1, 999]))
+
+
+def test_a_cut_follows_its_rows_through_a_reshape():
+    assert Cut(1, 5).reshaped((2, 5, 3), (10, 3)) == Cut(0, 5)
+    assert Cut(0, 5).reshaped((5, 4, 3), (20, 3)) == Cut(0, 5, inner=4)
+    assert Cut(0, 10).reshaped((10, 3), (2, 5, 3)) is None
