@@ -2,6 +2,7 @@ import dataclasses
 import gc
 import pickle
 import sys
+import time
 import weakref
 from unittest import mock
 
@@ -13,7 +14,8 @@ from jax import lax
 from support import LOG1P, X, assert_same, away, both_jits, live_bytes, refused
 
 import devplace
-from devplace._run import compiling, launch
+from devplace._format import progress
+from devplace._run import budgets, launch, placing
 
 
 def mixed(x):
@@ -140,12 +142,22 @@ def test_a_donated_array_may_also_be_another_argument(donated):
 
 
 @pytest.mark.parametrize("is_terminal", [True, False])
-def test_a_long_compilation_is_counted_on_a_terminal_only(is_terminal, monkeypatch, capsys):
-    monkeypatch.setattr(compiling, "_PATIENCE_SECONDS", 0)
+def test_slow_planning_and_placing_show_a_bar_on_a_terminal_only(is_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
-    devplace.jit(lambda x: jnp.tanh(away(jnp.sin(x))))(jnp.ones(17 + is_terminal))
+    monkeypatch.setenv("TERM", "xterm")
+    whole, move = budgets.Search._whole, placing.move
+    monkeypatch.setattr(budgets.Search, "_whole", lambda *args: time.sleep(0.3) or whole(*args))
+    monkeypatch.setattr(placing, "move", lambda *args: time.sleep(0.3) or move(*args))
+
+    def f(x):
+        return jnp.tanh(x)
+
+    f.__name__ = "[red]f"
+    devplace.jit(f, max_bytes="1MB").place(np.ones(9000, "f"))
     shown = capsys.readouterr().err
-    assert ("3 of 3 segments" in shown and shown.endswith("\r\x1b[K")) if is_terminal else not shown
+    labels = "planning [red]f", "placing the arguments of [red]f"
+    assert all(label in shown for label in labels) if is_terminal else not shown
 
 
 def test_dead_values_are_freed_between_segments():

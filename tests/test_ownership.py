@@ -65,7 +65,7 @@ def from_the_cpu(f, **options):
     return devplace.jit(f, in_shardings=(None, None, on_cpu), **options)
 
 
-TIGHT = {"max_bytes": 8.1 * TABLE.nbytes}
+TIGHT = {"max_bytes": 5.1 * TABLE.nbytes}
 """Less than the arguments and the results together."""
 
 RUNNERS = {

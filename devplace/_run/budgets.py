@@ -18,9 +18,11 @@ from devplace._compat.types import Jaxpr
 from devplace._core import avals, liveness, prices, sites, survey
 from devplace._core.errors import Source, error
 from devplace._core.liveness import Use
+from devplace._core.primitives import placed_p
 from devplace._core.program import Program
-from devplace._core.sites import HOST, Location
+from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.sizes import AUTO
+from devplace._format.progress import progress
 from devplace._format.words import short_bytes
 from devplace._run import calibration, free_memory, homes
 from devplace._split import describe, split
@@ -62,14 +64,14 @@ class Search:
     def for_call(self) -> Plan:
         """The plan of a call. It may want donated arguments elsewhere, which `placing` sees to."""
         starts, donated = [at.site for at in self._arguments], self._donated
+        # A small one goes where its successor will arrive, so that the next call has this plan too.
+        small = {i for i in donated if self._sizes[i] < LARGE_BYTES}
         for plan in self._known:
-            if plan.starts == starts:
+            if all(site == starts[i] or i in small for i, site in enumerate(plan.starts)):
                 return plan
-        # Donated arguments stay put if some are at home, as after `place` for another shape. But a
-        # small one goes where its successor will arrive, so that the next call has this plan too.
+        # The others stay put if some are at home, as after `place` for another shape.
         large = (i for i in donated if 64 * self._sizes[i] >= max(self._sizes))
         is_placed = any(starts[i] == self._home.site for i in large)
-        small = [i for i in donated if self._sizes[i] < LARGE_BYTES]
         return self.plan([small, donated] if is_placed else [donated])
 
     def _held(self, but: Collection[int] = ()) -> int:
@@ -93,7 +95,10 @@ class Search:
         for movable in (set(positions) - settled for positions in attempts):
             if self._held(but=movable) > limit:
                 found = None
-            elif (found := self._within(limit, movable)).peak.nbytes <= limit:
+                continue
+            with progress(f"planning {self._program.name}"):
+                found = self._within(limit, movable)
+            if found.peak.nbytes <= limit:
                 self._known.append(found.plan.with_budget(int(limit) if limit < math.inf else None))
                 return self._known[-1]
         raise self._refusal(limit, self._held(but=movable), found)
@@ -105,7 +110,7 @@ class Search:
         least = max(ends, _least_held(jaxpr) / _HOPELESS)
         if self._home.site.is_cpu or (least <= limit and whole().peak.nbytes <= limit):
             return whole()
-        finest = max(_largest_step(jaxpr) // 2, 4096)
+        finest = max(_largest_step(jaxpr, self._home.site) // 2, 4096)
         grains = (
             (max(int(limit) // a, finest), max(int(limit) // b, finest // 16)) for a, b in _GRAINS
         )
@@ -140,7 +145,7 @@ class Search:
         policy = Budgeted(self._home, grain, trip)
         draft = split.draft(self._program, policy, assumed, Source.here())
         speeds = calibration.speeds_of(home, prices.given(), self._limit() - self._held())
-        call = Call([at.site for at in assumed], movable, self._donated, speeds)
+        call = Call([at.site for at in assumed], movable, self._donated, draft.homing, speeds)
         planner = Planner(draft.graph, policy, draft.parked, call, limit)
 
         def plan_for(choice: Choice) -> tuple[Plan, int]:
@@ -223,13 +228,16 @@ def _least_held(jaxpr: Jaxpr) -> int:
     return max(liveness.held(uses, lambda variable: real.get(variable, 0)), default=0)
 
 
-def _largest_step(jaxpr: Jaxpr) -> int:
-    """The bytes of a program's largest heavy operation, if a product's largest array is cut up."""
+def _largest_step(jaxpr: Jaxpr, home: Site) -> int:
+    """The bytes of the largest heavy operation at home, if a product's largest array is cut up."""
 
     @functools.cache
     def largest(jaxpr: Jaxpr) -> int:
         found = 0
         for eqn in jaxpr.eqns:
+            tag = eqn.params["program"].tag if eqn.primitive is placed_p else None
+            if tag and tag.site not in (HOME, home):
+                continue
             *others, most = sorted(
                 [0, *(avals.nbytes(v.aval) for v in (*eqn.invars, *eqn.outvars))]
             )

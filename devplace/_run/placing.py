@@ -16,6 +16,7 @@ from devplace._compat import arrays
 from devplace._compat.types import Device
 from devplace._core import avals, sites, tables
 from devplace._core.sites import Site
+from devplace._format.progress import progress
 from devplace._run import copies, pinned
 from devplace._run.arguments import is_ref, move, moves
 from devplace._split.plan import Plan
@@ -49,12 +50,15 @@ def placed(plan: Plan, args: Sequence[Any], donated: Collection[int]) -> list[An
     # XLA cannot update a pinned buffer in place, so only what is just read goes there.
     readers = pinned.readers(plan)
     settled = {*donated, *pinned.among({i: args[i] for i in todo if _is_jax(args[i])})}
-    for i, to in todo.items():
-        if to.site != home:
+    sizes = {i: plan.slots[plan.main.params[i]].nbytes for i in todo}
+    with progress(f"placing the arguments of {plan.name}", sum(sizes.values())) as advance:
+        for i in (i for i in todo if todo[i].site != home):
             reader = None if i in settled else readers.get(plan.main.params[i])
-            moved[i] = move(_on_the_way(args[i], to.site, reader), to)
-    for i in _with_room(plan, args, [i for i in todo if todo[i].site == home], donated):
-        moved[i] = move(_on_the_way(args[i], home, None), todo[i])
+            moved[i] = move(_on_the_way(args[i], todo[i].site, reader), todo[i])
+            advance(sizes[i])
+        for i in _with_room(plan, args, [i for i in todo if todo[i].site == home], donated):
+            moved[i] = move(_on_the_way(args[i], home, None), todo[i])
+            advance(sizes[i])
     return moved
 
 

@@ -131,16 +131,12 @@ class Team:
         if self._news.empty():
             self._news.put(None)
 
-    def wait_until(self, is_over: Callable[[], bool], seconds: float | None = None) -> bool:
-        """Wait, and raise a function's error. Give False if nothing happens for so many seconds."""
-        try:
-            while not (self._failures or is_over()):
-                self._news.get(timeout=seconds)
-        except queue.Empty:
-            return False
+    def wait_until(self, is_over: Callable[[], bool]) -> None:
+        """Wait, and raise a function's error."""
+        while not (self._failures or is_over()):
+            self._news.get()
         if self._failures:
             raise self._failures[0]
-        return True
 
 
 _stopping: set[Team] = set()

@@ -53,6 +53,12 @@ class Draft(NamedTuple):
     """What `residuals=` pins."""
     written_refs: tuple[int, ...]
 
+    @property
+    def homing(self) -> set[int]:
+        """The positions of the results that are brought home, wherever they are made."""
+        pairs = enumerate(zip(self.trails, self.program.left_in_place, strict=False))
+        return {i for i, (trail, is_left) in pairs if not (trail.pull or is_left)}
+
     def leaving(self, positions: Collection[int], site: Site) -> "Draft":
         """The draft, with some of its results left at a site."""
         trails = (

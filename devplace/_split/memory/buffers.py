@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
 
 
 class Buffers:
-    """`streamed` and `terms` are as `pins.py` gives them, and `donated` are arguments' positions.
+    """`streamed` and `terms` are as `pins.py` gives them, and `donated` and `homing` as in `Call`.
 
     With `moves_fetches`, the user's fetches are lazy too, so they happen where they are read.
     """
@@ -45,6 +45,7 @@ class Buffers:
         streamed: Collection[Value],
         terms: Collection[Value],
         donated: Collection[int] = (),
+        homing: Collection[int] = (),
         moves_fetches: bool = False,
     ) -> None:
         self.graph, self.kept, nodes = graph, kept, [*walk(graph.nodes)]
@@ -60,7 +61,8 @@ class Buffers:
         """Those of them that must: updates in place, and work on huge arrays."""
         self.sent = {v for node in nodes if isinstance(node, Send) for v in node.outputs}
         made = (v for node in nodes if node.kind is not Kind.VIEW for v in node.outputs)
-        placed = self.sent | {v for v in made if kept[v].is_local_cpu}
+        on_cpu = {v for v in made if kept[v].is_local_cpu} - {graph.results[i] for i in homing}
+        placed = self.sent | on_cpu
         self.results = [v for v in graph.results if v in self.managed and v not in placed]
         """The results that no annotation has placed."""
 

@@ -100,6 +100,8 @@ class Call(NamedTuple):
     movable: Collection[int]
     """The positions of the arguments whose places are to be chosen too."""
     donated: Collection[int]
+    homing: Collection[int]
+    """The positions of the results that are brought home, wherever they are made."""
     speeds: Speeds
 
 
@@ -217,7 +219,9 @@ class _Scheme:
 
         graph = each_node(graph, paced)
         streamed, terms = pins.streamed(graph, policy, kept), pins.terms(graph, kept)
-        self.buffers = buffers = Buffers(graph, kept, sizes, (), terms, call.donated, True)
+        self.buffers = buffers = Buffers(
+            graph, kept, sizes, (), terms, call.donated, call.homing, True
+        )
         # An argument that an annotation sends somewhere, or computes with there, stays put.
         placed = (n for n in walk(graph.nodes) if n.site != home or isinstance(n, Send))
         read = {*streamed, *(v for node in placed for v in node.inputs)}

@@ -10,6 +10,7 @@ goes to the CPU if an operand is there, and its buffer has an argument that wait
 
 import dataclasses
 import enum
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from devplace._core import sites
@@ -89,9 +90,11 @@ class Spill:
         ]
         for value in (value for value in at_home if value not in layout.donated):
             copies[value].interval.end = ledger.now + 1
-            # A result is never an argument's own buffer, so one that passes through is held twice.
-            for _ in range(results.count(value) if value in mine else 0):
-                ledger.hold(buffers.of(value), value.nbytes, moments=1)
+        # A result shares its memory with no argument and no other result, so some are copies.
+        for value, times in Counter(filter(mine.__contains__, graph.results)).items():
+            if value not in layout.leaving:
+                times -= value not in copies or value in layout.donated
+                ledger.hold(buffers.of(value), times * value.nbytes, moments=1)
         self.graph = graph.having(scope.nodes, results)
 
     def lives_at_home(self, value: Value) -> bool:
