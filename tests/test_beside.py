@@ -3,6 +3,8 @@
 With many rows the weights are fetched, and of a stack of experts each is fetched at most once.
 """
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,12 +88,26 @@ def test_the_first_layers_stay_home_and_a_token_crosses_twice(store, xla):
 
 
 def test_a_prompt_streams_and_a_token_does_not_from_one_placement():
-    f = devplace.jit(model, max_bytes=5 * MATRIX)
-    ws, prompt = f.place([matrix(i) for i in range(2 * DEPTH)], normal(64, WIDTH))
-    away = at_home(ws).count(False)
-    assert moved(f.plan(ws, prompt)) == away * MATRIX and not products_on_cpu(f.plan(ws, prompt))
-    assert moved(f.plan(ws, prompt[:1])) <= 8 * WIDTH
-    assert products_on_cpu(f.plan(ws, prompt[:1])) == away
+    """The matrices are of three sizes, and are not read in the order of the arguments."""
+    widths = [WIDTH, WIDTH, 2 * WIDTH, 2 * WIDTH] * 4 + [WIDTH]
+    shapes = [jax.ShapeDtypeStruct(shape, "float32") for shape in itertools.pairwise(widths)]
+    f = devplace.jit(lambda ws, h: model(ws[::-1], h), max_bytes=22 * MATRIX)
+    ws, prompt = f.place(shapes[::-1], normal(64, WIDTH))
+    away = [w for w in ws if w.sharding.device_set != {jax.devices()[0]}]
+    streaming, token = f.plan(ws, prompt), f.plan(ws, prompt[:1])
+    assert moved(streaming) == sum(4 * w.size for w in away) and not products_on_cpu(streaming)
+    assert products_on_cpu(token) == len(away) and len(token.transfers) <= 4
+
+
+def test_numpy_weights_are_copied_for_the_cpu_only_if_that_pays():
+    ws, h = [matrix(i) for i in range(DEPTH)], normal(1, WIDTH)
+    f = devplace.jit(
+        lambda ws, h, n: lax.fori_loop(0, n, lambda _, h: model(ws, h), h),
+        max_bytes=3 * MATRIX,
+        static_argnums=2,
+    )
+    with devplace.speeds(link=2.5e9):
+        assert [products_on_cpu(f.plan(ws, h, n)) > 0 for n in (1, 10)] == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from typing import NamedTuple
 from devplace._core import avals, liveness, operations, sides, sites
 from devplace._core.operations import Kind
 from devplace._core.prices import Speeds
-from devplace._core.sites import UNPLACED, Site
+from devplace._core.sites import HOST, UNPLACED, Site
 from devplace._core.survey import Trait
 from devplace._kernels.limits import trips_for
 from devplace._split import rows, weights
@@ -34,6 +34,9 @@ _HOME, _CPU = 0, 1
 """The vertices that stand for all that is pinned to either side."""
 
 _MOST_TRIES = 3
+
+_PASSES_FOR_A_COPY = 3
+"""New memory is cleared, and then the array is read and written there."""
 
 _SMALLEST_BIAS = 256
 """An argument with fewer entries is as likely to be a prompt, which is new in each call."""
@@ -226,9 +229,12 @@ class Beside:
             is_streamed = self._is_away(value) and value in self._buffers.managed
             if value in self._movable and (value in resident or value not in self._weights):
                 continue  # It starts where it is read.
+            is_numpy = self._kept[value] == HOST and value.table is None
+            if is_streamed and is_numpy:  # Unless it happens to be aligned, the CPU needs a copy.
+                seconds[_CPU] += speeds.work(0, _PASSES_FOR_A_COPY * value.nbytes, on_cpu=True)
             if is_streamed and value not in resident:
                 part = value.nbytes * min(weights.share_read(node, value), 1)
-                seconds[_HOME] += (fetches or trips) * speeds.crossing(part)
+                seconds[_HOME] += (fetches or trips) * speeds.crossing(part, is_pinned=not is_numpy)
             elif value in self._buffers.managed:
                 seconds[_HOME if self._is_away(value) else _CPU] += speeds.crossing(value.nbytes)
         return seconds[_HOME], seconds[_CPU]

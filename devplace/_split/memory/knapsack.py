@@ -7,6 +7,9 @@ and moment, each if there is room for it:
     an activation that is read again soon    saves two crossings, and is gone at once
     a cache that is read and written         saves two crossings in each call
     a layer's weights                        save one, or with their optimizer's state three
+
+Matrices that cross equally often stay in the order in which they are read. So whole layers stay,
+and if the others run beside their weights, a token need not cross at each of them.
 """
 
 import dataclasses
@@ -17,7 +20,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from devplace._core.prices import Speeds
 from devplace._split.graph import Value
+
+_MATRIX_BYTES = 2**17
 
 
 @dataclasses.dataclass(eq=False)
@@ -89,6 +95,7 @@ class Knapsack:
         together: Collection[Value],
         stored: Collection[Value],
         allowance: int,
+        speeds: Speeds,
     ) -> None:
         everything = [interval for found in away.intervals.values() for interval in found]
         self._least, self._offers = _held(everything, 0, away.now + 1), list[_Offer]()
@@ -105,7 +112,16 @@ class Knapsack:
             more = _held(after, start, end) - _held(before, start, end)
             if saved > 0 or (saved == 0 and more.max(initial=0) <= 0):
                 self._offers.append(_Offer(buffers, saved, start, more))
-        self._offers.sort(key=lambda offer: -offer.worth)
+
+        def rank(offer: _Offer) -> tuple[float, int]:
+            buffer, nbytes = offer.buffers[0], int(offer.more.max(initial=0))
+            if buffer not in stored or nbytes < _MATRIX_BYTES:
+                return -offer.worth, 0
+            # Their latency would put the small ones of all layers first, but they share a stage's.
+            worth = offer.saved / speeds.crossing(nbytes) / speeds.link / len(offer.more)
+            return -float(f"{worth:.6g}"), min((i.first for i in away.intervals[buffer]), default=0)
+
+        self._offers.sort(key=rank)
         small = (o for o in self._offers if 4 * o.more.max(initial=0) <= allowance)
         activations = [o for o in small if not any(buffer in stored for buffer in o.buffers)]
         self._favoured = _admitted(activations, np.zeros_like(self._least), allowance)

@@ -235,7 +235,9 @@ class _Scheme:
             away.seconds[buffer] += call.speeds.crossing(value.nbytes)
         largest = max((i.nbytes for found in away.intervals.values() for i in found), default=0)
         self.margin = min(2 * largest, policy.grain // 4)
-        self.knapsack = Knapsack(away, at_home, arriving, self._stored, policy.grain // 6)
+        self.knapsack = Knapsack(
+            away, at_home, arriving, self._stored, policy.grain // 6, call.speeds
+        )
         if self.knapsack.leanest().held + self._fed_back([*arriving.values()]) > limit:
             buffers.pinned.update(arriving)
         self.knapsack.withdraw(buffers.pinned)
