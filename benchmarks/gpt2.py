@@ -101,7 +101,11 @@ def generating(config, params, tokenizer):
     tokens = np.asarray(ours(*placed))
     np.testing.assert_array_equal(tokens, jax.jit(f)(params, prompt))
     print(f"{PROMPT}{tokenizer.decode(tokens.tolist())!r}")
-    peak = ours.plan(*placed).peak_bytes["default"]
+    plan = ours.plan(*placed)
+    beside = sum(len(segment.kernels) for segment in plan.segments)
+    moved = short_bytes(plan.to_dict()["traffic"]["nbytes"])
+    print(f"{beside} products run beside their weights, and {moved} cross.")
+    peak = plan.peak_bytes["default"]
     return row("generation, against the weights", peak, weights, short_bytes, 1 / 3)
 
 
