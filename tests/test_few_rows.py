@@ -199,6 +199,53 @@ def test_any_product_agrees_with_numpy(product):
     np.testing.assert_array_equal(f(*operands), want)
 
 
+def _halves(w, n):
+    return jnp.concatenate(jnp.split(w, 2, n % 2)[::-1], n // 2 % 2)
+
+
+STEPS = [  # Each takes a matrix and a number, and gives a matrix of as many entries.
+    lambda w, n: w.T,
+    lambda w, n: w.reshape(-1, [16, 48, 128, 192][n % 4]),
+    lambda w, n: w.reshape(2 + n % 2 * 2, 8, -1).swapaxes(n % 3, 1).reshape(w.shape),
+    _halves,
+    lambda w, n: jnp.stack([w[::2], -w[1::2]], n % 3).reshape(w.shape),
+    lambda w, n: jnp.tile(w[n % 2 :: 2], (2, 1)),
+    lambda w, n: jnp.repeat(w[:, : w.shape[1] // 2], 2, 1),
+    lambda w, n: w[np.arange(len(w)) * n % len(w)],
+    lambda w, n: jnp.take(w, np.arange(w.shape[1]) + n, 1, fill_value=3),
+    lambda w, n: w * whole(len(w), 1, dtype=w.dtype, low=-1, high=3),
+    lambda w, n: w + whole(w.shape[1], dtype=w.dtype),
+    lambda w, n: (w.astype("int8") >> n % 3).astype(w.dtype),
+    lambda w, n: (w.astype("int32") & 15).astype(w.dtype) - n,
+    lambda w, n: jnp.triu(w, n),
+    lambda w, n: w.astype("float32"),
+]
+
+
+@given(
+    st.sampled_from(["int8", "int32", "float32"]),
+    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 11)), min_size=2, max_size=5),
+    st.sampled_from([1, 1, 5]),
+)
+def test_any_steps_before_a_product_give_what_xla_does(dtype, steps, rows):
+    def make(w):
+        for step, n in steps:
+            w = step(w, n)
+        return w.astype("float32")
+
+    w = whole(128, 192, dtype=dtype)
+    matrix = np.asarray(jax.jit(make)(w))
+    x = whole(rows, len(matrix))
+    np.testing.assert_array_equal(devplace.jit(on_cpu(lambda x, w: x @ make(w)))(x, w), x @ matrix)
+
+
+@pytest.mark.parametrize("i", [1, -(2**32), 2**32])
+def test_an_index_of_64_bits(i, xla):
+    with jax.enable_x64():
+        agrees(xla, lambda x, w, i: x @ w[i], whole(K), whole(3, K, N), np.int64(i))
+    assert kernels(xla) and largest_made(xla) < K * N // 2
+
+
 def test_sums_are_in_float32_and_rounded_once(xla):
     x, w = np.ones(1024, BF16), np.ones((1024, 64), BF16)
     agrees(xla, jnp.matmul, x, w)

@@ -21,7 +21,7 @@ from devplace._core import cores
 from devplace._kernels import handler
 from devplace._kernels.blocks import Block
 from devplace._kernels.dot import limits, writing
-from devplace._kernels.dot.formulas import Formula, formula_for
+from devplace._kernels.dot.formulas import Formula, formula_for, narrowed
 from devplace._kernels.dot.limits import Shape
 from devplace._kernels.dot.terms import Digit
 from devplace._kernels.dot.tiling import Tiling, tiling_for
@@ -73,7 +73,7 @@ class Product:
         shape, tiling, digits = self.shape, self.tiling, self.formula.digits
         shared = [tiling.rows, *(d for d in digits if d in tiling.activations)]
         x = jnp.transpose(x, shape.order).astype(np.float32)
-        operands = [_arranged(x, shared, tiling.activations), *stored]
+        operands = [_arranged(x, shared, tiling.activations), *map(narrowed, stored)]
 
         result = jax.ShapeDtypeStruct((tiling.parts, self.outputs[0].aval.size), np.float32)
         threads = min(threads_for(shape), tiling.tasks)

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 from devplace._compat import jaxprs
-from devplace._compat.types import Eqn, Params
+from devplace._compat.types import AnyArray, Eqn, Params
 from devplace._core import avals, operations
 from devplace._core.operations import Kind
 from devplace._kernels.dot import numbers
@@ -106,7 +106,8 @@ class _Reader:
 
     def _entry(self, value: Value, at: At) -> Term:
         if value.constant is not None and not value.aval.shape:
-            return constant(value.constant, value.aval.dtype)
+            number = narrowed(np.asarray(value.constant, value.aval.dtype))
+            return constant(number, number.dtype)
         step = self._makers.get(value)
         is_small = value.aval.size <= self._small and not self._is_pattern(value)
         if step is None or is_small or value in self._given or not _has_rule(step):
@@ -130,11 +131,18 @@ class _Reader:
 
     def _load(self, value: Value, at: At) -> Term:
         number, dtype = self.stored.setdefault(value, len(self.stored)), value.aval.dtype
-        place = flat(at, value.aval.shape)
+        place, dtype = flat(at, value.aval.shape), INT if dtype.itemsize == 8 else dtype
         if numbers.bits(dtype) >= 8:
             return Term("load", dtype, detail=number, place=place)
         place, part = divmod(place, 8 // numbers.bits(dtype))
         return _field(Term("load", _BYTE, detail=number, place=place), part, dtype)
+
+
+def narrowed(x: AnyArray) -> AnyArray:
+    """An array as the kernel reads it. One of 64 bits can only be an index."""
+    if x.dtype.itemsize < 8:
+        return x
+    return x.clip(-(x.dtype.kind == "i"), np.iinfo(INT).max).astype(INT)
 
 
 def _field(word: Term, part: Affine, dtype: np.dtype) -> Term:
@@ -184,6 +192,8 @@ def can_take_in(eqn: Eqn) -> bool:
     if call := jaxprs.call_body(eqn, eqn.invars):
         return all(map(can_take_in, call[0].eqns))
     types = jaxprs.types_in(eqn)
+    if eqn.primitive.name in ("dynamic_slice", "gather"):  # XLA can narrow a few indices.
+        types[1:-1] = [t for t in types[1:-1] if t.size > types[-1].size // SMALL]
     is_known = eqn.primitive.name in _RULES or (
         operations.of(eqn.primitive.name).kind is Kind.ELEMENTWISE and numbers.can_compute(eqn)
     )
