@@ -15,7 +15,7 @@ from support import assert_same
 
 import devplace
 from devplace._core import cores
-from devplace._kernels import bands, limits
+from devplace._kernels import bands, limits, thin
 
 on_cpu = devplace.on("cpu")
 DTYPES = ["float32", "float64", "complex64", "complex128"]
@@ -283,6 +283,14 @@ def test_a_long_matrix_is_as_accurate_as_a_short_one():
     residual, *skews = errors(*(x.astype("d") for x in (a, *got)))
     # The residual is relative to the largest entry, and rounding to the norm.
     assert np.max([residual / np.sqrt(a[0].size), *skews]) < 30 * np.finfo("f").eps
+
+
+@pytest.mark.slow
+def test_the_last_panel_may_have_a_single_row(monkeypatch):
+    monkeypatch.setattr(thin, "_PANEL_ENTRIES", (0, 0))  # Then each takes 16 new rows.
+    a = gaussian(np.random.default_rng(0), "d", 64, 2, 2 + 16 * 20 + 1)
+    f, errors = ITERATIONS["svd"]
+    assert np.max(errors(a, *both_ways(f, a)[0])) < 1e-14
 
 
 @pytest.mark.slow

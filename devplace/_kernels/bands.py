@@ -23,8 +23,8 @@ _STRIP_BYTES = 24 * 1024
 
 
 def most_sweeps(n: int) -> int:
-    """A value takes under two sweeps on average, and three in the hardest matrices known."""
-    return 5 * n + 30
+    """A value takes about two sweeps. None of the awkward matrices tried took `3 * n + 8`."""
+    return 4 * n + 30
 
 
 class Rotations:

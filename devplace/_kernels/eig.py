@@ -113,7 +113,7 @@ def _vectors(t: Array, z: Array, values: Array, d: Array, failed: Vector) -> Arr
     v = workspace(t.shape, dtype)
     for j in repeat(0, n):
         column = v.column(j)
-        for rows in tiles(0, n, dtype):
+        for rows in tiles(0, n, dtype, may_overlap=True):
             products = sums(
                 functools.partial(terms, rows, j), len(rows), dtype, 0, smaller(j + 2, n)
             )

@@ -88,7 +88,7 @@ def cholesky(a: Array) -> Array:
 def solve_triangular(a: Array, b: Array, lower: bool, unit_diagonal: bool) -> Array:
     """The `x` for which `a @ x = b`. Only one triangle of `a` is read."""
     n, x = a.shape[0], Dense(b.shape, b.dtype)
-    for columns in tiles(0, b.shape[1], b.dtype):
+    for columns in tiles(0, b.shape[1], b.dtype, may_overlap=True):
         for i in loop(n) if lower else backwards(0, n):
             earlier = loop(i) if lower else backwards(i + 1, n)
             rest = less_products(b.row(i), x.T, a.row(i), columns, earlier)

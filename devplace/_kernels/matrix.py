@@ -138,7 +138,8 @@ class Dense(Array):
     def store_vector(self, position: Whole, x: Vector) -> None:
         x = x.cast("sext", INT) if self.dtype == BOOL else x
         # Otherwise LLVM turns a choice that is stored into a masked store, which is slow on AMD.
-        kind = "store volatile" if self._base in code.current().buffers else "store"
+        stays_in_memory = self._base in code.current().buffers or isinstance(position, code.Index)
+        kind = "store volatile" if stays_in_memory else "store"
         code.do(f"{kind} {x}, {self._pointer(position)}")
 
     def _load(self, *at: Whole) -> Number:

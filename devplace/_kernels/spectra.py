@@ -27,7 +27,7 @@ def _phases(v: Array) -> Array:
     n, real = v.shape[0], real_type(v.dtype)
     weights = stored(Array((n,), real, lambda i: sqrt(counter(i).cast("sitofp", real) + np.pi / 4)))
     phases = Dense((n,), v.dtype)
-    for columns in tiles(0, n, v.dtype):
+    for columns in tiles(0, n, v.dtype, may_overlap=True):
         put(phases, columns, inner_products(weights, v, columns))
     for j in loop(n):
         length = sqrt(phases[j].squared())

@@ -74,7 +74,8 @@ class Panels:
             panel, rows = self._panel(k)
             w = _weights(panel, self._taus.row(k), top)
             target, nothing = result.part(panel.shape, k * self._step), zeros((m,), dtype)
-            for i in tiles(0, rows, dtype):
+            # A very short last panel reaches into the rows of the one before, which comes next.
+            for i in tiles(0, rows, dtype, may_overlap=True):
                 for j in repeat(0, n):
                     put(target.column(j), i, less_products(nothing, panel, w.column(j), i, loop(n)))
             for at in code.indices(top.shape):  # The panel before starts from these rows.
@@ -96,7 +97,7 @@ def _weights(a: Array, tau: Array, top: Array) -> Array:
         v = a.column(k)
         for later in tiles(k + 1, n, a.dtype):
             put(overlaps, later, inner_products(v, a, later, k))
-        for columns in tiles(0, n, a.dtype):
+        for columns in tiles(0, n, a.dtype, may_overlap=True):
             given = less_products(nothing, top.T, v.conj(), columns, loop(k, n))
             taken = less_products(nothing, w.T, overlaps, columns, loop(k + 1, n))
             put(w.row(k), columns, [(y - x) * tau[k] for x, y in zip(given, taken, strict=True)])

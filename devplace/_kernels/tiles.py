@@ -36,8 +36,14 @@ def even_width(count: int, widest: int) -> int:
     return -(-count // -(-count // max(widest, 1)))
 
 
-def tiles(start: Whole, stop: Whole, dtype: np.dtype) -> Iterator[list[Whole]]:
-    """A range in tiles, for a body that holds two numbers for each index and two more."""
+def tiles(
+    start: Whole, stop: Whole, dtype: np.dtype, may_overlap: bool = False
+) -> Iterator[list[Whole]]:
+    """A range in tiles, for a body that holds two numbers for each index and two more.
+
+    If doing an index twice does no harm, and the range is no shorter than a tile, the last tile
+    may reach back into the one before. That makes the addresses cheaper.
+    """
     width, is_exact = max(registers(dtype) // 2 - 1, 1), False
     if isinstance(start, int) and isinstance(stop, int):
         width = even_width(max(stop - start, 1), width)
@@ -47,6 +53,8 @@ def tiles(start: Whole, stop: Whole, dtype: np.dtype) -> Iterator[list[Whole]]:
     count = stop - start
     is_tiny = isinstance(count, int) and count <= 4
     for first in loop(start, stop, width) if is_tiny else repeat(start, stop, width):
+        if may_overlap and not (is_exact or is_tiny):
+            first, is_exact = smaller(first, stop - width), True
         others = (first + i if is_exact else smaller(first + i, stop - 1) for i in range(1, width))
         yield [*dict.fromkeys([first, *others])]
 
