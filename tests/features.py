@@ -398,10 +398,18 @@ def orchestrated(f, **budget):
     return devplace.orchestrate(jax.jit(f), **budget)
 
 
-def within_a_budget(jit, ahead=False):
+def profiled(f):
+    """The pieces that a profile runs are compiled too, and must be where their segments are."""
+    return lambda x: (devplace.profile(f, x), devplace.jit(f)(x))[1]
+
+
+def within_a_budget(jit, ahead=False, keeps=False):
     def run(f, x):
+        layers = devplace.transfer(LAYERS, "cpu") if keeps else LAYERS
         g = jit(lambda layers, x: (f(x), through(layers, x)), max_bytes=ROOM * LAYERS[0].nbytes)
-        result, beside = (g.lower(LAYERS, x).compile() if ahead else g)(LAYERS, x)
+        result, beside = (g.lower(layers, x).compile() if ahead else g)(layers, x)
+        if keeps:  # This call finds the copies that the first one has left.
+            result, beside = g(layers, x)
         assert_same(beside, _beside())
         return result
 
@@ -424,6 +432,8 @@ RUNNERS = {
     "max_bytes": within_a_budget(devplace.jit),
     "orchestrate max_bytes": within_a_budget(orchestrated),
     "max_bytes ahead": within_a_budget(devplace.jit, ahead=True),
+    "max_bytes with kept copies": within_a_budget(devplace.jit, keeps=True),
+    "profile": profiled,
 }
 
 CELLS = list(itertools.product(FEATURES, CONTEXTS, RUNNERS))

@@ -96,7 +96,8 @@ def test_a_prompt_streams_and_a_token_does_not_from_one_placement():
     away = [w for w in ws if w.sharding.device_set != {jax.devices()[0]}]
     streaming, token = f.plan(ws, prompt), f.plan(ws, prompt[:1])
     assert moved(streaming) == sum(4 * w.size for w in away) and not products_on_cpu(streaming)
-    assert products_on_cpu(token) == len(away) and len(token.transfers) <= 4
+    waiting = sum(site.is_cpu for site in token.starts)  # A token leaves room for some copies.
+    assert 4 <= products_on_cpu(token) == waiting <= len(away) and len(token.transfers) <= 4
 
 
 def test_numpy_weights_are_copied_for_the_cpu_only_if_that_pays():

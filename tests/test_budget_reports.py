@@ -146,7 +146,7 @@ def test_equal_layers_print_as_one():
     assert len(str(plan).splitlines()) == 7 and "48 repeats: segments 1-96" in flat(plan)
     assert plan._repr_html_().count("<tr>") == 5 and plan.explain().count("log1p:") == 48
 
-    ws = [devplace.transfer(np.ones((128, 128), "f"), "cpu")] * 48
+    ws = [np.ones((128, 128), "f")] * 48
     plan = devplace.jit(listed, max_bytes=12 * LAYER).plan(ws, jnp.ones((4, 128)))
     assert len(plan.transfers) == 48 and len(str(plan).splitlines()) < 20
 
@@ -198,7 +198,8 @@ def test_a_profile_folds_a_donating_step_and_draws_its_budget(home):
     report = devplace.profile(f, ws, x)
     assert report.plan.to_dict() == f.plan(ws, x).to_dict() and not ws[0].is_deleted()
     assert "repeats:" in str(report) and len(str(report).splitlines()) < 50
-    assert max(held for _, held in report.memory["cpu:0"]) < 36 * LAYER, "updates are in place"
+    (_, first), *_, (_, last) = report.memory["cpu:0"]
+    assert first <= last < 1.5 * first, "the new state takes the place of the old"
     _, at_home, _, key = report._figure().axes
     assert [*at_home.lines[-1].get_ydata()] == [8 * LAYER] * 2
     explained = [line.partition(".")[0] for line in key.texts[0].get_text().splitlines()]

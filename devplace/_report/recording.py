@@ -133,11 +133,15 @@ class Recorder(Loader):
         """The arrays as they came and went, with XLA's count of each segment's temporaries."""
         main, found = self.plan.main, {}
         runs = recording.laps
+        # After the last step, results are only handed over as other objects.
+        last = max((lap.end for lap in runs), default=recording.start)
         scratch = {s: self.scratch(s) for s in {lap.step for lap in runs} if isinstance(s, Run)}
         for device in self.plan.replay.devices():
             sizes = [Buffer(slot, "").bytes_on(device) for slot in self.plan.slots]
             changes = [(recording.start, sum(sizes[s] for s in {*main.params, *main.free}))]
-            changes += [(c.time, c.sign * sizes[c.slot]) for c in recording.changes]
+            changes += [
+                (c.time, c.sign * sizes[c.slot]) for c in recording.changes if c.time <= last
+            ]
             for step, start, end in runs:
                 if isinstance(step, Run) and device in step.site.devices:
                     changes += [(start, scratch[step]), (end, -scratch[step])]

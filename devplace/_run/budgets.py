@@ -24,7 +24,7 @@ from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.sizes import AUTO
 from devplace._format.progress import progress
 from devplace._format.words import short_bytes
-from devplace._run import calibration, free_memory, homes
+from devplace._run import calibration, copies, free_memory, homes
 from devplace._split import describe, split
 from devplace._split.cut.peak import Moment
 from devplace._split.cut.steps import Run
@@ -50,25 +50,37 @@ class _Outcome(NamedTuple):
 
 
 class Search:
-    """For one program and its arguments. `compilable` lets a plan compile itself, for its peak."""
+    """For one program and its arguments. `compilable` lets a plan compile itself, for its peak.
+
+    A `copyable` argument starts either at home, as a copy, or just where it is.
+    """
 
     def __init__(
-        self, program: Program, arguments: Sequence[Location], compilable: Compilable
+        self,
+        program: Program,
+        arguments: Sequence[Location],
+        compilable: Compilable,
+        copyable: frozenset[int],
     ) -> None:
         self._program, self._arguments, self._donated = program, arguments, program.donated
         self._home, self._compilable = homes.of_call(program, arguments), compilable
         self._device = self._home.site.devices[0]
         self._sizes = [*map(avals.nbytes, program.jaxpr.in_avals)]
-        self._known: list[Plan] = program.memo(("plans within", self._home), list)
+        self._copyable = frozenset() if self._home.site.is_cpu else copyable
+        self._known: dict[Plan, frozenset[int]] = program.memo(("plans within", self._home), dict)
+        """Each plan, with the arguments whose places it has chosen."""
 
     def for_call(self) -> Plan:
         """The plan of a call. It may want donated arguments elsewhere, which `placing` sees to."""
         starts, donated = [at.site for at in self._arguments], self._donated
         # A small one goes where its successor will arrive, so that the next call has this plan too.
         small = {i for i in donated if self._sizes[i] < LARGE_BYTES}
-        for plan in self._known:
-            if all(site == starts[i] or i in small for i, site in enumerate(plan.starts)):
-                return plan
+        for copied in (frozenset(), self._copyable):
+            for plan, chosen in self._known.copy().items():
+                moved = {i for i, site in enumerate(plan.starts) if site != starts[i]} - small
+                is_home = all(plan.starts[i] == self._home.site for i in moved)
+                if is_home and moved <= copied and self._copyable <= chosen:
+                    return plan
         # The others stay put if some are at home, as after `place` for another shape.
         large = (i for i in donated if 64 * self._sizes[i] >= max(self._sizes))
         is_placed = any(starts[i] == self._home.site for i in large)
@@ -99,13 +111,14 @@ class Search:
             with progress(f"planning {self._program.name}"):
                 found = self._within(limit, movable)
             if found.peak.nbytes <= limit:
-                self._known.append(found.plan.with_budget(int(limit) if limit < math.inf else None))
-                return self._known[-1]
+                plan = found.plan.with_budget(int(limit) if limit < math.inf else None)
+                self._known[plan] = self._copyable | movable
+                return plan
         raise self._refusal(limit, self._held(but=movable), found)
 
     def _within(self, limit: float, movable: Collection[int]) -> _Outcome:
         """A plan within a limit, or failing that the one that holds the least."""
-        jaxpr, whole = self._program.jaxpr, functools.cache(lambda: self._whole(movable))
+        jaxpr, whole = self._program.jaxpr, functools.cache(lambda: self._whole(movable, limit))
         ends = max(sum(self._sizes), avals.total(jaxpr.outvars))
         least = max(ends, _least_held(jaxpr) / _HOPELESS)
         if self._home.site.is_cpu or (least <= limit and whole().peak.nbytes <= limit):
@@ -123,13 +136,20 @@ class Search:
             return min(whole(), found, key=lambda outcome: outcome.peak.nbytes)
         return found
 
-    def _whole(self, movable: Collection[int]) -> _Outcome:
-        """The plan that the program would have with no budget."""
-        at_home = Location(self._home.site)
-        arguments = [at_home if i in movable else at for i, at in enumerate(self._arguments)]
-        return self.measured(
-            split.split(self._program, Policy(self._home), arguments, self._donated)
-        )
+    def _whole(self, movable: Collection[int], limit: float) -> _Outcome:
+        """The plan that the program would have with no budget, with copies if there is room."""
+
+        def having_at_home(positions: Collection[int]) -> Plan:
+            at_home = Location(self._home.site)
+            arguments = [at_home if i in positions else at for i, at in enumerate(self._arguments)]
+            return split.split(self._program, Policy(self._home), arguments, self._donated)
+
+        plan = having_at_home(movable)
+        if copied := self._copyable & copies.only_uploaded(plan):
+            found = self.measured(having_at_home({*movable, *copied}), limit)
+            if found.peak.nbytes <= limit:
+                return found
+        return self.measured(plan)
 
     def measured(self, plan: Plan, limit: float = math.inf) -> _Outcome:
         """A plan with its peak. It is compiled only if it would fit without XLA's temporaries."""
@@ -141,11 +161,13 @@ class Search:
     ) -> tuple[Planner, Callable[[Choice], tuple[Plan, int]]]:
         """A planner, and what gives the plan for each of its choices, with its own count."""
         home, on_cpu = self._home.site, Location(sites.beside_host(), True)
-        assumed = [on_cpu if i in movable else at for i, at in enumerate(self._arguments)]
+        leaving = set(movable) - self._copyable
+        assumed = [on_cpu if i in leaving else at for i, at in enumerate(self._arguments)]
         policy = Budgeted(self._home, grain, trip)
         draft = split.draft(self._program, policy, assumed, Source.here())
         speeds = calibration.speeds_of(home, prices.given(), self._limit() - self._held())
-        call = Call([at.site for at in assumed], movable, self._donated, draft.homing, speeds)
+        starts = [at.site for at in assumed]
+        call = Call(starts, movable, self._donated, draft.homing, speeds, self._copyable)
         planner = Planner(draft.graph, policy, draft.parked, call, limit)
 
         def plan_for(choice: Choice) -> tuple[Plan, int]:

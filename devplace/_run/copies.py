@@ -81,6 +81,17 @@ def copyable(program: Program, args: Sequence[Any]) -> frozenset[int]:
     return frozenset(i for i in fixed if avals.is_numpy(types[i]))
 
 
+def only_uploaded(plan: Plan) -> set[int]:
+    """The arguments that a plan does nothing with but send them home, of its own accord."""
+    sent, others, home = set[int](), set(plan.main.results), plan.home.site
+    for step in plan.steps:
+        is_upload = isinstance(step, Move) and step.end == home
+        for i, slot in enumerate(step.inputs):
+            is_wanted = is_upload and step.outputs[i] not in plan.main.results
+            (sent if is_wanted and not step.transfers[i].is_asked else others).add(slot)  # type: ignore[attr-defined]
+    return {i for i, slot in enumerate(plan.main.params) if slot in sent and slot not in others}
+
+
 def constants_of(plan: Plan) -> list[int]:
     """The slots of the large constants that a budget's plan has at home as copies."""
     home, setup = plan.home.site, plan.setup.steps

@@ -68,23 +68,29 @@ def _signature(x: Array) -> Hashable:
 _NOT_ON_A_DEVICE = (float, int, np.generic, complex, traces.Tracer)
 
 
-def plan_for(program: Program, locations: Sequence[Location]) -> Plan:
+def plan_for(
+    program: Program, locations: Sequence[Location], copyable: frozenset[int] = frozenset()
+) -> Plan:
     def build() -> Plan:
         program.refuse_budgets_beyond(program.options)
         if program.options.max_bytes:
-            return _search(program, locations).for_call()
+            return _search(program, locations, copyable).for_call()
         home = homes.of_call(program, locations)
         shared = remote.as_all_see(locations, home, homes.targets_of(program))
         return compilable(program)(split(program, Policy(home), shared, program.donated))
 
-    return program.memo(("plan", tuple(locations), traces.current_mesh()), build)
+    return program.memo(("plan", tuple(locations), copyable, traces.current_mesh()), build)
 
 
-def _search(program: Program, locations: Sequence[Location]) -> budgets.Search:
+def _search(
+    program: Program, locations: Sequence[Location], copyable: frozenset[int]
+) -> budgets.Search:
     home, plain = homes.of_call(program, locations), one_device.program(program)
     if home != homes.of_call(plain, ()):
         plain = plain.changed(home=home)
-    return budgets.Search(plain, [*map(one_device.location, locations)], compilable(program))
+    return budgets.Search(
+        plain, [*map(one_device.location, locations)], compilable(program), copyable
+    )
 
 
 def compilable(program: Program) -> budgets.Compilable:
@@ -112,8 +118,10 @@ def place(program: Program, args: Sequence[Array]) -> list[Array]:
     for i in movable:
         if isinstance(args[i], jax.ShapeDtypeStruct):  # It holds no memory that a move would free.
             locations[i] = Location(sites.beside_host(), True)
+    resting = {i for i in movable if placing.is_left_alone(args[i], i in program.donated)}
+    copyable = copies.copyable(program, args).difference(movable, arguments.wanted(program))
     with jax.enable_x64(program.x64):
-        plan = _search(program, locations).plan([movable])
+        plan = _search(program, locations, copyable | resting).plan([movable])
     return placing.placed(plan, args, program.donated)
 
 
@@ -124,7 +132,9 @@ def options_of(program: Program, **others: Any) -> Options:
 
 def plan_of(program: Program, args: Sequence[Array]) -> Plan:
     """The plan of a call, with the shardings and donation that its `jit` asks for."""
-    plan = plan_for(program, [locate(x) for x in arguments.as_sharded(program, args)])
+    expected = arguments.as_sharded(program, args)
+    copyable = copies.copyable(program, expected) if program.options.max_bytes else frozenset()
+    plan = plan_for(program, [*map(locate, expected)], copyable)
     pageable = plan.pageable | pinned.pageable(plan, args)
     if pageable == plan.pageable:
         return plan

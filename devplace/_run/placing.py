@@ -23,17 +23,23 @@ from devplace._split.plan import Plan
 
 
 def movable(args: Sequence[Any], donated: Collection[int]) -> set[int]:
-    """A memory map stays a file, and a call uploads a small batch or a Python number by itself.
+    """A call uploads a small batch or a Python number by itself.
 
     What is donated is state however small it is, and the next call will get it as a JAX array.
     """
 
     def can_move(i: int, x: Any) -> bool:
         if isinstance(x, np.ndarray):
-            return not isinstance(x, np.memmap) and (i in donated or x.nbytes >= avals.TABLE_BYTES)
+            return i in donated or x.nbytes >= avals.TABLE_BYTES
         return isinstance(x, jax.Array | jax.ShapeDtypeStruct) and not is_ref(x)
 
     return {i for i, x in enumerate(args) if can_move(i, x)}
+
+
+def is_left_alone(x: Any, is_donated: bool) -> bool:
+    """Whether an array that does not go home stays as it is. It may be a file larger than RAM."""
+    is_read_only = isinstance(x, np.ndarray) and not (tables.can_change(x) or is_donated)
+    return is_read_only or isinstance(x, np.memmap)
 
 
 def placed(plan: Plan, args: Sequence[Any], donated: Collection[int]) -> list[Any]:

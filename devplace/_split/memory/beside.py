@@ -85,7 +85,10 @@ def is_worth_asking(graph: Graph, home: Site, speeds: Speeds) -> bool:
 
 
 class Beside:
-    """The offers for one graph. The arguments at the positions in `movable` can start anywhere."""
+    """The offers for one graph. The arguments at the positions in `movable` can start anywhere.
+
+    Those in `copyable`, and tables, can start at home as well as where they are.
+    """
 
     def __init__(
         self,
@@ -93,8 +96,10 @@ class Beside:
         buffers_of: Callable[[Graph], Buffers],
         movable: Collection[int],
         speeds: Speeds,
+        copyable: Collection[int] = (),
     ) -> None:
-        self._for = lambda other: Beside(other, buffers_of, movable, speeds)
+        self._for = lambda other: Beside(other, buffers_of, movable, speeds, copyable)
+        self._copyable = {graph.params[i] for i in copyable}
         self._graph, self._buffers = graph, buffers_of(graph)
         self._kept = self._buffers.kept
         self._movable, self._speeds = {self._graph.params[i] for i in movable}, speeds
@@ -229,6 +234,8 @@ class Beside:
             is_streamed = self._is_away(value) and value in self._buffers.managed
             if value in self._movable and (value in resident or value not in self._weights):
                 continue  # It starts where it is read.
+            if value in resident and (value in self._copyable or value.table is not None):
+                continue  # Its copy is at home already.
             is_numpy = self._kept[value] == HOST and value.table is None
             if is_streamed and is_numpy:  # Unless it happens to be aligned, the CPU needs a copy.
                 seconds[_CPU] += speeds.work(0, _PASSES_FOR_A_COPY * value.nbytes, on_cpu=True)

@@ -103,6 +103,8 @@ class Call(NamedTuple):
     homing: Collection[int]
     """The positions of the results that are brought home, wherever they are made."""
     speeds: Speeds
+    copyable: Collection[int] = ()
+    """The arguments on the CPU that may start at home, as copies that last from call to call."""
 
 
 class Choice(NamedTuple):
@@ -165,7 +167,9 @@ class Planner:
                 kept = Whereabouts(graph, home, call.starts)
                 return Buffers(graph, kept, Sizes(large, math.inf), (), (), call.donated)
 
-            self._beside = beside.Beside(graph, buffers_of, call.movable, call.speeds)
+            self._beside = beside.Beside(
+                graph, buffers_of, call.movable, call.speeds, call.copyable
+            )
 
     def _scheme_for(self, offer: beside.Offer | None) -> "_Scheme":
         return self._scheme_of(offer.graph) if offer else self._scheme
@@ -227,6 +231,10 @@ class _Scheme:
         read = {*streamed, *(v for node in placed for v in node.inputs)}
         self._stuck = {buffers.of(v) for v in read & buffers.managed}
         self._stored = set(map(buffers.of, buffers.stored))
+        # A table may be copied too. An argument that a result succeeds is not given again.
+        fixed = {graph.params[i] for i in call.copyable} - {*buffers.successors.values()}
+        fixed.update(v for v in graph.free if v.table is not None)
+        self._free = {*fixed, *(graph.params[i] for i in call.movable)} & {*buffers.stored}
 
         away, at_home = self._spill(()).ledger, self._spill(None).ledger
         # The results that succeed no argument arrive at home, as always, if they all fit.
@@ -269,7 +277,7 @@ class _Scheme:
             return buffer not in buffers.pinned and (staying is None or buffer in staying)
 
         starts = {value: buffers.kept[value] for value in buffers.stored}
-        for value in (params[i] for i in call.movable if params[i] in starts):
+        for value in self._free:
             if stays(buffer := buffers.of(value)) and buffer not in self._stuck:
                 starts[value] = self._home
         pairs = buffers.successors.items()
@@ -281,12 +289,26 @@ class _Scheme:
     def apply(self, choice: Choice) -> Fitted:
         spill, call, given = self._spill(choice.staying), self._call, self.buffers.graph
         graph, rows = with_resident_rows(prune(spill.graph), self._home, choice.spare)
-        starts = [
-            spill.layout.starts.get(value, self._home) if i in call.movable else site
-            for i, (value, site) in enumerate(zip(given.params, call.starts, strict=True))
-        ]
+        # An array that is too small to be managed starts at home if it can.
+        small = _read_only_at(self._home, graph) if self._limit < math.inf else ()
+        starts = [*call.starts]
+        for i, value in enumerate(given.params):
+            if i in call.movable or i in call.copyable:
+                otherwise = self._home if i in call.movable or value in small else starts[i]
+                starts[i] = spill.layout.starts.get(value, otherwise)
         leaving = {i for i, value in enumerate(given.results) if value in spill.layout.leaving}
         return Fitted(prune(graph) if rows else graph, starts, leaving, choice.held + rows)
+
+
+def _read_only_at(home: Site, graph: Graph) -> set[Value]:
+    """The values that nothing but work at home reads. A view may be taken where its array is."""
+    here, elsewhere = set[Value](), set(graph.results)
+    for node in walk(graph.nodes):
+        (here if node.site == home and not isinstance(node, Send) else elsewhere).update(
+            node.inputs
+        )
+        elsewhere.update(node.inputs[1:] if node.kind is Kind.VIEW else ())
+    return here - elsewhere
 
 
 def _least_managed(graph: Graph, grain: int) -> int:
