@@ -15,6 +15,8 @@ EXTRAS_mock = test
 PACKAGES_h100 = jax==0.12.1 jax-cuda13-pjrt==0.12.1 jax-cuda13-plugin==0.12.1 \
 	nvidia-cuda-nvcc nvidia-nvvm
 PACKAGES_mock = jax==0.12.1
+# KerasHub asks for TensorFlow, which its models do not need, so these come without what they ask for.
+ALONE_dev = keras-hub==0.32.* tokenizers
 comma := ,
 extras = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])
 
@@ -62,4 +64,5 @@ $(VENV)-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install -q --disable-pip-version-check \
 		-e ".$(call extras,$(EXTRAS_$*) $(GPU))" "$(JAX)" $(PACKAGES_$*)
+	$(if $(ALONE_$*),$(@D)/bin/python -m pip install -q --disable-pip-version-check --no-deps $(ALONE_$*))
 	touch $@
