@@ -11,13 +11,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import lax
 
 from devplace._compat import jaxprs
-from devplace._compat.types import AnyArray, Eqn, Params
+from devplace._compat.types import Eqn, Params
 from devplace._core import avals, operations
 from devplace._core.operations import Kind
 from devplace._kernels.dot import numbers
@@ -138,7 +138,7 @@ class _Reader:
         return _field(Term("load", _BYTE, detail=number, place=place), part, dtype)
 
 
-def narrowed(x: AnyArray) -> AnyArray:
+def narrowed(x: Any) -> Any:
     """An array as the kernel reads it. One of 64 bits can only be an index."""
     if x.dtype.itemsize < 8:
         return x
