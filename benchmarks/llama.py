@@ -21,6 +21,7 @@ from offload import moved
 
 import devplace
 from devplace._compat import jits
+from devplace._core.prices import DESKTOP
 from devplace._format.words import short_bytes
 
 BUDGET, MOST_SECONDS, LENGTH, HEAD = 24 * 10**9, 60, 2048, 128
@@ -101,9 +102,10 @@ def main():
     ]
     for name, f, params, args in jobs:
         start = time.perf_counter()
-        # A described device cannot be called, so the segments get no fast path for calls.
-        with jax.default_device(h100.device()), mock.patch.object(jits, "direct_call"):
-            plan = f.plan(*args)
+        # A described device cannot be timed or called, so it gets no fast path for calls.
+        speeds = devplace.speeds(**DESKTOP._asdict())
+        with jax.default_device(h100.device()), mock.patch.object(jits, "direct_call"), speeds:
+            plan = f.plan(*f.place(*args))
             peak, seconds = plan.peak_bytes[h100.device()], time.perf_counter() - start
         count = sum(x.size for x in jax.tree.leaves(params))
         traffic = [short_bytes(moved(plan.main.steps, way)) for way in (True, False)]
