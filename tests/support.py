@@ -23,7 +23,7 @@ import devplace
 from devplace._compat import sources
 from devplace._run import executables
 from devplace._split import split
-from devplace._split.cut import peak
+from devplace._split.cut import allocator
 
 TESTS = pathlib.Path(__file__).parent
 X = np.array([0.5, 1.0, 2.0, 3.0], np.float32)
@@ -102,7 +102,7 @@ def leave_overheads_out_of_peaks():
         return temporaries(self.compiled) if on_gpu else whole(self)
 
     executables.Executable.scratch_bytes = scratch_bytes
-    peak.Replay._slack = lambda self, device: 0
+    allocator.of = lambda *_: allocator.Allocator()
 
 
 def share_executables():

@@ -18,6 +18,7 @@ from devplace._core.errors import Source
 from devplace._core.liveness import Use
 from devplace._core.sites import Site
 from devplace._format import words
+from devplace._split.cut import allocator
 from devplace._split.cut.order import Turn
 from devplace._split.cut.pacing import Pacing, source
 from devplace._split.cut.steps import Body, Call, Move, Run, Slot, Step
@@ -80,6 +81,7 @@ class Replay:
         self._last_mark: dict[Site, int] = {}
         self._leaving: dict[Site, list[tuple[Turn, Buffer]]] = defaultdict(list)
         self._sent, self._received = set[Buffer](), set[Buffer]()
+        self._held: dict[Device, tuple[allocator.Allocator, list[int]]] = {}
         for turn in call.turns:
             self._add(turn)
         for site, moves in self._leaving.items():
@@ -142,34 +144,35 @@ class Replay:
 
     def peak(self, device: Device, scratch: Callable[[Run], int], at: Step | None = None) -> Moment:
         """The moment at which a device holds the most, of all or of those of one step."""
-        uses = [
-            Use(
-                *use[:2],
-                scratch(step) if isinstance(step, Run) and device in step.site.devices else 0,
-            )
-            for step, use in zip(self._steps, self._uses, strict=True)
-        ]
-        held = liveness.held(uses, lambda buffer: buffer.bytes_on(device), self._kept)
+        if device not in self._held:
+            self._held[device] = self._as_allocated(device)
+        pool, without_scratch = self._held[device]
+        runs = {s for s in self._steps if isinstance(s, Run) and device in s.site.devices}
+        needs = Counter[Step | None]({run: pool.scratch(run.segment, scratch(run)) for run in runs})
+        uses = self._uses
+        held = [n + needs[step] for n, step in zip(without_scratch, self._steps, strict=True)]
         moments = [i for i, step in enumerate(self._steps) if step is at] if at else []
         i = max(moments or range(len(held)), key=held.__getitem__)
         later = {*self._kept, *uses[i].writes}.union(*(use.reads for use in uses[i:]))
         made = (buffer for use in uses[: i + 1] for buffer in use.writes)
         alive = [buffer for buffer in made if buffer in later and buffer.bytes_on(device)]
         alive.sort(key=lambda buffer: -buffer.bytes_on(device))
-        slack = self._slack(device)
-        return Moment(held[i] + slack, self._steps[i], alive, uses[i].scratch, slack)
+        slack = without_scratch[i] - sum(buffer.bytes_on(device) for buffer in alive)
+        return Moment(held[i], self._steps[i], alive, needs[self._steps[i]], slack)
 
-    def _slack(self, device: Device) -> int:
-        """Room for one more of the largest arrays that keep coming and going.
-
-        XLA's allocator for GPUs gives a buffer a whole gap unless that is twice its size. As layers
-        pass through, small arrays settle between them and leave such gaps.
-        """
-        if device.device_kind == "cpu":
-            return 0
-        sizes = Counter(buffer.bytes_on(device) for buffer in self._sent)
-        sizes |= Counter(buffer.bytes_on(device) for buffer in self._received)
-        return max((n for n, times in sizes.items() if times > 2), default=0)
+    def _as_allocated(self, device: Device) -> tuple[allocator.Allocator, list[int]]:
+        """A device's allocator, and what it may hold for arrays at each moment."""
+        asked = {b: b.bytes_on(device) for use in self._uses for b in use.writes}
+        sent, received = (Counter(asked[b] for b in way) for way in (self._sent, self._received))
+        given, moved = {*self._uses[0].writes}, self._sent | self._received
+        passing, staying = moved - given, asked.keys() - moved - given
+        pool = allocator.of(device, (sent | received).elements(), (asked[b] for b in staying))
+        sizes = {b: pool.held(n, stays=b in staying) for b, n in asked.items()}
+        risks = {buffer: pool.at_risk(asked[buffer] * (buffer in passing)) for buffer in asked}
+        held, at_risk = (
+            liveness.held(self._uses, f.__getitem__, self._kept) for f in (sizes, risks)
+        )
+        return pool, [n + pool.gaps(risk) for n, risk in zip(held, at_risk, strict=True)]
 
 
 def _overwritten(step: Run) -> Sequence[int]:
