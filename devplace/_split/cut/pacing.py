@@ -30,8 +30,6 @@ from devplace._split.cut.unrolled import Arms, Unrolled, all_arms
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.tune import overlap
 
-_WORTH_A_LANE = 2**20
-"""A smaller copy takes less time than handing it to another thread, even on a slow link."""
 _LEAST_IN_A_TRIP = 2048
 """XLA itself holds the host up at 32 launches, and that many trips of this size are not large."""
 
@@ -120,7 +118,7 @@ class Pacing:
     def _copies_beside_work(self, steps: Sequence[Step]) -> bool:
         """Whether a large copy can overlap a launch, which on a GPU takes the lanes' order."""
         moves = (step for step in walk(steps) if isinstance(step, Move))
-        large = {m for m in moves if self.traits(m).copies and self._size(m) >= _WORTH_A_LANE}
+        large = {m for m in moves if self.traits(m).copies and self._size(m) >= LARGE_BYTES}
         if not large:
             return False
         body = Body(steps=tuple(steps), results=())
