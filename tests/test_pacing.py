@@ -3,6 +3,7 @@
 JAX's second CPU plays the accelerator where launches must return at once, as they do on CUDA.
 """
 
+import functools
 import threading
 
 import jax
@@ -16,7 +17,7 @@ from support import assert_same, away, normal, unplaced
 import devplace
 from devplace._run import exhaustion, lanes, launch, orchestrator, pinned
 from devplace._run.executables import Options
-from devplace._split.cut import pacing
+from devplace._split.cut import order, pacing
 from devplace._split.cut.order import Traits
 from devplace._split.cut.steps import Move, Run, Step, walk
 from devplace._split.tune import overlap
@@ -55,6 +56,100 @@ def test_an_upload_waits_for_all_layers_but_the_last(rows, has_lanes, cpu1, monk
     assert len(loader.in_flight) == 12 and max(loader.in_flight) <= 1
 
 
+@pytest.fixture
+def issued(monkeypatch):
+    """Treats the accelerator as a GPU, and lists its large copies and its products as issued."""
+    for module in (pacing, orchestrator):
+        monkeypatch.setattr(module, "queues_copies", lambda site: not site.is_cpu)
+    log, perform = [], lanes.Lanes._perform
+
+    def noted(self, task, action, given):
+        step, is_first_half = task.step, not task.is_issued
+        if isinstance(step, Run) and "dot_general" in step.segment.primitives:
+            log.append("L")
+        perform(self, task, action, given)
+        if isinstance(step, Move) and is_first_half and step.start != step.end:
+            is_large = sum(t.nbytes for t in step.transfers) >= 2**16
+            log.extend(("D" if step.end.is_cpu else "U") * is_large)
+
+    monkeypatch.setattr(lanes.Lanes, "_perform", noted)
+    return log
+
+
+def streamed_layer(h, w):
+    return jnp.tanh(h @ devplace.transfer(w, "home"))
+
+
+@pytest.mark.parametrize("options", [{}, {"preserve_memory": True}], ids=["", "preserve_memory"])
+@pytest.mark.parametrize("is_scanned", [False, True], ids=["list", "scan"])
+def test_the_next_layer_is_sent_before_this_one_is_launched(is_scanned, options, issued):
+    def model(ws, h):
+        if is_scanned:
+            return lax.scan(lambda h, w: (streamed_layer(h, w), None), h, ws)[0]
+        return functools.reduce(streamed_layer, ws, h)
+
+    ws, h = np.asarray(normal(6, 128, 128)) / 11, normal(2, 128)
+    got = devplace.jit(model, **options)(ws if is_scanned else [*ws], h)
+    assert "".join(issued) == "U" + 5 * "UL" + "L"
+    assert_same(got, functools.reduce(lambda h, w: jnp.tanh(h @ w), ws, h), 1e-3)
+
+
+def test_what_a_layer_parks_is_sent_before_the_next_is_launched(issued):
+    def layer(h, _):
+        product = h @ h
+        return jnp.tanh(product), devplace.transfer(product, "cpu")
+
+    def f(h):
+        h, products = lax.scan(layer, h, length=5)
+        return h, devplace.transfer(products, "cpu")
+
+    devplace.jit(f)(normal(128, 128))
+    assert "".join(issued) == 5 * "LD"
+
+
+def test_a_branch_on_the_cpu_gets_its_input_before_home_starts_its_own(issued):
+    def heavy(step, x):
+        return lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, step(c[1])), (0, x))[1]
+
+    def f(a, w):
+        return devplace.on("cpu")(lambda a: heavy(jnp.sin, a))(a + 1), heavy(lambda w: w @ w, w)
+
+    devplace.jit(f)(normal(128, 128), normal(8, 8))
+    assert "".join(issued) == "DLU"
+
+
+def test_a_launch_does_not_wait_for_an_upload_that_waits_for_the_cpu(issued):
+    def f(a, w):
+        return jnp.tanh(devplace.on("cpu")(lambda a: a @ a)(a) + w @ w)
+
+    plan = devplace.jit(f, device=jax.devices()[0]).plan(np.ones((512, 512), "f"), normal(512, 512))
+    at_home = [t for t in plan.pacing.unrolled().turns if t.traits.launches]
+    assert [len(turn.behind) for turn in at_home] == [0, 1]
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_the_depth_of_prefetching_moves_the_order_and_the_peak_together(
+    depth, issued, home, monkeypatch
+):
+    monkeypatch.setattr(order, "PREFETCH", depth)
+    f = devplace.jit(lambda ws, h: functools.reduce(streamed_layer, ws, h))
+    args = [*np.ones((8, 128, 128), "f")], normal(1, 128)
+    f(*args)
+    assert "".join(issued) == depth * "U" + (8 - depth) * "UL" + depth * "L"
+    assert f.plan(*args).replay.peak(home, lambda step: 0).nbytes // 2**16 == depth + 1
+
+
+def test_a_layer_of_two_segments_is_one_mark():
+    def layer(h, w):
+        w = devplace.transfer(w, "home")
+        return jnp.tanh(away(h @ w) @ w), None
+
+    f = devplace.jit(lambda h, ws: lax.scan(layer, h, ws)[0])
+    plan = f.plan(normal(128), np.ones((3, 128, 128), "f"))
+    marks = [m for m in plan.pacing.marks if m.site == plan.home.site]
+    assert ["tanh" in mark.segment.primitives for mark in marks] == [True]
+
+
 def test_a_small_bias_is_no_mark_beside_its_weights():
     def layer(h, parameters):
         h = jnp.sin(h + devplace.transfer(parameters[0], "home"))
@@ -62,7 +157,7 @@ def test_a_small_bias_is_no_mark_beside_its_weights():
 
     f = devplace.jit(lambda h, ps: lax.scan(layer, h, ps)[0])
     plan = f.plan(normal(1024), (np.ones((3, 1024), "f"), np.ones((3, 1024, 1024), "f")))
-    marks = [m for m in pacing.Pacing(plan.main, plan.slots).marks if m.site == plan.home.site]
+    marks = [m for m in plan.pacing.marks if m.site == plan.home.site]
     assert ["tanh" in mark.segment.primitives for mark in marks] == [True]
 
 

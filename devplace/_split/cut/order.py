@@ -6,6 +6,7 @@ A *turn* is one run of a step. It comes `after` the turns that must have ended b
 - for an upload, all marks on its device but the last `PREFETCH`, so that uploads do not pile up;
 - for a segment that writes much, all that held its device's memory before the last such segment.
   So one layer's results can leave while the next layer runs, but those of two cannot pile up.
+  Segments that feed each other, with nothing leaving in between, count as one layer.
 
 On a GPU that is not enough for overlap, since XLA holds a copy until all the work queued before it
 has run. So a launch there is held back, and whatever does not need it goes first. The launch then
@@ -24,7 +25,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from devplace._core.sites import Site
-from devplace._split.cut.steps import Step
+from devplace._split.cut.steps import Run, Step
 
 PREFETCH = 1
 """How many layers may arrive on a device beyond the one that it is reading."""
@@ -43,7 +44,7 @@ class Traits:
     fills: Sequence[Site] = ()
     """The sites at which its arrays arrive."""
     marks: Sequence[Site] = ()
-    """The sites at which it is a mark, which is a segment that reads what has arrived."""
+    """The sites at which it is a mark, the last segment to read something that has arrived."""
     holds: Sequence[Site] = ()
     """The sites at which it keeps much memory in use."""
     writes_much: bool = False
@@ -95,6 +96,7 @@ class Order(Generic[T]):
         # Only recent turns are remembered. Those wait for the older ones, so no edge is lost.
         self._marks: dict[Site, deque[Turn]] = defaultdict(lambda: deque(maxlen=2 * PREFETCH + 1))
         self._holders: dict[Site, deque[deque[Turn]]] = defaultdict(lambda: deque([deque()], 3))
+        self._chains: dict[Site, Turn] = {}  # The end of each latest layer, if nothing has left.
         self._last_effect: list[Turn] = []
         self._copies: dict[Site, deque[Turn]] = defaultdict(deque)
         self._numbers = itertools.count()
@@ -121,8 +123,8 @@ class Order(Generic[T]):
 
     def _edges(self, turn: Turn) -> Iterable[Turn | None]:
         traits = turn.traits
-        edges = [x.maker for x in turn.inputs.values()]
-        edges += [reader for slot in traits.overwrites for reader in turn.inputs[slot].readers]
+        makers = [x.maker for x in turn.inputs.values()]
+        edges = makers + [reader for slot in traits.overwrites for reader in turn.inputs[slot].readers]
         for x in turn.inputs.values():
             _remember(x.readers, turn)
         for site in (*traits.fills, *traits.marks):
@@ -131,11 +133,15 @@ class Order(Generic[T]):
             # A whole loop counts as so many that no upload runs beside it.
             self._marks[site] += [turn] * (1 + PREFETCH * bool(turn.step.bodies))
         for site in [*traits.holds] * (2 if turn.step.bodies else 1):
-            groups = self._holders[site]  # Each begins with a segment that writes much.
-            if traits.writes_much:
+            groups, is_run = self._holders[site], isinstance(turn.step, Run)
+            goes_on = is_run and site in self._chains and self._chains[site] in makers
+            if traits.writes_much and not goes_on:
                 edges += [holder for group in [*groups][:-1] for holder in group]
                 groups.append(deque())
             _remember(groups[-1], turn)
+            self._chains.pop(site, None)
+            if goes_on or (is_run and traits.writes_much):
+                self._chains[site] = turn
         if traits.has_effects:
             edges, self._last_effect = [*edges, *self._last_effect], [turn]
         return edges

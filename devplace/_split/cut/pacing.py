@@ -1,9 +1,9 @@
 """How the steps of one plan are paced: which are marks, and which run side by side on lanes.
 
 A launch returns at once, and an upload takes its memory when it is issued. Left alone, a loop that
-streams layers would have dozens of them on the GPU. So the segments that read arriving arrays are
-*marks*, and `order.py` lets uploads run only so far ahead of them. A device then holds the layer
-that it is reading, and the next one.
+streams layers would have dozens of them on the GPU. So the last segments to read arriving arrays
+are *marks*, and `order.py` lets uploads run only so far ahead of them. A device then holds the
+layer that it is reading, and the next one.
 
     for turn in Pacing(plan.main, plan.slots).unrolled().turns:    # A call, without arrays.
         turn.step, turn.after, turn.behind
@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from devplace._core import sites
 from devplace._core.sites import Site
+from devplace._split.cut import order
 from devplace._split.cut.order import Traits, Turn
 from devplace._split.cut.steps import (
     Body,
@@ -59,8 +60,9 @@ def source(step: Step) -> Site | None:
 def _marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
     """The segments by which uploads are paced, each with the last of its inputs to arrive.
 
-    There is one whenever a large amount has been read, and one in each trip that reads less. Were
-    every reader a mark, a layer's small bias would keep its weights from arriving early.
+    There is one whenever a large amount has been read for the last time, and one in each trip that
+    reads less. Were every reader a mark, a layer's small bias, or its first half, would keep the
+    next layer's weights from arriving early.
     """
     steps = [*walk(main.steps)]
     arriving = {slot for step in steps if destination(step) for slot in step.outputs}
@@ -71,10 +73,13 @@ def _marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
     found: set[Run] = set()
     for body in bodies_in(main):
         unmarked, last_reader, marked = Counter[Site](), dict[Site, Run](), set[Site]()
-        for step in body.steps:
-            if not isinstance(step, Run) or arriving.isdisjoint(step.inputs):
+        runs = [step for step in body.steps if isinstance(step, Run)]
+        last = {slot: step for step in runs for slot in arriving.intersection(step.inputs)}
+        for step in runs:
+            finished = [slot for slot in step.inputs if last.get(slot) is step]
+            if not finished:
                 continue
-            unmarked[step.site] += sum(slots[s].nbytes for s in step.inputs if s in arriving)
+            unmarked[step.site] += sum(slots[slot].nbytes for slot in finished)
             last_reader[step.site] = step
             if unmarked[step.site] >= LARGE_BYTES:
                 found.add(step)
@@ -84,6 +89,11 @@ def _marks(main: Body, slots: Sequence[Slot]) -> dict[Run, int]:
             rest = (site for site in unmarked if site not in marked)
             found.update(last_reader[site] for site in rest if unmarked[site] >= _LEAST_IN_A_TRIP)
     return {step: max(arriving.intersection(step.inputs)) for step in found}
+
+
+def _steady(loop: Repeat) -> int:
+    """The trips after which a loop holds as much as it ever will."""
+    return order.PREFETCH + 2
 
 
 class Pacing:
@@ -133,9 +143,9 @@ class Pacing:
         return False
 
     def unrolled(
-        self, trips: Callable[[Repeat], int] = lambda _: 3, arms: Arms = all_arms
+        self, trips: Callable[[Repeat], int] = _steady, arms: Arms = all_arms
     ) -> Unrolled:
-        """A call, with so many trips of each loop. Three reach its steady state."""
+        """A call, with so many trips of each loop."""
         opens = self.opens if self.has_lanes else None
         return Unrolled(self._main, self.traits, opens, trips, arms)
 
