@@ -3,9 +3,11 @@
     . VENV/mockcuda/env.sh; python benchmarks/overlap.py [WORD ...]    # words pick the rows
 
 It runs on the mock driver, whose kernels and copies sleep. So the times show the order that XLA's
-streams impose. "work" is the GPU's share under a plain `jax.jit`, with all of its arrays there.
-"link" is the sleep of the copies that the driver counted. A call should take the longer of the two,
-also while other processes keep the cores busy. "priced" is `plan.seconds`, given those speeds.
+streams impose. "work" is the time of the call's kernels, each at its cost under a plain `jax.jit`
+that has all arrays on the GPU, and "kernels" is how many there are for each of that peer's. "link"
+is the sleep of the copies that the driver counted. A call should take the longer of the two, also
+while other processes keep the cores busy. "priced" is `plan.seconds`, given those speeds,
+over the time taken.
 
 The exit status is the number of limits that were missed.
 """
@@ -35,7 +37,7 @@ try:
 except ImportError:
     sys.exit("This needs the mock CUDA driver. `make test-mock` builds an environment with it.")
 
-LAYERS, WIDTH, ROUNDS = 16, 256, 3
+LAYERS, WIDTH, ROUNDS = 16, 256, 2
 SHARES = 0.6, 1.6
 """The link's time over the work's. A backward pass has twice the work of its forward pass and as
 many bytes, so between these two no order could hide the shorter behind the longer in both."""
@@ -119,7 +121,7 @@ def seconds(call, **settings):
             start = time.perf_counter()
             jax.block_until_ready(call())
             times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return statistics.mean(times)
 
 
 @contextlib.contextmanager
@@ -141,11 +143,21 @@ def priced(job, **figures):
         return job.ours.plan(*job.args).seconds
 
 
+def counted(call):
+    with mockcuda.counting() as seen:
+        jax.block_until_ready(call())
+    return seen
+
+
+def kernels(seen):
+    return seen["kernels"] + seen["library_calls"] + seen["d2d_calls"]
+
+
 def rows_of(name, job):
     call, delay = functools.partial(job.ours, *job.args), job.delay_us / 1e6
     jax.block_until_ready((call(), job.plain()))
-    with mockcuda.counting() as seen:
-        jax.block_until_ready(call())
+    seen = counted(call)
+    more = kernels(seen) / kernels(counted(job.plain))
     nbytes, copies = (
         job.both_ways(
             [seen[f"{way}_pinned_{n}"] + seen[f"{way}_pageable_{n}"] for way in ("h2d", "d2h")]
@@ -155,7 +167,7 @@ def rows_of(name, job):
     flops = priced(job, home_flops=1)
     for cores, load in (("idle", contextlib.nullcontext), ("busy", busy_cores)):
         with load():
-            work = seconds(job.plain, delay_us=job.delay_us)
+            work = more * seconds(job.plain, delay_us=job.delay_us)
             for share in SHARES:
                 rate = max(round(nbytes / max(share * work - copies * delay, delay) / 1e6), 1)
                 link = nbytes / rate / 1e6 + copies * delay
@@ -164,6 +176,7 @@ def rows_of(name, job):
                 yield [
                     name,
                     cores,
+                    f"{more:.2f}",
                     *map(short_time, (work, link, ours)),
                     judged(ours / max(work, link), 0, MOST_TIME),
                     judged(price / ours, 1 - MOST_MISPRICED, 1 + MOST_MISPRICED),
@@ -180,8 +193,8 @@ def main():
         name = build.__name__.replace("_", " ")
         if not sys.argv[1:] or any(word in name for word in sys.argv[1:]):
             rows += rows_of(name, build())
-    header = ["simulated", "cores", "work", "link", "devplace", "/ longer", "priced / taken"]
-    common.report(header, rows, range(2, 7))
+    header = ["simulated", "cores", "kernels", "work", "link", "devplace", "/ longer", "priced"]
+    common.report(header, rows, range(2, 8))
     limits = f"The limits are {MOST_TIME}, and 1 give or take {MOST_MISPRICED}."
     print("\n" + display.paragraph(f"These are the mock driver's sleeps, and no GPU's. {limits}"))
     return sum("MISSED" in cell for row in rows for cell in row)

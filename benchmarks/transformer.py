@@ -65,28 +65,32 @@ def _same(x):
     return x
 
 
+def _look_up(model, words, places, tokens):
+    """The first activations, the embedding of each next token, and the vocabulary in parts."""
+    given, following = tokens[:, :-1], tokens[:, 1:]
+    parts = words.reshape(model.parts, -1, words.shape[1])
+    return words[given] + places[: given.shape[1]], words[following], parts
+
+
+def _score(h, right, parts, last, fetch=_same):
+    h = _norm(h, last)
+    sums = lax.map(lambda part: jax.nn.logsumexp(h @ fetch(part).T, -1), parts)
+    return (jax.nn.logsumexp(sums, 0) - (h * right).sum(-1)).mean()
+
+
 def loss(model, params, tokens, fetch=_same, save=_same, beside=_same):
     """The mean cross-entropy of each next token.
 
     `fetch` brings weights to the accelerator, `save` wraps a layer, and `beside` wraps work that
     should run where the weights are.
     """
-    given, following = tokens[:, :-1], tokens[:, 1:]
-
-    @beside
-    def look_up(words, places):
-        parts = words.reshape(model.parts, -1, words.shape[1])
-        return words[given] + places[: given.shape[1]], words[following], parts
-
-    h, right, parts = look_up(params["words"], params["places"])
+    h, right, parts = beside(functools.partial(_look_up, model))(params["words"], params["places"], tokens)
     layer = save(lambda h, w: _layer(model, fetch(w), h))
     if isinstance(params["layers"], list):
         h = functools.reduce(layer, params["layers"], h)
     else:
         h, _ = lax.scan(lambda h, w: (layer(h, w), None), h, params["layers"])
-    h = _norm(h, fetch(params["last"]))
-    sums = lax.map(lambda part: jax.nn.logsumexp(h @ fetch(part).T, -1), parts)
-    return (jax.nn.logsumexp(sums, 0) - (h * right).sum(-1)).mean()
+    return _score(h, right, parts, fetch(params["last"]), fetch)
 
 
 def start(params):
@@ -143,7 +147,11 @@ def streamed_step(model):
 
 
 def pinned_step(model, pinned):
-    """JAX's own offloading. The state has the sharding `pinned`, and Adam visits layer by layer."""
+    """JAX's own offloading, with the backward pass written out. The state's sharding is `pinned`.
+
+    Each layer's input waits in pinned memory too. On the way back a layer is computed again, and
+    Adam updates it at once, so that the accelerator never holds the gradients of two.
+    """
     fetch = functools.partial(jax.device_put, device=jax.memory.Space.Device)
     put_back = functools.partial(jax.device_put, device=jax.memory.Space.Host)
 
@@ -152,12 +160,22 @@ def pinned_step(model, pinned):
         weights, count = state[0], fetch(state[1]) + 1
         stacks = tuple(part["layers"] for part in weights)
         rest = tuple(fetch({k: v for k, v in part.items() if k != "layers"}) for part in weights)
-        params = rest[0] | {"layers": stacks[0]}
-        value, grads = jax.value_and_grad(loss, 1)(model, params, tokens, fetch, jax.checkpoint)
-        stacks = lax.map(
-            lambda one: put_back(adam(model, count, *fetch(one))), (stacks, grads.pop("layers"))
+        embedded, embed_back = jax.vjp(
+            lambda p: (*_look_up(model, p["words"], p["places"], tokens), p["last"]), rest[0]
         )
-        rest = adam(model, count, rest, grads)
+
+        def forward(h, w):
+            return _layer(model, fetch(w), h), put_back(h)
+
+        def backward(cotangent, waiting):
+            h, one = fetch(waiting)
+            grads, cotangent = jax.vjp(functools.partial(_layer, model), one[0], h)[1](cotangent)
+            return cotangent, put_back(adam(model, count, one, grads))
+
+        h, inputs = lax.scan(forward, embedded[0], stacks[0])
+        value, (cotangent, *others) = jax.value_and_grad(_score, (0, 1, 2, 3))(h, *embedded[1:])
+        cotangent, stacks = lax.scan(backward, cotangent, (inputs, stacks), reverse=True)
+        rest = adam(model, count, rest, *embed_back((cotangent, *others)))
         weights = tuple(r | {"layers": s} for r, s in zip(rest, stacks, strict=True))
         return (weights, count), value
 

@@ -123,8 +123,9 @@ def test_a_launch_does_not_wait_for_an_upload_that_waits_for_the_cpu(issued):
         return jnp.tanh(devplace.on("cpu")(lambda a: a @ a)(a) + w @ w)
 
     plan = devplace.jit(f, device=jax.devices()[0]).plan(np.ones((512, 512), "f"), normal(512, 512))
-    at_home = [t for t in plan.pacing.unrolled().turns if t.traits.launches]
-    assert [len(turn.behind) for turn in at_home] == [0, 1]
+    turns = plan.pacing.unrolled().turns
+    upload, launch = [t for t in turns if t.traits.copies or t.traits.launches][:2]
+    assert isinstance(upload.step, Move) and isinstance(launch.step, Run) and not launch.behind
 
 
 @pytest.mark.parametrize("depth", [1, 3])

@@ -124,7 +124,9 @@ class Order(Generic[T]):
     def _edges(self, turn: Turn) -> Iterable[Turn | None]:
         traits = turn.traits
         makers = [x.maker for x in turn.inputs.values()]
-        edges = makers + [reader for slot in traits.overwrites for reader in turn.inputs[slot].readers]
+        edges = makers + [
+            reader for slot in traits.overwrites for reader in turn.inputs[slot].readers
+        ]
         for x in turn.inputs.values():
             _remember(x.readers, turn)
         for site in (*traits.fills, *traits.marks):

@@ -142,9 +142,7 @@ class Pacing:
                 return True
         return False
 
-    def unrolled(
-        self, trips: Callable[[Repeat], int] = _steady, arms: Arms = all_arms
-    ) -> Unrolled:
+    def unrolled(self, trips: Callable[[Repeat], int] = _steady, arms: Arms = all_arms) -> Unrolled:
         """A call, with so many trips of each loop."""
         opens = self.opens if self.has_lanes else None
         return Unrolled(self._main, self.traits, opens, trips, arms)
