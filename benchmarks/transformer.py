@@ -183,7 +183,9 @@ def pinned_step(model, pinned):
         h, inputs = lax.scan(forward, embedded[0], stacks[0])
         value, (cotangent, *others) = jax.value_and_grad(_score, (0, 1, 2, 3))(h, *embedded[1:])
         waiting = jnp.arange(len(inputs)), inputs
-        (cotangent, stacks), _ = lax.scan(backward, (cotangent, put_back(stacks)), waiting, reverse=True)
+        (cotangent, stacks), _ = lax.scan(
+            backward, (cotangent, put_back(stacks)), waiting, reverse=True
+        )
         rest = adam(model, count, rest, *embed_back((cotangent, *others)))
         weights = tuple(r | {"layers": s} for r, s in zip(rest, stacks, strict=True))
         return (weights, count), value

@@ -59,7 +59,8 @@ def test_placing_again_keeps_to_the_budget_while_the_caller_holds_the_old_arrays
         return state, model(state[1], model(state[1], model(state[1], model(state[0], h))))
 
     def at_home(*arrays):
-        alive = (x for x in jax.tree.leaves(arrays) if not x.is_deleted() and x.devices() == {home})
+        found = (x for x in jax.tree.leaves(arrays) if isinstance(x, jax.Array))
+        alive = (x for x in found if not x.is_deleted() and x.devices() == {home})
         return sum({x.unsafe_buffer_pointer(): x.nbytes for x in alive}.values())
 
     budget, h = 12 * LAYER, normal(1, 128)

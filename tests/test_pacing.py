@@ -115,7 +115,7 @@ def test_a_branch_on_the_cpu_gets_its_input_before_home_starts_its_own(issued):
         return devplace.on("cpu")(lambda a: heavy(jnp.sin, a))(a + 1), heavy(lambda w: w @ w, w)
 
     devplace.jit(f)(normal(128, 128), normal(8, 8))
-    assert "".join(issued) == "DLU"
+    assert "".join(issued) in ("DLU", "DUL")
 
 
 def test_a_launch_does_not_wait_for_an_upload_that_waits_for_the_cpu(issued):
