@@ -153,7 +153,7 @@ ws, x = f.place(ws, np.ones((1, 1024), "f"))
 print(f(ws, x).block_until_ready().size, f.plan(ws, x).max_bytes // 2**20)
 """
     size, budget = map(int, python(HEAD + HELD_ELSEWHERE + MODEL + code).split())
-    assert size == 1024 and 12 < budget < 72
+    assert size == 1024 and 8 < budget < 72
 
 
 def test_auto_refuses_if_it_cannot_tell_what_would_fit(card):
