@@ -39,7 +39,8 @@ test-h100: $(VENV)-h100/ready
 
 # MOCK is the folder of a mock CUDA driver, whose build.sh adds it to an environment. The tests then
 # see two GPUs. Those about CUDA's runtime all run, and a spread of the others.
-ON_CUDA = tests/test_allocator.py tests/test_cuda_paths.py tests/test_lanes.py tests/test_pacing.py
+ON_CUDA = tests/test_allocator.py tests/test_cuda_paths.py tests/test_gpu_memory.py \
+	tests/test_lanes.py tests/test_pacing.py
 test-mock: GPU =
 test-mock: $(VENV)-mock/ready
 	$(or $(MOCK),$(error Give the mock driver's folder, as MOCK=path))/build.sh $(VENV)-mock
