@@ -116,6 +116,14 @@ def through(layers, x):
     return h.sum(-1) / WIDTH
 
 
+MATRIX = np.random.default_rng(0).normal(size=(512, 512)).astype(np.float16)
+
+
+def one_token(x):
+    h = x[..., None] * np.linspace(-1, 1, 512, dtype="f") / 32
+    return jnp.sin(h @ MATRIX).mean(-1)
+
+
 def cpu_mesh():
     return jax.sharding.Mesh(np.array(jax.devices("cpu")), "cpus")
 
@@ -136,11 +144,13 @@ class Feature:
     has_kernel: bool = False
     needs_budget: bool = False
     """Whether it has no annotation, and only more weights than a runner's budget holds."""
+    speeds: dict = dataclasses.field(default_factory=dict)
 
 
 KERNEL = r"custom_call @devplace_"
 PRODUCT = rf"dot_general.*[<x]{WIDTH}x"
 _BATCH = dict(pattern=f"getrf|{KERNEL}", has_kernel=True)
+_FEW_ROWS = dict(pattern=f"dot_general.*512x512|{KERNEL}dot", has_kernel=True)
 _WEIGHTS = dict(inside=lambda api: functools.partial(through, LAYERS), pattern=PRODUCT)
 
 
@@ -189,6 +199,10 @@ FEATURES = {
     "mesh": Feature(lambda api: api.on(cpu_mesh())(work)),
     "kernel": Feature(lambda api: api.on("cpu")(solves_a_batch), **_BATCH),
     "kernel around": Feature(lambda api: solves_a_batch, lambda api: api.on("cpu"), **_BATCH),
+    "few rows": Feature(lambda api: api.on("cpu")(one_token), **_FEW_ROWS),
+    "beside": Feature(
+        lambda api: one_token, **_FEW_ROWS, needs_budget=True, speeds=dict(cpu_flops=5e11, link=1e9)
+    ),
     "weights": Feature(**_WEIGHTS, needs_budget=True),
     "weights in a gradient": Feature(**_WEIGHTS, needs_budget=True, is_reverse=True),
 }
@@ -476,6 +490,8 @@ def applies(feature, context, runner):
     held = CONTEXTS[context]
     if FEATURES[feature].needs_budget and "max_bytes" not in runner:
         return False
+    if feature == "beside" and context in ("vjp rule", "nojit"):
+        return False  # A backward pass stays at home, and the planner does not see uncompiled code.
     if held.is_reducer and (FEATURES[feature].has_kernel or FEATURES[feature].needs_budget):
         return False  # XLA aborts on linear algebra there, with or without devplace.
     if feature == "device_put" and (
@@ -528,7 +544,8 @@ def outcome(feature, context, runner):
         return plans[-1]
 
     x, _ = jnp.asarray(X), _beside()
-    with Compilations() as xla, mock.patch.object(launch, "plan_for", recorded):
+    speeds = devplace.speeds(**FEATURES[feature].speeds)
+    with Compilations() as xla, mock.patch.object(launch, "plan_for", recorded), speeds:
         try:
             got = jax.block_until_ready(RUNNERS[runner](program(feature, context, Placed))(x))
         except (devplace.PlacementError, jax.errors.JaxRuntimeError) as failure:
@@ -540,7 +557,9 @@ def outcome(feature, context, runner):
     assert xla.where(TANH) == {jax.devices()[0]}, "work that no annotation covers has left home"
     if "max_bytes" in runner and most_layers_at_home(xla) > ROOM:
         return "ignored"
-    if FEATURES[feature].needs_budget:
+    if FEATURES[feature].needs_budget and FEATURES[feature].has_kernel:
+        is_obeyed = xla.on_cpu(KERNEL)
+    elif FEATURES[feature].needs_budget:
         is_obeyed = xla.at_home(pattern)
     elif FEATURES[feature].has_kernel:
         is_obeyed = xla.on_cpu(pattern) and (xla.on_cpu(KERNEL) or CONTEXTS[context].is_closed)

@@ -32,6 +32,7 @@ PATTERNS = ("stablehlo.tanh", "stablehlo.(co)?sine", "stablehlo.exponential")
 
 TABLE = np.linspace(-1, 1, 3 * 4096, dtype=np.float32).reshape(-1, 3)
 LAYERS = np.random.default_rng(0).normal(size=(8, 96, 96)).astype(np.float32) / 10
+BYTES = np.random.default_rng(0).integers(-9, 10, (384, 768), np.int8)
 BUDGET = 6 * LAYERS[0].nbytes
 
 
@@ -71,6 +72,12 @@ def many_systems(a, b, n):
     return jnp.linalg.inv(jnp.eye(8) + scale * entries)[:, 0, :3].mean(0)
 
 
+def few_rows(a, b, n):
+    """So does this, which reads a table of bytes as it is."""
+    h = jnp.tile(jax.nn.soft_sign(real(a)), 128)
+    return jnp.dot(h, jnp.asarray(BYTES) * np.float32(1e-3), precision="highest")[:3]
+
+
 OPERATIONS = {
     "add": lambda a, b, n: (real(a) + real(b)) / 2,
     "multiply": lambda a, b, n: real(a) * real(b) / (1 + real(b) ** 2),
@@ -96,7 +103,7 @@ OPERATIONS = {
     "pinned": through_pinned_memory,
     "ref": with_ref,
 }
-LARGE = {"layers": through_layers, "kernel": many_systems}
+LARGE = {"layers": through_layers, "kernel": many_systems, "few rows": few_rows}
 """These are slow, so a program has at most one."""
 
 _index, _device = st.integers(0, 4), st.integers(0, 2)
@@ -374,9 +381,9 @@ def _transformed(f, names):
 @st.composite
 def cases(draw, depth=3, transformations=3, extra=st.just([])):  # noqa: B008
     region = st.tuples(st.just("block"), st.integers(1, 2), blocks(0))
-    large = draw(st.sampled_from([None, None, "layers", "kernel"]))
+    large = draw(st.sampled_from([None, None, "layers", "kernel", "few rows"]))
     heavy = [("operation", large, 0, 1)] if large else []
-    if large == "kernel":
+    if large in ("kernel", "few rows"):
         heavy = [("block", 1, heavy)]
     elif large:
         holder = draw(st.sampled_from([None, "loop", "jit", "checkpoint", "custom_vjp"]))
