@@ -44,6 +44,11 @@ def test_what_auto_takes_of_a_card_of_1000(pool, in_use, outside, own, budget):
     assert free_memory._from_a_pool(stats, outside, own) == pytest.approx(budget)
 
 
+def test_auto_leaves_a_small_card_room_to_compile():
+    stats = {"bytes_limit": 800 * 2**20, "pool_bytes": 600 * 2**20, "bytes_in_use": 0}
+    assert free_memory._from_a_pool(stats, outside=0, own=0) == (600 - 192) * 2**20
+
+
 def test_the_allowances_for_holes():
     kb = 1024
     same, mixed = allocator._Pool([400 * kb] * 9, []), allocator._Pool([400 * kb, 300 * kb] * 9, [])

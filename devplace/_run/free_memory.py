@@ -30,6 +30,8 @@ from devplace._split.split import split
 
 _OF_THE_POOL = 0.9
 """The rest is for gaps, and for the buffers on which XLA tries out kernels as it compiles."""
+_TO_COMPILE = 192 * 2**20
+"""Those trials take about 140 MB even for a tiny product, which a tenth of a small card lacks."""
 _OF_THE_DRIVER = 0.8
 """A pool that grows does so in regions, and each ends in a gap of its own."""
 _GRANULE = 2**21
@@ -66,7 +68,10 @@ def _from_a_pool(stats: dict[str, int], outside: int | None, own: int) -> float:
     growth = cap - pool if outside is None else min(cap - pool, outside)
     free = max(_OF_THE_POOL * (pool - in_use), _OF_THE_DRIVER * growth)
     # Arguments that are only shapes may stand for arrays that do not exist yet.
-    return _OF_THE_POOL * min(own, in_use) + free
+    own = min(own, in_use)
+    budget, left = _OF_THE_POOL * own + free, own + pool - in_use + growth - _TO_COMPILE
+    # With less than that in all, XLA can only be compiling without its trials.
+    return min(budget, max(left, budget / 2)) if left > 0 else budget
 
 
 def _closed_over(program: Program, home: Location, arguments: Sequence[Location]) -> int:
