@@ -100,6 +100,7 @@ def test_a_prompt_streams_and_a_token_does_not_from_one_placement():
     assert 4 <= products_on_cpu(token) == waiting <= len(away) and len(token.transfers) <= 4
 
 
+@pytest.mark.slow
 def test_numpy_weights_are_copied_for_the_cpu_only_if_that_pays():
     ws, h = [matrix(i) for i in range(DEPTH)], normal(1, WIDTH)
     f = devplace.jit(
@@ -121,6 +122,7 @@ def test_numpy_weights_are_copied_for_the_cpu_only_if_that_pays():
     ],
     ids=["an annotation", "fetches", "a fast link", "a slow CPU"],
 )
+@pytest.mark.quick_every(2)
 def test_what_keeps_the_products_at_home(fun, figures):
     ws, h = devplace.transfer([matrix(i) for i in range(DEPTH)], "cpu"), normal(1, WIDTH)
     with devplace.speeds(**figures):
@@ -128,6 +130,7 @@ def test_what_keeps_the_products_at_home(fun, figures):
     devplace.testing.assert_runs_on(plan, "dot_general", "default")
 
 
+@pytest.mark.slow
 def test_the_price_is_that_of_the_stored_bytes():
     ws = devplace.transfer([quantized(matrix(i)) for i in range(DEPTH)], "cpu")
     with devplace.speeds(link=1e8, latency=0, cpu_memory=1e9):
@@ -135,6 +138,7 @@ def test_the_price_is_that_of_the_stored_bytes():
     assert plan.seconds == pytest.approx(DEPTH * WIDTH**2 / 1e9, rel=0.2)
 
 
+@pytest.mark.slow
 def test_work_does_not_follow_its_own_results():
     def f(x, h):
         return model([jnp.sin(x @ x.T + i) / 20 for i in range(DEPTH)][::-1], h)
@@ -165,7 +169,7 @@ def decoder(length=64):
 
 @pytest.mark.parametrize("donated", [(), 1])
 @pytest.mark.parametrize("length", [64, 512])
-@pytest.mark.quick_every(3)
+@pytest.mark.quick_every(4)
 @devplace.speeds(latency=1e-4)
 def test_a_cache_lives_with_its_layer(length, donated):
     (ws, caches, h), f = (
@@ -185,6 +189,7 @@ def test_a_cache_lives_with_its_layer(length, donated):
 
 
 @devplace.speeds(latency=1e-4)
+@pytest.mark.slow
 def test_a_sampling_loop_moves_only_activations():
     def generate(ws, h):
         def advance(state, place):
@@ -201,6 +206,7 @@ def test_a_sampling_loop_moves_only_activations():
 
 
 @pytest.mark.parametrize("tokens, rows_at_home", [(1, False), (100, True)])
+@pytest.mark.slow
 def test_the_first_rows_of_a_stack_come_home_for_many_tokens(tokens, rows_at_home):
     def generate(ws, h):
         def token(h, _):
@@ -224,6 +230,7 @@ def test_weights_that_are_closed_over(xla):
     assert moved(f.plan(h)) == 2 * h.nbytes and xla.on_cpu(f"{KERNEL}_int8")
 
 
+@pytest.mark.slow
 def test_a_gradient_has_its_usual_values():
     ws, h = [matrix(i) for i in range(DEPTH)], normal(2, WIDTH)
     gradient = jax.grad(lambda ws, h: model(ws, h).sum(), (0, 1))
@@ -262,7 +269,7 @@ def routed(tokens, among=EXPERTS):
     )
 
 
-@pytest.mark.quick_every(5)
+@pytest.mark.quick_every(9)
 @pytest.mark.parametrize("how", SPELLINGS)
 @pytest.mark.parametrize("store", [lambda w: w, quantized], ids=["float32", "int8"])
 def test_with_many_tokens_each_expert_crosses_once(how, store):
@@ -276,7 +283,7 @@ def test_with_many_tokens_each_expert_crosses_once(how, store):
 
 @pytest.mark.parametrize("how", ["take", "ragged_dot"])
 @pytest.mark.parametrize("tokens", [3, 6])
-@pytest.mark.quick_every(3)
+@pytest.mark.quick_every(4)
 def test_an_expert_that_no_token_chose_does_not_cross(how, tokens):
     experts, (x, ids) = devplace.transfer(matrix(0, EXPERTS), "cpu"), routed(tokens, among=2)
     f = devplace.jit(devplace.on("home")(SPELLINGS[how]), max_bytes=4 * MATRIX)
@@ -286,6 +293,7 @@ def test_an_expert_that_no_token_chose_does_not_cross(how, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 512])
+@pytest.mark.slow
 def test_dense_weights_get_the_room_before_experts_do(tokens):
     def mixture(layers, x):
         for experts, dense in layers:

@@ -137,7 +137,7 @@ WEIGHTS = {  # How the matrix is made, from what is stored.
 }
 
 
-@pytest.mark.quick_every(5)
+@pytest.mark.quick_every(9)
 @pytest.mark.parametrize("name", WEIGHTS)
 @pytest.mark.parametrize("rows", [1, 7])
 def test_no_matrix_is_made(name, rows, xla):
@@ -155,12 +155,14 @@ def test_no_matrix_is_made(name, rows, xla):
         jnp.sort,
     ],
 )
+@pytest.mark.slow
 def test_xla_makes_what_the_kernel_cannot(make, xla):
     agrees(xla, lambda x, w: x @ (2 * make(w)), whole(K), whole(K, N, low=-99, high=99) / 4)
     assert len(kernels(xla)) == 1
 
 
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float16, BF16])
+@pytest.mark.quick_every(4)
 def test_every_pattern_of_bits_is_read_as_numpy_reads_it(dtype, xla):
     size = np.dtype(dtype).itemsize
     w = np.resize(np.arange(256**size).astype(f"u{size}"), (1, 2**16)).view(dtype)
@@ -222,6 +224,7 @@ STEPS = [  # Each takes a matrix and a number, and gives a matrix of as many ent
 ]
 
 
+@pytest.mark.slow
 @given(
     st.sampled_from(["int8", "int32", "float32"]),
     st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 11)), min_size=2, max_size=5),
@@ -240,6 +243,7 @@ def test_any_steps_before_a_product_give_what_xla_does(dtype, steps, rows):
 
 
 @pytest.mark.parametrize("i", [1, -(2**32), 2**32])
+@pytest.mark.slow
 def test_an_index_of_64_bits(i, xla):
     with jax.enable_x64():
         agrees(xla, lambda x, w, i: x @ w[i], whole(K), whole(3, K, N), np.int64(i))
@@ -262,6 +266,7 @@ EXPERTS = {
 
 
 @pytest.mark.parametrize("how", EXPERTS)
+@pytest.mark.quick_every(3)
 def test_chosen_experts_are_read_where_they_are(how, xla):
     agrees(xla, EXPERTS[how], whole(4, K), whole(5, K, N), np.int32([3, 0, 3, 1]))
     assert len(kernels(xla)) == 1 and largest_made(xla) < K * N // 2
