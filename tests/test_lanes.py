@@ -114,6 +114,29 @@ def test_nojit_stays_on_the_calling_thread_and_overlaps():
     assert threads == [threading.current_thread()]
 
 
+def test_preserve_memory_keeps_the_cpus_segments_on_the_calling_thread(cpu):
+    threads = []
+
+    class Noting(Loader):
+        def observe(self, step, action):
+            def noted(env):
+                if isinstance(step, Run) and step.site.handle == cpu:
+                    threads.append(threading.current_thread())
+                action(env)
+
+            return noted
+
+    def f(xs):
+        return lax.map(lambda x: on_cpu(heavy)(heavy(x)), xs)
+
+    xs = normal(40, 3)
+    plan = devplace.jit(f).plan(xs)
+    (got,) = launch.Launcher(Noting(plan, Options(on_caller=True)), [xs])([xs])
+    assert plan.pacing.has_lanes and len(threads) >= 40
+    assert set(threads) == {threading.current_thread()}
+    assert_same(got, heavy(heavy(xs)))
+
+
 def test_an_error_on_a_lane_reaches_the_caller():
     fails = [True]
 
