@@ -229,7 +229,7 @@ class _Attempt:
             outcome = self._search.measured(plan, limit)
             if (peak := outcome.peak.nbytes) > limit:
                 over = held, peak
-            elif not best or peak >= best.peak.nbytes:
+            elif not under or held >= under[0]:
                 best, under = outcome, (held, peak)
             if _CLOSE_ENOUGH * limit <= peak <= limit:
                 break

@@ -195,9 +195,8 @@ class _Rewriter:
     def _is_residual(self, origin: Instance, reader: Node) -> bool:
         """Whether a later pass reads a value that is pinned, or large and under a budget."""
         value, maker = origin.value, self._makers.get(origin.value, reader)
-        if not (
-            reader.source.passes if origin.trips else reader.source.passes > maker.source.passes
-        ):
+        is_later = reader.source.passes > (0 if origin.trips else maker.source.passes)
+        if not (is_later or (reader.backward and not maker.backward)):
             return False
         if value in self._terms.parked:
             is_stack = isinstance(maker, Loop) and (reader.bodies or rows.is_take(reader))
