@@ -38,6 +38,8 @@ _GRAINS = (1, 3), (1, 16), (4, 64)
 Finer pieces and stages cost time, so they are tried only if coarse ones do not fit."""
 _CLOSE_ENOUGH = 0.94
 """A plan that uses this share of the budget is not worth improving on."""
+_WASTEFUL = 0.7
+"""A plan that uses less than this share is worth one more attempt, at a finer grain."""
 _HOPELESS = 2
 """What holds this many times the budget by a rough count is not worth compiling."""
 
@@ -127,9 +129,18 @@ class Search:
         grains = (
             (max(int(limit) // a, finest), max(int(limit) // b, finest // 16)) for a, b in _GRAINS
         )
+        coarser = None
         for grain, trip in dict.fromkeys(grains):
-            if found := _Attempt(self, movable, grain, trip, limit).within(limit):
+            attempt = _Attempt(self, movable, grain, trip, limit)
+            found = attempt.within(limit)
+            if found and coarser:
+                return min(coarser, found, key=lambda outcome: outcome.plan.seconds)
+            # Finer stages may leave room for what these have crowded out.
+            if found and not (attempt.overshot and found.peak.nbytes < _WASTEFUL * limit):
                 return found
+            coarser = coarser or found
+        if coarser:
+            return coarser
         last = _Attempt(self, movable, finest, finest // 16, None)
         found = last.within(limit) or last.leanest()
         if found.peak.nbytes > limit and ends < found.peak.nbytes:
@@ -212,6 +223,8 @@ class _Attempt:
         self._search = search
         self._planner, plan_for = search.planning(movable, grain, trip, limit)
         self._plan_for, self._is_last = functools.cache(plan_for), limit is None
+        self.overshot = False
+        """Whether a choice of the planner's has turned out to be over the limit."""
 
     def leanest(self, limit: float = math.inf) -> _Outcome:
         return self._search.measured(self._plan_for(self._planner.leanest())[0], limit)
@@ -228,7 +241,7 @@ class _Attempt:
             plan, held = self._plan_for(choice)
             outcome = self._search.measured(plan, limit)
             if (peak := outcome.peak.nbytes) > limit:
-                over = held, peak
+                over, self.overshot = (held, peak), True
             elif not under or held >= under[0]:
                 best, under = outcome, (held, peak)
             if _CLOSE_ENOUGH * limit <= peak <= limit:
