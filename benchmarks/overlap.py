@@ -110,7 +110,7 @@ def parked_activations():
     parked = devplace.on("home", residuals="cpu")(jax.checkpoint(layer))
     ours = devplace.jit(jax.grad(functools.partial(loss, layer=parked)))
     plain = jax.jit(jax.grad(functools.partial(loss, layer=jax.checkpoint(layer))))
-    args = jnp.ones((256, 64)), jax.device_put([*weights(64)])
+    args = jnp.ones((512, 64)), jax.device_put([*weights(64)])
     return Workload(ours, args, functools.partial(plain, *args), 3000, sum)
 
 
@@ -169,7 +169,8 @@ def rows_of(name, job):
         with load():
             work = more * seconds(job.plain, delay_us=job.delay_us)
             for share in SHARES:
-                rate = max(round(nbytes / max(share * work - copies * delay, delay) / 1e6), 1)
+                exact = nbytes / max(share * work - copies * delay, delay) / 1e6
+                rate = max(int(exact) + (share < 1), 1)  # The mock takes whole megabytes a second.
                 link = nbytes / rate / 1e6 + copies * delay
                 ours = seconds(call, delay_us=job.delay_us, link_mb_per_s=rate)
                 price = priced(job, link=rate * 1e6, latency=delay, home_flops=flops / work)
