@@ -171,8 +171,8 @@ def test_a_cache_stays_before_the_weights_do(home):
 
 
 def test_one_residual_a_layer_is_parked_and_the_rest_are_made_again():
-    def loss(ws, x):
-        return lax.scan(lambda h, w: (jnp.sin(jnp.tanh(h @ w)), None), x, ws)[0].sum()
+    def loss(ws, x):  # The rows change places, or it would run in tiles with nothing to park.
+        return lax.scan(lambda h, w: (jnp.sin(jnp.tanh(h @ w))[::-1], None), x, ws)[0].sum()
 
     ws, x = jnp.asarray(weights(depth=48)["w"][:, :16, :16]), jnp.ones((LAYER // 64, 16))
     f = devplace.jit(jax.grad(loss), max_bytes=20 * LAYER)
@@ -272,7 +272,7 @@ def test_another_jit_runs_the_plan_that_its_arguments_were_placed_for(donated, x
 def test_a_refusal_names_the_line_and_a_budget_that_does():
     f, args = model("scan"), (on_cpu(weights()), batch(WIDTH))
     with pytest.raises(devplace.PlacementError, match=r"unedited\.py:\d+.*dot_general") as caught:
-        devplace.jit(f, max_bytes=LAYER // 2)(*args)
+        devplace.jit(f, max_bytes=LAYER // 64)(*args)
     enough = re.search(r'max_bytes="(.*?)"', str(caught.value))[1]
     assert_same(devplace.jit(f, max_bytes=enough)(*args), f(weights(), args[1]), 1e-3)
 

@@ -78,7 +78,8 @@ def test_results_that_do_not_all_fit_stay_on_the_cpu(repeated, cpu):
 
 
 def block(h, w):
-    return h + jax.nn.gelu(h @ w[0]) @ w[1]
+    """Its rows interact, so tiles alone would have to compute much of it again."""
+    return h + jax.nn.gelu((h - h.mean(0)) @ w[0]) @ w[1]
 
 
 @pytest.mark.parametrize("loop", [scanned, listed])
@@ -184,7 +185,7 @@ def test_a_refusal_compiles_little_and_every_budget_from_the_one_it_names_does(x
     args = [shape(WIDTH, WIDTH)] * 6, shape(WIDTH, WIDTH)
     with pytest.raises(devplace.PlacementError) as refusal:
         devplace.jit(f, max_bytes=1000).plan(*args)
-    assert len(xla.modules) <= 15
+    assert len(xla.modules) <= 16
     least = float(re.search(r'max_bytes="([\d.]+) kB"', str(refusal.value))[1]) * 1e3
     for factor in (1, 1.2, 1.5, 2, 3):
         assert devplace.jit(f, max_bytes=factor * least).plan(*args).max_bytes

@@ -56,6 +56,18 @@ def _is_spread(plan: Data) -> bool:
     return any(plan[arrays]["elsewhere"]["count"] for arrays in ("arguments", "constants"))
 
 
+def _tiles(plan: Data, most: int = 4) -> Iterator[str]:
+    """Each kind of loop over tiles, by its largest array."""
+    kinds = defaultdict(list)
+    for tiles in plan["tiles"]:
+        kinds[tiles["type"], tiles["axis"], short_lines(tiles["lines"])].append(tiles["rows"])
+    for (aval, axis, line), rows in [*kinds.items()][:most]:
+        times = f", in {len(rows):,} loops" if len(rows) > 1 else ""
+        yield f"tiled: {aval} at {line}, along axis {axis}, {max(rows):,} at a time{times}"
+    if len(kinds) > most:
+        yield f"tiled: {len(kinds) - most:,} more, which to_dict() lists"
+
+
 def _summary(plan: Data) -> Iterator[str]:
     """What a budget keeps at home, and what a whole call moves."""
 
@@ -72,6 +84,7 @@ def _summary(plan: Data) -> Iterator[str]:
             if plan["constants"][side]["count"]:
                 amounts.append(amount(plan["constants"][side], "constant"))
             yield f"{label}: {', '.join(amounts)}"
+        yield from _tiles(plan)
     if plan["max_bytes"] or _loops_that_move(plan):
         into, out = (short_bytes(plan["traffic"][way]) for way in ("to_home", "from_home"))
         more = "".join(

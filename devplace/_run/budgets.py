@@ -5,6 +5,9 @@ also has XLA's temporaries and the arrays that arrive early, so the room is corr
 
     room 20 GB -> peak 23 GB;  room 17 GB -> peak 19.6 GB, which is taken.
 
+If the arguments and results fit, tiling comes first, since with it nothing need cross. That is also
+all that can be done when home is the CPU.
+
 The last resort is the leanest plan at the finest grain. It does not depend on the budget, so every
 budget from its peak up is met, and that peak is the budget that a refusal names.
 """
@@ -12,10 +15,10 @@ budget from its peak up is met, and that peak is the budget that a refusal names
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
-from devplace._compat.types import Jaxpr
-from devplace._core import avals, liveness, prices, sites, survey
+from devplace._compat import jaxprs
+from devplace._compat.types import Eqn, Jaxpr
+from devplace._core import avals, liveness, operations, prices, sites, survey
 from devplace._core.errors import Source, error
 from devplace._core.liveness import Use
 from devplace._core.primitives import placed_p
@@ -25,8 +28,8 @@ from devplace._core.sizes import AUTO
 from devplace._format.progress import progress
 from devplace._format.words import short_bytes
 from devplace._run import calibration, copies, free_memory, homes
+from devplace._run.in_tiles import InTiles, Outcome, Planned
 from devplace._split import describe, split
-from devplace._split.cut.peak import Moment
 from devplace._split.cut.steps import Run
 from devplace._split.memory.planner import Budgeted, Call, Choice, Planner
 from devplace._split.plan import Plan
@@ -35,20 +38,17 @@ from devplace._split.policy import LARGE_BYTES, Policy
 _MOST_TRIES = 4
 _GRAINS = (1, 3), (1, 16), (4, 64)
 """By what the budget is divided for a policy's `grain` and `trip`, in the order of the attempts.
-Finer pieces and stages cost time, so they are tried only if coarse ones do not fit."""
+Finer tiles and stages cost time, so they are tried only if coarse ones do not fit."""
 _CLOSE_ENOUGH = 0.94
 """A plan that uses this share of the budget is not worth improving on."""
 _WASTEFUL = 0.7
 """A plan that uses less than this share is worth one more attempt, at a finer grain."""
 _HOPELESS = 2
 """What holds this many times the budget by a rough count is not worth compiling."""
+_WORTH_CROSSING = 1.25
+"""A plan in which nothing crosses is taken unless it is this much slower than another."""
 
 Compilable = Callable[[Plan], Plan]
-
-
-class _Outcome(NamedTuple):
-    plan: Plan
-    peak: Moment
 
 
 class Search:
@@ -118,13 +118,20 @@ class Search:
                 return plan
         raise self._refusal(limit, self._held(but=movable), found)
 
-    def _within(self, limit: float, movable: Collection[int]) -> _Outcome:
+    def _within(self, limit: float, movable: Collection[int]) -> Outcome:
         """A plan within a limit, or failing that the one that holds the least."""
-        jaxpr, whole = self._program.jaxpr, functools.cache(lambda: self._whole(movable, limit))
+        jaxpr, measured = self._program.jaxpr, functools.partial(self._with_copies, movable, limit)
+        whole = functools.cache(lambda: measured(self._whole))
         ends = max(sum(self._sizes), avals.total(jaxpr.outvars))
-        least = max(ends, _least_held(jaxpr) / _HOPELESS)
-        if self._home.site.is_cpu or (least <= limit and whole().peak.nbytes <= limit):
+        least = max(ends, _least_held(jaxpr, self._home.site) / _HOPELESS)
+        if least <= limit and whole().peak.nbytes <= limit:
             return whole()
+        at_home = InTiles(self._program, self._home, self._at_home(movable), measured)
+        tiles = at_home.within(limit)
+        if self._home.site.is_cpu:
+            return tiles or min(whole(), at_home.leanest(), key=lambda outcome: outcome.peak.nbytes)
+        if tiles and at_home.slowdown(prices.DESKTOP) <= _WORTH_CROSSING:
+            return tiles
         finest = max(_largest_step(jaxpr, self._home.site) // 2, 4096)
         grains = (
             (max(int(limit) // a, finest), max(int(limit) // b, finest // 16)) for a, b in _GRAINS
@@ -132,6 +139,9 @@ class Search:
         coarser = None
         for grain, trip in dict.fromkeys(grains):
             attempt = _Attempt(self, movable, grain, trip, limit)
+            if tiles:
+                is_beaten = at_home.seconds(self.speeds()) > _WORTH_CROSSING * attempt.planner.seconds()
+                return (attempt.within(limit) if is_beaten else None) or tiles
             found = attempt.within(limit)
             if found and coarser:
                 return min(coarser, found, key=lambda outcome: outcome.plan.seconds)
@@ -147,25 +157,30 @@ class Search:
             return min(whole(), found, key=lambda outcome: outcome.peak.nbytes)
         return found
 
-    def _whole(self, movable: Collection[int], limit: float) -> _Outcome:
-        """The plan that the program would have with no budget, with copies if there is room."""
+    def _whole(self, arguments: Sequence[Location]) -> Plan:
+        """The plan that the program would have with no budget."""
+        return split.split(self._program, Policy(self._home), arguments, self._donated)
 
-        def having_at_home(positions: Collection[int]) -> Plan:
-            at_home = Location(self._home.site)
-            arguments = [at_home if i in positions else at for i, at in enumerate(self._arguments)]
-            return split.split(self._program, Policy(self._home), arguments, self._donated)
-
-        plan = having_at_home(movable)
+    def _with_copies(self, movable: Collection[int], limit: float, planned: Planned) -> Outcome:
+        """A plan in which nothing streams, with copies of the arguments if there is room."""
+        plan = planned(self._at_home(movable))
         if copied := self._copyable & copies.only_uploaded(plan):
-            found = self.measured(having_at_home({*movable, *copied}), limit)
+            found = self.measured(planned(self._at_home({*movable, *copied})), limit)
             if found.peak.nbytes <= limit:
                 return found
         return self.measured(plan)
 
-    def measured(self, plan: Plan, limit: float = math.inf) -> _Outcome:
+    def _at_home(self, movable: Collection[int]) -> list[Location]:
+        at_home = Location(self._home.site)
+        return [at_home if i in movable else at for i, at in enumerate(self._arguments)]
+
+    def speeds(self) -> prices.Speeds:
+        return calibration.speeds_of(self._home.site, prices.given(), self._limit() - self._held())
+
+    def measured(self, plan: Plan, limit: float = math.inf) -> Outcome:
         """A plan with its peak. It is compiled only if it would fit without XLA's temporaries."""
         peak, plan = plan.peak_on(self._device), self._compilable(plan)
-        return _Outcome(plan, plan.peak_on(self._device) if peak.nbytes <= limit else peak)
+        return Outcome(plan, plan.peak_on(self._device) if peak.nbytes <= limit else peak)
 
     def planning(
         self, movable: Collection[int], grain: int, trip: int, limit: float | None
@@ -176,9 +191,8 @@ class Search:
         assumed = [on_cpu if i in leaving else at for i, at in enumerate(self._arguments)]
         policy = Budgeted(self._home, grain, trip)
         draft = split.draft(self._program, policy, assumed, Source.here())
-        speeds = calibration.speeds_of(home, prices.given(), self._limit() - self._held())
         starts = [at.site for at in assumed]
-        call = Call(starts, movable, self._donated, draft.homing, speeds, self._copyable)
+        call = Call(starts, movable, self._donated, draft.homing, self.speeds(), self._copyable)
         planner = Planner(draft.graph, policy, draft.parked, call, limit)
 
         def plan_for(choice: Choice) -> tuple[Plan, int]:
@@ -189,7 +203,7 @@ class Search:
 
         return planner, plan_for
 
-    def _refusal(self, limit: float, held: int, least: _Outcome | None) -> Exception:
+    def _refusal(self, limit: float, held: int, least: Outcome | None) -> Exception:
         home, name, budget = self._home.site.name, self._program.name, short_bytes(int(limit))
         if least is None:
             return error(
@@ -221,17 +235,17 @@ class _Attempt:
         self, search: Search, movable: Collection[int], grain: int, trip: int, limit: float | None
     ) -> None:
         self._search = search
-        self._planner, plan_for = search.planning(movable, grain, trip, limit)
+        self.planner, plan_for = search.planning(movable, grain, trip, limit)
         self._plan_for, self._is_last = functools.cache(plan_for), limit is None
         self.overshot = False
         """Whether a choice of the planner's has turned out to be over the limit."""
 
-    def leanest(self, limit: float = math.inf) -> _Outcome:
-        return self._search.measured(self._plan_for(self._planner.leanest())[0], limit)
+    def leanest(self, limit: float = math.inf) -> Outcome:
+        return self._search.measured(self._plan_for(self.planner.leanest())[0], limit)
 
-    def within(self, limit: float) -> _Outcome | None:
+    def within(self, limit: float) -> Outcome | None:
         """The plan that uses the most of a limit, of those tried. None if none is within it."""
-        planner, least = self._planner, self._planner.leanest().held
+        planner, least = self.planner, self.planner.leanest().held
         if least > _HOPELESS * limit:
             return None
         best, room, tried = None, limit - planner.margin, set[Choice]()
@@ -255,33 +269,47 @@ class _Attempt:
         return lean if lean.peak.nbytes <= limit else None
 
 
-def _least_held(jaxpr: Jaxpr) -> int:
+def _is_elsewhere(eqn: Eqn, home: Site) -> bool:
+    tag = eqn.params["program"].tag if eqn.primitive is placed_p else None
+    return tag is not None and tag.site not in (HOME, home)
+
+
+def _least_held(jaxpr: Jaxpr, home: Site) -> int:
     """The most that a program holds at once of the arrays that heavy work reads and makes."""
-    heavy = (eqn for eqn in jaxpr.eqns if not survey.is_light(eqn, survey.survey_eqn(eqn)))
-    real = {id(v): avals.nbytes(v.aval) for eqn in heavy for v in (*eqn.invars, *eqn.outvars)}
-    uses = [Use([*map(id, eqn.invars)], [*map(id, eqn.outvars)]) for eqn in jaxpr.eqns]
-    return max(liveness.held(uses, lambda variable: real.get(variable, 0)), default=0)
+
+    @functools.cache
+    def held(jaxpr: Jaxpr) -> int:
+        heavy = [eqn for eqn in jaxpr.eqns if not survey.is_light(eqn, survey.survey_eqn(eqn))]
+        real = {id(v): avals.nbytes(v.aval) for eqn in heavy for v in (*eqn.invars, *eqn.outvars)}
+        uses = [Use([*map(id, eqn.invars)], [*map(id, eqn.outvars)]) for eqn in jaxpr.eqns]
+        inner = [
+            held(b) for eqn in heavy if not _is_elsewhere(eqn, home) for b in survey.bodies(eqn)
+        ]
+        return max([0, *inner, *liveness.held(uses, lambda variable: real.get(variable, 0))])
+
+    return held(jaxpr)
 
 
 def _largest_step(jaxpr: Jaxpr, home: Site) -> int:
-    """The bytes of the largest heavy operation at home, if a product's largest array is cut up."""
+    """The bytes of the largest heavy operation at home, or of a few of its rows if it has any."""
+
+    def least(eqn: Eqn) -> int:
+        types = jaxprs.types_in(eqn)
+        ways = (*operations.alignments(eqn), *operations.reductions(eqn))
+        lengths = (
+            a.shape[i] for way in ways for a, i in zip(types, way, strict=True) if i is not None
+        )
+        share = 8 if eqn.primitive.name == "ragged_dot_general" else max(lengths, default=1) // 32
+        return sum(map(avals.nbytes, types)) // max(share, 1)
 
     @functools.cache
     def largest(jaxpr: Jaxpr) -> int:
         found = 0
-        for eqn in jaxpr.eqns:
-            tag = eqn.params["program"].tag if eqn.primitive is placed_p else None
-            if tag and tag.site not in (HOME, home):
-                continue
-            *others, most = sorted(
-                [0, *(avals.nbytes(v.aval) for v in (*eqn.invars, *eqn.outvars))]
-            )
+        for eqn in (eqn for eqn in jaxpr.eqns if not _is_elsewhere(eqn, home)):
             if bodies := survey.bodies(eqn):
                 found = max(found, *map(largest, bodies))
             elif not survey.is_light(eqn, survey.survey_eqn(eqn)):
-                found = max(
-                    found, sum(others) + most // (8 if eqn.primitive.name == "dot_general" else 1)
-                )
+                found = max(found, least(eqn))
         return found
 
     return largest(jaxpr)

@@ -27,6 +27,7 @@ from devplace._split.cut.steps import Body, Move, Run, Segment, Slot, Step, Tran
 from devplace._split.cut.timing import Timing
 from devplace._split.graph import Record
 from devplace._split.place.assign import Destination
+from devplace._split.tile.loops import Tiling
 
 
 class Measured(Protocol):
@@ -62,6 +63,8 @@ class Plan(Record):
     destinations: tuple[Destination, ...]
     written_refs: tuple[int, ...]
     """The arguments that are `Ref`s and take the last results as their new values."""
+    tilings: tuple[Tiling, ...] = ()
+    """What a budget computes a tile at a time."""
     compiler: Callable[["Plan"], Mapping[Run, Measured]] | None = None
     """Compiles the segments, which only the layer above the splitter can do."""
     pricing: Callable[..., Speeds] | None = None
@@ -198,6 +201,7 @@ class Plan(Record):
         home, main = self.home.site, self.main
         return describe.as_data(self.name, home, self.setup, main, self.names) | {
             "max_bytes": self.max_bytes,
+            "tiles": [tiling.as_data() for tiling in self.tilings],
             "arguments": describe.whereabouts([self.slots[i] for i in main.params], home),
             "constants": describe.whereabouts([self.slots[i] for i in main.free], home),
             "modules": describe.by_module(main, self.slots, self.names, home),

@@ -24,6 +24,7 @@ from devplace._split.place.assign import Destination, annotated, assign
 from devplace._split.place.follow import Pull, Trail
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
+from devplace._split.tile.loops import tilings_of
 from devplace._split.tune.hoist import hoist
 
 
@@ -113,6 +114,7 @@ def finish(drafted: Draft, arguments: Sequence[Location], donated: Collection[in
         slots=tuple(slots),
         destinations=tuple(destinations),
         written_refs=written,
+        tilings=(*tilings_of(early), *tilings_of(graph)),
     )
 
 

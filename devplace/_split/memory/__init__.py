@@ -12,7 +12,7 @@ runs if a program has a budget, or annotations that pin arrays away from home.
 | `checkpoints` | Which activations are kept when products, or the trips of a loop, are repeated |
 | `beside` | Runs products with few rows on the CPU, if that is quicker than a fetch |
 | `experts` | Fetches each expert once, however many tokens have chosen it |
-| `pieces` | Cuts a product with one very large operand into several |
+| `parts` | Takes a row of a huge array before light work on it. `../tile` cuts up the rest. |
 | `buffers` | Which arrays must live on the same side, and which work goes with them |
 | `knapsack` | Which buffers stay at home |
 | `spill` | Adds the transfers by which the others are parked and fetched |

@@ -18,6 +18,7 @@ from devplace._core.sites import HOST
 from devplace._core.survey import Trait
 from devplace._split.graph import Graph, Loop, Node, Op, Send, Value
 from devplace._split.place.whereabouts import Whereabouts, is_view
+from devplace._split.tile.loops import Tiles
 from devplace._split.walks import joins, upstream, walk
 
 _LONGEST_CHAIN = 8
@@ -50,6 +51,7 @@ class Buffers:
     ) -> None:
         self.graph, self.kept, nodes = graph, kept, [*walk(graph.nodes)]
         self._parents: dict[Value, Value] = {}
+        self.huge = sizes.huge
         self.managed = self._managed(sizes.large)
         """The large values that are at home or on the CPU."""
         self.stored = [v for v in (*graph.params, *graph.free) if v in self.managed]
@@ -58,7 +60,7 @@ class Buffers:
         self.bound: dict[Node, Value] = {}
         """The light nodes that may run where a value's buffer lives, each with that value."""
         self.forced: set[Node] = set()
-        """Those of them that must: updates in place, and work on huge arrays."""
+        """Those of them that must: updates in place, and work on huge weights."""
         self.sent = {v for node in nodes if isinstance(node, Send) for v in node.outputs}
         made = (v for node in nodes if node.kind is not Kind.VIEW for v in node.outputs)
         on_cpu = {v for v in made if kept[v].is_local_cpu} - {graph.results[i] for i in homing}
@@ -124,6 +126,10 @@ class Buffers:
         for loop in (node for node in walk(self.graph.nodes) if isinstance(node, Loop)):
             for carry, output in zip(loop.carries, loop.outputs, strict=True):
                 (managed.add if output in managed else managed.discard)(carry)
+        # A loop over tiles is one operation, as far as all but its huge arrays are concerned.
+        for loop in (node for node in walk(self.graph.nodes) if isinstance(node, Tiles)):
+            inner = (v for node in walk(loop.body.nodes) for v in _own_values(node))
+            managed -= {v for v in (*loop.carries, *inner) if v.nbytes <= self.huge}
         return managed
 
     def _hot(self, nodes: Sequence[Node]) -> set[Value]:
@@ -170,7 +176,7 @@ class Buffers:
     def _bind(
         self, nodes: Sequence[Node], hot: set[Value], terms: Collection[Value], huge: float
     ) -> None:
-        """Bind updates in place, work on huge arrays, and what leads from state to state."""
+        """Bind updates in place, work on huge weights, and what leads from state to state."""
         cold: dict[Value, list[tuple[Node, list[Value]]]] = defaultdict(list)
         stored = set(map(self.of, self.stored))
         state = [*self.stored, *self.results]
@@ -187,7 +193,8 @@ class Buffers:
             kin = [v for v in node.inputs if v in self.managed and avals.size(v.aval) >= written]
             kin += [v for v in node.outputs if v in self.managed]
             is_update = node.name in operations.UPDATES and node.outputs[0] in self.managed
-            if is_update or any(v.nbytes > huge for v in kin):
+            is_huge = any(v.nbytes > huge for v in kin)
+            if is_update or (is_huge and (node.kind is Kind.VIEW or self._is_stored(kin))):
                 self._join(kin[:1] + kin[-1:] if is_update else kin)
                 self.bound[node] = kin[-1]
                 self.forced.add(node)
@@ -210,6 +217,10 @@ class Buffers:
                     self._join(kin)
                     todo += [buffer[v] for v in kin]
 
+    def _is_stored(self, values: Iterable[Value]) -> bool:
+        """Whether one of some values shares its buffer with an argument or a table."""
+        return not set(map(self.of, values)).isdisjoint(map(self.of, self.stored))
+
     def _pair(self, donated: list[Value]) -> dict[Value, Value]:
         """A result succeeds an argument of its type: one of its buffer, or a donated one."""
         pairs, waiting = dict[Value, Value](), defaultdict[object, list[Value]](list)
@@ -227,3 +238,7 @@ class Buffers:
                 pairs[value] = free.pop()
                 self._join([value, pairs[value]])
         return pairs
+
+
+def _own_values(node: Node) -> tuple[Value, ...]:
+    return (*node.outputs, *(v for body in node.bodies for v in body.params))

@@ -26,7 +26,7 @@ from devplace._split.memory import beside, checkpoints, pins
 from devplace._split.memory.buffers import Buffers, Sizes
 from devplace._split.memory.experts import by_expert
 from devplace._split.memory.knapsack import Knapsack, Selection
-from devplace._split.memory.pieces import in_pieces
+from devplace._split.memory.parts import parts_first
 from devplace._split.memory.rematerialize import Terms, rematerialize
 from devplace._split.memory.resident import with_resident_rows
 from devplace._split.memory.spill import Layout, Spill
@@ -34,6 +34,8 @@ from devplace._split.memory.stages import in_stages
 from devplace._split.place.whereabouts import Whereabouts
 from devplace._split.policy import LARGE_BYTES, Policy
 from devplace._split.prune import prune
+from devplace._split.tile.tiling import tiled
+from devplace._split.tile.transient import Spilling
 from devplace._split.walks import each_node, walk
 
 
@@ -73,7 +75,7 @@ class Budgeted(Policy):
     def opens(self, eqn: Eqn, contents: survey.Contents) -> bool:
         """A loop that fits stays XLA's, and its operands are fetched once, before it starts."""
         is_call = operations.of(eqn.primitive.name).kind is Kind.CALL
-        return _footprint(eqn) > self.grain // (32 if is_call else 2)
+        return footprint(eqn) > self.grain // (32 if is_call else 2)
 
     def refine(self, graph: Graph) -> Graph:
         return in_stages(graph, self.home.site, self.grain // 16, self.trip)
@@ -82,12 +84,12 @@ class Budgeted(Policy):
 _footprints: weakref.WeakKeyDictionary[Jaxpr, int] = weakref.WeakKeyDictionary()
 
 
-def _footprint(eqn: Eqn) -> int:
+def footprint(eqn: Eqn) -> int:
     """Roughly what an equation needs: its own arrays, and those of the largest step inside it."""
     bodies = survey.bodies(eqn)
     for body in bodies:
         if body not in _footprints:
-            _footprints[body] = max(map(_footprint, body.eqns), default=0)
+            _footprints[body] = max(map(footprint, body.eqns), default=0)
     inside = max((_footprints[body] for body in bodies), default=0)
     return avals.total([*eqn.invars, *eqn.outvars]) + inside
 
@@ -171,6 +173,10 @@ class Planner:
                 graph, buffers_of, call.movable, call.speeds, call.copyable
             )
 
+    def seconds(self) -> float:
+        """The price of a call, by the planner's own count."""
+        return self._scheme.seconds()
+
     def _scheme_for(self, offer: beside.Offer | None) -> "_Scheme":
         return self._scheme_of(offer.graph) if offer else self._scheme
 
@@ -211,7 +217,8 @@ class _Scheme:
         self.given, self._call, self._limit = given, call, limit
         self._home, self._cpu = home, cpu = policy.home.site, sites.beside_host()
         sizes = Sizes(large, policy.grain // 4)
-        graph = in_pieces(by_expert(given, home, call.speeds), home, policy.grain // 4)
+        graph = parts_first(by_expert(given, home, call.speeds), home, policy.grain // 4)
+        graph = tiled(graph, home, policy.grain, Spilling.of(graph, home, call.starts))
         kept = Whereabouts(graph, home, call.starts)
 
         def paced(node: Node) -> Node:

@@ -13,7 +13,7 @@ import enum
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from devplace._core import sites
+from devplace._core import avals, sites
 from devplace._core.errors import Source
 from devplace._core.operations import Kind
 from devplace._core.prices import DESKTOP, Speeds
@@ -21,6 +21,8 @@ from devplace._core.sites import UNPLACED, Site
 from devplace._split.graph import Control, Loop, Node, Op, Reason, Role, Send, Value
 from devplace._split.memory.buffers import Buffers
 from devplace._split.memory.knapsack import Interval, Ledger
+from devplace._split.tile.loops import Tiles
+from devplace._split.tile.tiling import most_held
 from devplace._split.walks import renamed
 
 _PATIENCE = 1
@@ -114,6 +116,8 @@ class _Scope:
         self._unread: set[Value] = set()
         """The values whose park nothing has read yet, and so is not yet paid for."""
         self._lazy: dict[tuple[Value, _Side], tuple[Value, int]] = {}
+        self._given: dict[Value, Value] = dict(outer._given) if outer else {}
+        """The copies that were brought home for all the trips of a loop over tiles."""
         self._lent: set[_Copy] = set()
         """This graph's copies that the loop or branch which is being rewritten has read."""
 
@@ -148,6 +152,8 @@ class _Scope:
 
     def _is_away(self, value: Value) -> bool:
         """Whether a value is best read on the CPU."""
+        if value in self._given:
+            return False
         if value in self._buffers.lazy:
             return any(map(self._is_away, self._buffers.lazy[value].inputs))
         if value not in self._buffers.managed or self._near(value):
@@ -168,6 +174,8 @@ class _Scope:
 
     def _read(self, value: Value, side: _Side, reader: Node) -> Value:
         """The copy of a value for a reader on one side."""
+        if value in self._given:
+            return self._given[value]
         if value in self._buffers.lazy:
             return self._remade(value, side, reader)
         if value not in self._buffers.managed:
@@ -307,9 +315,19 @@ class _Scope:
                     self._away[value] = self._send(value, self._spill.cpu, node)
                     self._unread.add(value)
 
+    def _brought_for(self, loop: Tiles) -> dict[Value, Value]:
+        """Fetch all but the huge operands of a loop over tiles, so that they cross only once."""
+        whole = [v for v in loop.body.free if v.nbytes <= self._buffers.huge]
+        given = {value: self._read(value, _Side.HOME, loop) for value in whole}
+        self._lent.update(filter(None, (self._near(v) for v in whole if v not in self._given)))
+        return given
+
     def _add_control(self, node: Control) -> None:
         spill, managed = self._spill, self._buffers.managed
-        are_away = [v in managed and not spill.lives_at_home(v) for v in node.outputs]
+        # What a loop over tiles builds up stays at home until the loop ends, unless it is huge.
+        kept = node.carries if isinstance(node, Tiles) else node.outputs
+        are_away = [v in managed and not spill.lives_at_home(v) for v in kept]
+        given, start = self._brought_for(node) if isinstance(node, Tiles) else {}, self._ledger.now
 
         def handed_on(scope: _Scope, values: Sequence[Value]) -> list[Value]:
             return [
@@ -326,6 +344,7 @@ class _Scope:
         bodies = []
         for body in node.bodies:
             scope = _Scope(spill, self, trips)
+            scope._given |= given
             for carry, is_away in zip(carries, are_away, strict=False):
                 if is_away:
                     scope.born_away(carry)
@@ -338,6 +357,10 @@ class _Scope:
         for copy in self._lent:
             copy.interval.end = max(copy.interval.end, self._ledger.now)
         self._lent.clear()
+        if isinstance(node, Tiles):
+            built = (v for v in node.carries if v not in managed)
+            nbytes = most_held(node.body) + avals.total(built)
+            self._ledger.intervals[node.index].append(Interval(nbytes, start, self._ledger.now))
         spill.products += _PATIENCE + 1
         waits = [
             spill.cpu if away else node.pinned(i) or UNPLACED for i, away in enumerate(are_away)

@@ -136,9 +136,10 @@ def _leading_to(values: Sequence[Value], makers: dict[Value, Node]) -> set[Node]
 
 def _visiting(fusion: Fusion, transients: Transients) -> int:
     """The bytes that must come home for the whole of a loop, and need not be there otherwise."""
-    whole = (v for v in fusion.whole if v in transients.away or transients.is_streamed(v))
-    is_tight = transients.sizes.spills or transients.away
-    return avals.total(whole) + (avals.total(fusion.sums) if is_tight else 0)
+    if not transients.spilling:
+        return 0
+    whole = (v for v in fusion.whole if v not in transients.spilling.resident)
+    return avals.total([*whole, *fusion.sums])
 
 
 def _rank(fusion: Fusion, transients: Transients, room: float) -> tuple[float, ...]:

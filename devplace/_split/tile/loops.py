@@ -20,13 +20,15 @@ from jax import lax
 
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import Array, Aval
+from devplace._core import avals
 from devplace._core.codec import codec_for
+from devplace._core.errors import Source
 from devplace._split import rows
 from devplace._split.graph import Graph, Loop, Node, Op, Reason, Role, Value
 from devplace._split.tile.cuts import INTO, SAME, Cut, Way, operands_of
 from devplace._split.tile.fusion import Fusion, Shifts, Step, Tile
 from devplace._split.tile.positions import shifted
-from devplace._split.walks import renamed
+from devplace._split.walks import renamed, walk
 
 _SHORT_SUM = 32
 """Up to this many shares are added plainly, as XLA adds that many elements at a time."""
@@ -40,12 +42,21 @@ class Tiling(NamedTuple):
     axis: int
     rows: int
     length: int
+    source: Source
+
+    def as_data(self) -> dict[str, object]:
+        counts = {"axis": self.axis, "rows": self.rows, "length": self.length}
+        return {"type": avals.describe(self.aval), **counts, "lines": [str(self.source)]}
 
 
 class Tiles(Loop):
     """A loop that tiling made. What its body reads whole is the same for all trips."""
 
     tiling: Tiling
+
+
+def tilings_of(graph: Graph) -> tuple[Tiling, ...]:
+    return tuple(node.tiling for node in walk(graph.nodes) if isinstance(node, Tiles))
 
 
 def loop_for(fusion: Fusion, count: int) -> list[Node]:
@@ -67,7 +78,7 @@ def loop_for(fusion: Fusion, count: int) -> list[Node]:
     (start,) = inside.add(lambda i: i * np.int32(count), index)
     made = _Trip(inside, fusion, start, count).advance(results, carries)
     body = Graph(params=(*_flat(carries), index), nodes=(*inside.nodes,), results=_flat(made))
-    tiling = Tiling(largest.value.aval, largest.cut.axis, count, fusion.length)
+    tiling = Tiling(largest.value.aval, largest.cut.axis, count, fusion.length, node.source)
     like = like.replace(inputs=_flat(state), outputs=_flat(ends))
     outside.nodes.append(Tiles(**vars(like), graphs=(body,), length=trips, tiling=tiling))
     names = {

@@ -22,7 +22,7 @@ from devplace._split.graph import Graph, Node, Op, Reason, Value
 from devplace._split.prune import prune
 from devplace._split.tile.fusion import Fusion, fused
 from devplace._split.tile.loops import Tiles, loop_for
-from devplace._split.tile.transient import Sizes, Transients
+from devplace._split.tile.transient import Sizes, Spilling, Transients
 from devplace._split.tile.ways import Ways, is_plain
 from devplace._split.walks import inside, renamed, walk
 
@@ -36,101 +36,103 @@ _MOST_REPEATS = 8
 """If the loops would hold this many copies of each node, values are kept at a smaller depth."""
 
 
-def tiled(
-    graph: Graph, home: Site, room: float, away: Collection[Value] = (), spills: bool = False
-) -> Graph:
+def tiled(graph: Graph, home: Site, room: float, spilling: Spilling | None = None) -> Graph:
     """The graph with loops over tiles, or the same graph if nothing in it is too large.
 
-    `away` has the arguments, constants and results that will not be at home. Those that are huge
-    are read or written in slices. If it `spills`, the caller will send kept values to the CPU, so
-    only the largest need be transient.
+    With `spilling`, only huge values need be transient, which are those over a quarter of the room.
+    Huge values that are kept are then read and written in slices, so that they can be on the CPU.
     """
-    result = _Tiler(home, spills).graph(graph, max(room, _LEAST_BYTES), frozenset(away), 0)
+    result = _Tiler(home, spilling).graph(graph, max(room, _LEAST_BYTES), 0)
     return graph if result is graph else prune(result)
+
+
+def most_held(graph: Graph) -> int:
+    """About the most that a graph's intermediate values take at once."""
+    pairs = zip(graph.nodes, _held(graph.nodes, graph.results), strict=True)
+    return max((held + max(map(most_held, n.bodies), default=0) for n, held in pairs), default=0)
 
 
 class _Schedule(NamedTuple):
     items: Sequence[Node | Fusion]
     held: list[int]
     """The bytes of kept values during each item."""
-    away: Collection[Value]
+    spilling: Spilling | None
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tiler:
     home: Site
-    spills: bool
+    spilling: Spilling | None
 
-    def graph(self, graph: Graph, room: float, away: frozenset[Value], nesting: int) -> Graph:
-        schedule = _Schedule(graph.nodes, _held(graph.nodes, graph.results), away)
-        if self._is_too_large(graph, schedule, room):
+    def graph(self, graph: Graph, room: float, nesting: int) -> Graph:
+        schedule = _Schedule(graph.nodes, _held(graph.nodes, graph.results), self.spilling)
+        if self._is_too_large(graph, schedule.held, room):
             opened = _opened(graph, self._is_free, {})
-            if best := self._best(opened, room, away):
+            if best := self._best(opened, room):
                 graph, schedule = opened, best
-        nodes: list[Node] = []
+        nodes, inner = list[Node](), _Tiler(self.home, schedule.spilling)
         for item, held in zip(schedule.items, schedule.held, strict=True):
-            left, outside = max(room - held, room / 4), frozenset(schedule.away)
+            left = room if self.spilling else max(room - held, room / 8)
             if isinstance(item, Fusion):
-                nodes += self._loop(item, left, outside, nesting)
+                nodes += inner._loop(item, left, nesting)
             elif item.bodies and not isinstance(item, Tiles):
-                bodies = tuple(self.graph(body, left, outside, nesting) for body in item.bodies)
+                bodies = tuple(inner.graph(body, left, nesting) for body in item.bodies)
                 nodes.append(item if bodies == item.bodies else item.replace(graphs=bodies))
             else:
                 nodes.append(item)
         return graph if tuple(nodes) == graph.nodes else graph.having(nodes)
 
-    def _is_too_large(self, graph: Graph, plain: _Schedule, room: float) -> bool:
-        if self.spills:
-            return any(v.nbytes > room / 8 for node in graph.nodes for v in _touched(node))
-        touched = (v for node in graph.nodes for v in _touched(node) if v in plain.away)
-        return max(plain.held, default=0) > room or any(v.nbytes > room / 4 for v in touched)
+    def _is_too_large(self, graph: Graph, held: list[int], room: float) -> bool:
+        if not self.spilling:
+            return max(held, default=0) > room
+        work = (n for n in graph.nodes if not (n.bodies or n.kind in (Kind.VIEW, Kind.FILL)))
+        return any(v.nbytes > room / 4 for node in work for v in (*node.inputs, *node.outputs))
 
     def _is_free(self, node: Node) -> bool:
         """Whether a node is work at home that nothing else has a claim on."""
         inner = walk([node])
         return is_plain(node) and all(n.site == self.home and n.reason in _AT_HOME for n in inner)
 
-    def _best(self, graph: Graph, room: float, away: frozenset[Value]) -> _Schedule | None:
+    def _best(self, graph: Graph, room: float) -> _Schedule | None:
         """The schedule with the fewest transient values that fits, or else that holds the least."""
         ways, free = Ways(graph.nodes), {node for node in graph.nodes if self._is_free(node)}
         best = None
-        for large in [room / 8] if self.spills else _thresholds(graph, room):
+        for large in [room / 4] if self.spilling else _thresholds(graph, room):
             for depth in _DEPTHS:
-                sizes = Sizes(max(large, _LEAST_BYTES), room / 4, self.spills, depth)
-                transients = Transients(graph, ways, free, away, sizes)
+                sizes = Sizes(max(large, _LEAST_BYTES), max(room / 4, _LEAST_BYTES), depth)
+                transients = Transients(graph, ways, free, sizes, self.spilling)
                 if items := _within(fused(graph.nodes, transients, room), len(graph.nodes)):
                     break
-            if not items or not any(isinstance(item, Fusion) for item in items):
+            if not items or not transients.sinks:
                 continue
             items = _needed(items, graph.results)
-            streamed = filter(transients.is_streamed, transients.makers)
-            found = _Schedule(items, _held(items, graph.results), {*transients.away, *streamed})
+            spilling = self.spilling and self.spilling._replace(stored=frozenset(transients.stored))
+            found = _Schedule(items, _held(items, graph.results), spilling)
             if best is None or max(found.held) < 0.8 * max(best.held):
                 best = found
+            elif large < room / 64:
+                break
             if max(best.held) <= room / 2:
                 break
         return best
 
-    def _loop(
-        self, fusion: Fusion, room: float, away: frozenset[Value], nesting: int
-    ) -> list[Node]:
-        # A trip's share of a sum exists beside the sum.
-        fixed = avals.total(v for v in fusion.whole if v in away)
-        fixed += max((v.nbytes for v in fusion.sums), default=0)
-        row_bytes, free = fusion.row_bytes(), max(room - fixed, room / 4)
-        if any(v in away for v in (*(tile.value for tile in fusion.taken), *fusion.results)):
-            free /= 2  # One tile crosses while another is worked on.
+    def _loop(self, fusion: Fusion, room: float, nesting: int) -> list[Node]:
+        row_bytes, shared = fusion.row_bytes(), [*fusion.whole, *fusion.sums]
+        if self.spilling:  # The rest is for what stays at home, and for the tiles that cross.
+            free, is_too_wide = room / 4, any(v.nbytes > room / 4 for v in shared)
+        else:  # A trip's share of a sum exists beside the sum.
+            share = max((v.nbytes for v in fusion.sums), default=0)
+            free, is_too_wide = max(room - share, room / 8), False
         most = free
         if self.home.is_cpu:
-            most = min(free, max(CACHED_BYTES, 2 * avals.total([*fusion.whole, *fusion.sums])))
+            most = min(free, max(CACHED_BYTES, 2 * avals.total(shared)))
         nodes = loop_for(fusion, _rows(fusion.length, max(most, _LEAST_BYTES) / row_bytes))
-        is_streaming = any(v in away and v.nbytes > room / 4 for v in fusion.whole)
-        if (row_bytes <= free and not is_streaming) or nesting + 1 == _MOST_NESTED:
+        if (row_bytes <= free and not is_too_wide) or nesting + 1 == _MOST_NESTED:
             return nodes
         at = next(at for at, node in enumerate(nodes) if isinstance(node, Tiles))
-        loop = inside(nodes[at], lambda body: self.graph(body, room, away, nesting + 1))
-        left_over = self.graph(Graph(nodes=(*nodes[:at],), results=loop.inputs), room, away, 2)
-        return [*left_over.nodes, loop, *nodes[at + 1 :]]
+        loop = inside(nodes[at], lambda body: self.graph(body, room, nesting + 1))
+        left_over = Graph(nodes=(*nodes[:at],), results=loop.inputs)
+        return [*self.graph(left_over, room, nesting + 1).nodes, loop, *nodes[at + 1 :]]
 
 
 _AT_HOME = Reason.HOME, Reason.TAG, Reason.FOLLOWS
@@ -165,10 +167,6 @@ def _opened(graph: Graph, may_open: Callable[[Node], bool], names: dict[Value, V
     for node in graph.nodes:
         add(node)
     return graph.having(nodes, (names.get(v, v) for v in graph.results))
-
-
-def _touched(node: Node) -> tuple[Value, ...]:
-    return (*node.inputs, *node.outputs)
 
 
 def _held(items: Sequence[Node | Fusion], results: Collection[Value]) -> list[int]:

@@ -10,13 +10,15 @@ import dataclasses
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from devplace._core import avals
+from devplace._core import avals, sites
 from devplace._core.operations import Kind
+from devplace._core.sites import Site
 from devplace._split.graph import Graph, Node, Op, Value
 from devplace._split.tile.cuts import Cut, Way, operands_of
 from devplace._split.tile.ways import Ways
-from devplace._split.walks import makers_of, upstream
+from devplace._split.walks import makers_of, readers_of, upstream
 
+_PARTS = "slice", "dynamic_slice"
 MOST_SHIFTS = 3
 """How often rows may be shifted on their way to a tile. A stencil triples the tiles each time."""
 
@@ -26,11 +28,26 @@ class Sizes:
     large: float
     """Values above this size should be transient."""
     huge: float
-    """A value above this size that is away from home should cross in slices."""
-    spills: bool
-    """Whether huge values that are kept will be away from home too."""
+    """A kept value above this size that may be on the CPU should cross in slices."""
     depth: float
     """The longest run of nodes that a tile is computed by, before a value is kept."""
+
+
+class Spilling(NamedTuple):
+    """Given if kept values may be sent to the CPU afterwards."""
+
+    stored: frozenset[Value]
+    """The arguments and tables that are on the CPU, and what light work makes of them there."""
+    resident: frozenset[Value]
+    """Those that are at home in any case."""
+
+    @classmethod
+    def of(cls, graph: Graph, home: Site, starts: Sequence[Site]) -> "Spilling":
+        """For a whole program whose arguments start at these sites."""
+        given = dict(zip(graph.params, starts, strict=True))
+        given |= {v: sites.locate(v.table).site for v in graph.free if v.table is not None}
+        resident = frozenset(value for value, site in given.items() if site == home)
+        return cls(frozenset(given) - resident, resident)
 
 
 class _Need(NamedTuple):
@@ -44,7 +61,7 @@ class _Need(NamedTuple):
 class Transients:
     """The transient `values` of a graph, and the `sinks`: the nodes that loops are made for.
 
-    `free` has the nodes that may be tiled, and `away` the values from outside that are not at home.
+    `free` has the nodes that may be tiled.
     """
 
     def __init__(
@@ -52,25 +69,48 @@ class Transients:
         graph: Graph,
         ways: Ways,
         free: Collection[Node],
-        away: Collection[Value],
         sizes: Sizes,
+        spilling: Spilling | None,
     ) -> None:
         self.ways, self.sizes, self.makers = ways, sizes, makers_of(graph.nodes)
-        self.values, self.away, self.free = set[Value](), set(away), set(free)
+        self.values, self.free, self.spilling = set[Value](), set(free), spilling
+        self.stored = set(spilling.stored if spilling else ())
         self._needs: dict[Value, dict[Cut, _Need]] = {}
         self._chains: dict[Value, tuple[int, int]] = {}
         """The nodes that lead to a transient value in a row, and the bytes of their weights."""
-        products = (n for n in graph.nodes if not n.is_light)
-        self._feeding = upstream(graph, (v for n in products for v in n.reads), _light_inputs)
+        if self.stored:
+            self.free -= self._beside_their_weights(graph)
         for node in graph.nodes:
             self._add(node)
         self._keep(graph.results)
         self.sinks = {node for node in graph.nodes if self._is_sink(node)}
 
     def is_streamed(self, value: Value) -> bool:
-        if value.nbytes <= self.sizes.huge or value in self.values:
+        if not self.spilling or value.nbytes <= self.sizes.huge:
             return False
-        return value in self.away or (self.sizes.spills and value in self.makers)
+        return value not in self.values and value not in self.spilling.resident
+
+    def _beside_their_weights(self, graph: Graph) -> set[Node]:
+        """Light work from stored arrays that leads to no product, as an optimizer's does, and the
+        light work that serves it alone. The planner runs that on the CPU.
+        """
+        products = (node for node in graph.nodes if not node.is_light)
+        feeding = upstream(graph, (v for node in products for v in node.reads), _light_inputs)
+        cold = [node for node in graph.nodes if node.is_light and feeding.isdisjoint(node.outputs)]
+        beside, readers = set[Node](), readers_of(graph)
+        for node in cold:
+            written = max(avals.size(v.aval) for v in node.outputs)
+            is_large = avals.total(node.outputs) > self.sizes.large
+            if is_large and any(
+                avals.size(v.aval) >= written for v in self.stored & {*node.inputs}
+            ):
+                beside.add(node)
+                self.stored.update(node.outputs)
+        for node in reversed(cold):
+            is_serving = all(reader in beside for v in node.outputs for reader in readers[v])
+            if is_serving and node.kind is not Kind.SWEEP:
+                beside.add(node)
+        return beside
 
     def ways_of(self, node: Node) -> Sequence[Way]:
         if node not in self.free:
@@ -84,16 +124,18 @@ class Transients:
         return is_update and node.inputs[0] not in self.values
 
     def _add(self, node: Node) -> None:
-        if self._stays_with_its_operand(node):
-            self.free.discard(node)
-            self.away.update(node.outputs if not self.away.isdisjoint(node.inputs) else ())
         operands = operands_of(node)
+        if node.bodies and any(v in self.stored and self.is_streamed(v) for v in operands):
+            self.free.discard(node)  # In a loop over tiles, its weights would cross in each trip.
+        if isinstance(node, Op) and node.name in _PARTS and operands[0] not in self.values:
+            self.free.discard(node)  # A part of a kept array is taken where that is.
+            self.stored.update(node.outputs if operands[0] in self.stored else ())
         large = [v for v in node.outputs if v.nbytes > self.sizes.large]
         chains = [self._chains[v] for v in operands if v in self.values]
         if not (large or chains):
             return
         depth, weights = (max(column) for column in zip((0, 0), *chains, strict=True))
-        weights += sum(v.nbytes for v in operands if v in self.away and not self.is_streamed(v))
+        weights += sum(v.nbytes for v in operands if v in self.stored and not self.is_streamed(v))
         is_shallow = depth < self.sizes.depth and weights <= self.sizes.huge
         for way in self.ways_of(node) if large and (is_shallow or not chains) else ():
             need = self._need(way)
@@ -104,17 +146,6 @@ class Transients:
                     self._needs.setdefault(value, {}).setdefault(cut, need)
         if not self.values.issuperset(node.outputs):
             self._keep(self._least_for(node))
-
-    def _stays_with_its_operand(self, node: Node) -> bool:
-        """A part of a kept array is a view of it, and an optimizer works beside its weights."""
-        if not (isinstance(node, Op) and node.inputs and node.is_light):
-            return False
-        if node.name in ("slice", "dynamic_slice"):
-            return node.inputs[0] not in self.values
-        written = max(avals.size(v.aval) for v in node.outputs)
-        is_beside = any(v in self.away and avals.size(v.aval) >= written for v in node.inputs)
-        is_state = written > self.sizes.large // 4 and self._feeding.isdisjoint(node.outputs)
-        return is_beside and is_state and node.kind is not Kind.VIEW
 
     def _bytes(self, values: Collection[Value]) -> int:
         return sum(v.nbytes for v in values if v in self.values or self.is_streamed(v))
@@ -157,7 +188,7 @@ class Transients:
         streamed = [v for v in touched if self.is_streamed(v)]
         if not streamed or node.bodies or node.kind in (Kind.VIEW, Kind.FILL):
             return False
-        return not (node.is_light and self.away.issuperset(streamed)) and bool(self.ways_of(node))
+        return not (node.is_light and self.stored.issuperset(streamed)) and bool(self.ways_of(node))
 
 
 def _light_inputs(node: Node) -> Sequence[Value]:

@@ -1,17 +1,12 @@
-"""Take a very large array in pieces, so that it need never be at home whole.
+"""Take a part of a huge array before the light work that makes that array, and not after it.
 
-    h @ table.T     becomes     concatenate([h @ table[0:5000].T, h @ table[5000:10000].T, ...])
-
-A part is taken before light work, not after it. So in `scan(f, h, ws * scales)` each trip takes a
-row of `ws` and of `scales`, and quantised weights cross as they are stored.
+So in `scan(f, h, ws * scales)` each trip takes a row of `ws` and of `scales`, and quantised weights
+cross as they are stored.
 """
 
 import functools
-import itertools
 from collections.abc import Callable
 
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from devplace._compat.types import Array
@@ -24,14 +19,13 @@ from devplace._split.graph import Graph, Node, Op, Value
 from devplace._split.prune import prune
 from devplace._split.walks import inside, makers_of, walk
 
-_MOST_PIECES = 128
 _LONGEST_CHAIN = 8
 
 Cut = Callable[[Value, int], Value]
 """Takes the part of a value along one of its axes."""
 
 
-def in_pieces(graph: Graph, home: Site, huge: int) -> Graph:
+def parts_first(graph: Graph, home: Site, huge: int) -> Graph:
     """`huge` is the size above which an array should not be at home whole."""
     nodes = [*walk(graph.nodes)]
     if all(v.nbytes <= huge for node in nodes for v in (*node.inputs, *node.outputs)):
@@ -63,8 +57,6 @@ class _Cutter:
     def _replacement(self, node: Op) -> Value | None:
         if not self._is_free(node) or node.outputs[0].aval.weak_type:
             return None
-        if node.name == "dot_general":
-            return self._product(node)
         if node.name not in ("dynamic_slice", "slice"):
             return None
         whole, shape = node.inputs[0], node.outputs[0].aval.shape
@@ -84,41 +76,6 @@ class _Cutter:
             return self._add(node, take, value, index, stacks=node.stacks and not axis)
 
         return self._part(whole, axes[0], cut, 0)
-
-    def _product(self, node: Op) -> Value | None:
-        """Cut along the longest axis of the largest array, unless that is an activation."""
-        values = [*node.inputs, *node.outputs]
-        at = max(range(3), key=lambda i: values[i].nbytes)
-        shape = values[at].aval.shape
-        if not (self._is_stored(values[at], 0) or (at == 2 and node.backward)):
-            return None
-        axis = max(range(len(shape)), key=shape.__getitem__)
-        inner = zip(*node.eqn.params["dimension_numbers"][0], strict=True)
-        ways = [*operations.alignments(node.eqn), *((a, b, None) for a, b in inner)]
-        way = next(way for way in ways if way[at] == axis)
-        count = min(-(-2 * values[at].nbytes // max(self._huge, 1)), _MOST_PIECES, shape[axis])
-        starts = [*range(0, shape[axis], -(-shape[axis] // count)), shape[axis]]
-        if len(starts) < 3:
-            return None
-
-        params, dtype, along = node.eqn.params, node.outputs[0].aval.dtype, way[2]
-        # XLA sums a narrow product in float32 and rounds once, so the pieces' sum must do so too.
-        widens = along is None and jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-        wide = {"preferred_element_type": np.dtype("float32")} if widens else {}
-        product = functools.partial(node.eqn.primitive.bind, **params | wide)
-        add = lax.bitwise_or if dtype == np.bool_ else lax.add
-
-        pieces: list[Value] = []
-        for start, stop in itertools.pairwise(starts):
-            cut = functools.partial(self._range, node, start, stop)
-            pairs = zip(node.inputs, way, strict=False)
-            operands = [v if i is None else self._part(v, i, cut, 0) for v, i in pairs]
-            pieces.append(self._add(node, product, *operands))
-            if along is None and len(pieces) == 2:
-                pieces = [self._add(node, add, *pieces)]
-        if along is None:
-            return self._add(node, lambda x: x.astype(dtype), *pieces) if widens else pieces[0]
-        return self._add(node, lambda *xs: lax.concatenate_p.bind(*xs, dimension=along), *pieces)
 
     def _is_stored(self, value: Value, depth: int) -> bool:
         """Whether a value is an argument or a constant, or what light work makes of one."""
