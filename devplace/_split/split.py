@@ -114,7 +114,7 @@ def finish(drafted: Draft, arguments: Sequence[Location], donated: Collection[in
         slots=tuple(slots),
         destinations=tuple(destinations),
         written_refs=written,
-        tilings=(*tilings_of(early), *tilings_of(graph)),
+        tilings=tilings_of([*early, *graph.nodes]),
     )
 
 

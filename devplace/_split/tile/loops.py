@@ -55,8 +55,8 @@ class Tiles(Loop):
     tiling: Tiling
 
 
-def tilings_of(graph: Graph) -> tuple[Tiling, ...]:
-    return tuple(node.tiling for node in walk(graph.nodes) if isinstance(node, Tiles))
+def tilings_of(nodes: Sequence[Node]) -> tuple[Tiling, ...]:
+    return tuple(node.tiling for node in walk(nodes) if isinstance(node, Tiles))
 
 
 def loop_for(fusion: Fusion, count: int) -> list[Node]:
