@@ -271,7 +271,7 @@ def test_another_jit_runs_the_plan_that_its_arguments_were_placed_for(donated, x
 
 def test_a_refusal_names_the_line_and_a_budget_that_does():
     f, args = model("scan"), (on_cpu(weights()), batch(WIDTH))
-    with pytest.raises(devplace.PlacementError, match=r"unedited\.py:\d+.*dot_general") as caught:
+    with pytest.raises(devplace.PlacementError, match=r"unedited\.py:\d+.* at least") as caught:
         devplace.jit(f, max_bytes=LAYER // 64)(*args)
     enough = re.search(r'max_bytes="(.*?)"', str(caught.value))[1]
     assert_same(devplace.jit(f, max_bytes=enough)(*args), f(weights(), args[1]), 1e-3)

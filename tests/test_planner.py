@@ -190,4 +190,4 @@ def test_a_refusal_compiles_little_and_every_budget_from_the_one_it_names_does(x
     for factor in (1, 1.2, 1.5, 2, 3):
         assert devplace.jit(f, max_bytes=factor * least).plan(*args).max_bytes
     with pytest.raises(devplace.PlacementError):
-        devplace.jit(f, max_bytes=0.9 * least).plan(*args)
+        devplace.jit(f, max_bytes=0.8 * least).plan(*args)

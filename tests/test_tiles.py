@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import wide
 from jax import lax
-from support import assert_same, normal, refused
+from support import assert_same, normal
 
 import devplace
 
@@ -41,7 +41,7 @@ def test_nothing_crosses_and_the_plan_says_what_is_tiled(xla, home):
     (tiles,) = plan.to_dict()["tiles"]
     assert (tiles["type"], tiles["axis"], tiles["length"]) == ("f32[1009,96]", 0, 1009)
     assert len(plan.segments) == 1 and not plan.transfers
-    assert xla.devices("dot_general") == {home}
+    assert xla.where("dot_general") == {home}
     assert "tiled: f32[1009,96] at wide.py:" in str(plan)
 
 
@@ -59,7 +59,7 @@ def test_the_cpu_as_home(cpu):
 @pytest.mark.slow
 def test_a_refusal_on_the_cpu_names_a_budget_that_does(cpu):
     args = jax.device_put(wide.arguments(), cpu)
-    with refused("least budget") as refusal:
+    with pytest.raises(devplace.PlacementError, match=r"wide\.py:\d+") as refusal:
         devplace.jit(PRODUCTS, device="cpu", max_bytes=112_000)(*args)
     enough = float(str(refusal.value).split('max_bytes="')[1].split(" kB")[0]) * 1000
     assert within(int(enough), PRODUCTS, *args, device="cpu").tilings and enough < 250_000
@@ -75,7 +75,9 @@ def test_a_refusal_on_the_cpu_names_a_budget_that_does(cpu):
 )
 @pytest.mark.quick_every(3)
 def test_work_that_was_sent_home_is_tiled(annotated):
-    assert within(400_000, wide.gradient(annotated(wide.chain(["masked"]))), *wide.arguments()).tilings
+    assert within(
+        400_000, wide.gradient(annotated(wide.chain(["masked"]))), *wide.arguments()
+    ).tilings
 
 
 def test_a_region_between_two_tiled_stretches(xla, cpu):
@@ -92,7 +94,7 @@ def test_a_region_between_two_tiled_stretches(xla, cpu):
 def test_data_and_results_that_do_not_fit_cross_once(xla, home):
     w, x = normal(16, 128) / 4, np.asarray(normal(20011, 16))
     plan = within(600_000, lambda w, x: jnp.tanh(x @ w) @ w.T, w, x)
-    assert moved(plan) == 2 * x.nbytes and xla.devices("tanh") == {home}
+    assert moved(plan) == 2 * x.nbytes and xla.where("tanh") == {home}
 
 
 def test_weights_cross_once_however_many_tiles_read_them():
@@ -112,7 +114,7 @@ def test_light_work_on_a_huge_activation_stays_at_home(xla, home):
         return jnp.tanh(jnp.cumsum(jnp.sin(jnp.cumsum(x[:, None] * x, 0)), 1)).sum(0)
 
     plan = within(500_000, f, normal(701) / 9)
-    assert moved(plan) and xla.devices("tanh|sine") == {home}
+    assert moved(plan) and xla.where("tanh|sine") == {home}
 
 
 def test_an_effect_sees_its_whole_operand_once():

@@ -45,7 +45,7 @@ _WASTEFUL = 0.7
 """A plan that uses less than this share is worth one more attempt, at a finer grain."""
 _HOPELESS = 2
 """What holds this many times the budget by a rough count is not worth compiling."""
-_WORTH_CROSSING = 1.25
+_WORTH_CROSSING = 1.15
 """A plan in which nothing crosses is taken unless it is this much slower than another."""
 
 Compilable = Callable[[Plan], Plan]
