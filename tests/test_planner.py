@@ -185,9 +185,9 @@ def test_a_refusal_compiles_little_and_every_budget_from_the_one_it_names_does(x
     args = [shape(WIDTH, WIDTH)] * 6, shape(WIDTH, WIDTH)
     with pytest.raises(devplace.PlacementError) as refusal:
         devplace.jit(f, max_bytes=1000).plan(*args)
-    assert len(xla.modules) <= 16
+    assert len(xla.modules) <= 20
     least = float(re.search(r'max_bytes="([\d.]+) kB"', str(refusal.value))[1]) * 1e3
     for factor in (1, 1.2, 1.5, 2, 3):
         assert devplace.jit(f, max_bytes=factor * least).plan(*args).max_bytes
     with pytest.raises(devplace.PlacementError):
-        devplace.jit(f, max_bytes=0.8 * least).plan(*args)
+        devplace.jit(f, max_bytes=0.9 * least).plan(*args)

@@ -152,7 +152,7 @@ class Search:
         if coarser:
             return coarser
         last = _Attempt(self, movable, finest, finest // 16, None)
-        found = last.within(limit) or last.leanest()
+        found = last.within(limit) or last.least()
         if found.peak.nbytes > limit and ends < found.peak.nbytes:
             return min(whole(), found, key=lambda outcome: outcome.peak.nbytes)
         return found
@@ -242,6 +242,14 @@ class _Attempt:
 
     def leanest(self, limit: float = math.inf) -> Outcome:
         return self._search.measured(self._plan_for(self.planner.leanest())[0], limit)
+
+    def least(self) -> Outcome:
+        """The leanest plan, or one with a little more room if that holds less. It can, since an
+        operation may overwrite what was made at home, and not what was fetched for it.
+        """
+        roomier = self.planner.choose(1.5 * self.planner.leanest().held)
+        both = self.leanest(), self._search.measured(self._plan_for(roomier)[0])
+        return min(both, key=lambda outcome: outcome.peak.nbytes)
 
     def within(self, limit: float) -> Outcome | None:
         """The plan that uses the most of a limit, of those tried. None if none is within it."""
