@@ -202,9 +202,9 @@ def train(step, state, batches):
     return state, losses
 
 
-def compiled_peak(step, state, tokens):
+def compiled_peak(step, *args):
     """The device memory that XLA sets aside for a call of a `jax.jit`."""
-    m = step.lower(state, tokens).compile().memory_analysis()
+    m = step.lower(*args).compile().memory_analysis()
     held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
     return held + m.temp_size_in_bytes
 
