@@ -116,6 +116,14 @@ def through(layers, x):
     return h.sum(-1) / WIDTH
 
 
+def between(x):
+    """For each entry, a matrix that is larger than a runner's budget."""
+    rows, columns = (np.linspace(-1, 1, n, dtype="f") for n in (263, 257))
+    return (jax.scipy.special.erf(x[..., None, None] * rows[:, None] + columns) @ columns).mean(
+        -1
+    ) / 99
+
+
 MATRIX = np.random.default_rng(0).normal(size=(512, 512)).astype(np.float16)
 
 
@@ -144,6 +152,7 @@ class Feature:
     has_kernel: bool = False
     needs_budget: bool = False
     """Whether it has no annotation, and only more weights than a runner's budget holds."""
+    is_tiled: bool = False
     speeds: dict = dataclasses.field(default_factory=dict)
 
 
@@ -202,6 +211,10 @@ FEATURES = {
     "few rows": Feature(lambda api: api.on("cpu")(one_token), **_FEW_ROWS),
     "beside": Feature(
         lambda api: one_token, **_FEW_ROWS, needs_budget=True, speeds=dict(cpu_flops=5e11, link=1e9)
+    ),
+    "tiles": Feature(lambda api: between, needs_budget=True, is_tiled=True),
+    "tiles in a gradient": Feature(
+        lambda api: between, needs_budget=True, is_tiled=True, is_reverse=True
     ),
     "weights": Feature(**_WEIGHTS, needs_budget=True),
     "weights in a gradient": Feature(**_WEIGHTS, needs_budget=True, is_reverse=True),
@@ -559,6 +572,8 @@ def outcome(feature, context, runner):
         return "ignored"
     if FEATURES[feature].needs_budget and FEATURES[feature].has_kernel:
         is_obeyed = xla.on_cpu(KERNEL)
+    elif FEATURES[feature].is_tiled:
+        is_obeyed = xla.at_home(pattern) and any(plan.tilings for plan in plans)
     elif FEATURES[feature].needs_budget:
         is_obeyed = xla.at_home(pattern)
     elif FEATURES[feature].has_kernel:

@@ -165,3 +165,32 @@ def compute_on_with_lapack():
     f, x = measure.jitted("compute_on", WORKLOADS["cholesky"], "value"), operand(4, 4)
     print("foreseen" if measure.would_abort("compute_on", f, x) else "unforeseen", flush=True)
     compile_whole(f, x)
+
+
+def triangle_attention(pairs, weights):
+    """A block of it around each starting node, as in protein folding."""
+    z = jax.nn.standardize(pairs)
+    q, k, v, gate = (jnp.einsum("ijc,chd->ijhd", z, w) for w in weights["qkvg"])
+    scores = jnp.einsum("ijhd,ikhd->ihjk", q, k) / q.shape[-1] ** 0.5
+    scores += jnp.einsum("jkc,ch->hjk", z, weights["bias"])
+    mixed = jax.nn.sigmoid(gate) * jnp.einsum("ihjk,ikhd->ijhd", jax.nn.softmax(scores), v)
+    return pairs + jnp.einsum("ijhd,hdc->ijc", mixed, weights["out"])
+
+
+def protein(residues=5000, dtype="bfloat16"):
+    """Print the peak of a plan within 24 GB, and what `jax.jit` would hold."""
+    shape = functools.partial(jax.ShapeDtypeStruct, dtype=dtype)
+    weights = {
+        "qkvg": [shape((128, 4, 32))] * 4,
+        "bias": shape((128, 4)),
+        "out": shape((4, 32, 128)),
+    }
+    args = shape((residues, residues, 128)), weights
+    with jax.default_device(device()):
+        plan = devplace.jit(triangle_attention, max_bytes="24GB").plan(*args)
+        assert plan.tilings and plan.peak_bytes[device()] <= 24e9 and not plan.transfers
+    print(plan, flush=True)
+    operands = jax.tree.map(lambda x: operand(*x.shape, dtype=x.dtype), args)
+    sizes = jax.jit(triangle_attention).lower(*operands).compile().memory_analysis()
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
+    print(f"jax.jit: {held / 1e9:,.0f} GB")

@@ -59,6 +59,10 @@ def test_every_variant_of_bench(operation):
     assert lines == [f"{name}: {outcome}" for name, outcome in want.items()] * len(bench.SHAPES)
 
 
+def test_triangle_attention_at_5000_residues_fits_in_24_gb():
+    assert "tiled: " in output_of(h100.protein)
+
+
 def test_compute_on_with_lapack_does_abort():
     """When this fails, XLA has learnt to compile it, and `bench` should time it again."""
     done = start(h100.compute_on_with_lapack)
