@@ -9,6 +9,7 @@ import importlib.resources
 import itertools
 import mmap
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,7 @@ from jax.experimental import io_callback, topologies
 import devplace
 from devplace._cli import demo, measure
 from devplace._cli.workloads import WORKLOADS
-from devplace._compat import arrays
+from devplace._compat import arrays, jits
 from devplace._run import executables
 from devplace._run.executables import Options
 from devplace._split.cut.steps import Run, walk
@@ -186,10 +187,12 @@ def protein(residues=5000, dtype="bfloat16"):
         "out": shape((4, 32, 128)),
     }
     args = shape((residues, residues, 128)), weights
-    with jax.default_device(device()):
+    # An executable of this client cannot be made ready for calls.
+    with jax.default_device(device()), mock.patch.object(jits, "direct_call", lambda f: f):
         plan = devplace.jit(triangle_attention, max_bytes="24GB").plan(*args)
-        assert plan.tilings and plan.peak_bytes[device()] <= 24e9 and not plan.transfers
-    print(plan, flush=True)
+        peak, data = plan.peak_bytes[device()], plan.to_dict()
+    print(f"devplace: {peak / 1e9:.1f} GB", data["tiles"], data["traffic"], flush=True)
+    assert data["tiles"] and peak <= 24e9 and not data["traffic"]["from_home"]
     operands = jax.tree.map(lambda x: operand(*x.shape, dtype=x.dtype), args)
     sizes = jax.jit(triangle_attention).lower(*operands).compile().memory_analysis()
     held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes

@@ -4,6 +4,7 @@ That compiler aborts on some programs, so each test compiles in a process of its
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -60,7 +61,7 @@ def test_every_variant_of_bench(operation):
 
 
 def test_triangle_attention_at_5000_residues_fits_in_24_gb():
-    assert "tiled: " in output_of(h100.protein)
+    assert re.search(r"jax.jit: \d,\d+ GB", output_of(h100.protein))
 
 
 def test_compute_on_with_lapack_does_abort():

@@ -236,7 +236,10 @@ def _take(cut: Cut, count: int, x: Array, where: Array) -> Array:
     """The rows from a start on, or those that have some numbers."""
     shape, axis = _spread(cut, x.shape)
     if where.ndim:
-        tile = jnp.take(lax.reshape(x, shape), where, axis, mode="clip")
+        others = tuple(i for i in range(len(shape)) if i != axis)
+        dims = lax.GatherDimensionNumbers(others, (axis,), (axis,))
+        sizes, indices = (*shape[:axis], 1, *shape[axis + 1 :]), lax.expand_dims(where, [1])
+        tile = lax.gather(lax.reshape(x, shape), indices, dims, sizes, mode="clip")
     else:
         sizes, corner = (*shape[:axis], count, *shape[axis + 1 :]), _corner(where, axis, len(shape))
         tile = lax.dynamic_slice(lax.reshape(x, shape), corner, sizes, allow_negative_indices=False)

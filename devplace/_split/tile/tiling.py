@@ -7,9 +7,12 @@ half of the room to the tiles. If one row is too large for that, the loop's body
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
+
+from jax import lax
 
 from devplace._compat import jaxprs
 from devplace._compat.types import Eqn
@@ -144,6 +147,8 @@ def _opened(graph: Graph, may_open: Callable[[Node], bool], names: dict[Value, V
 
     def add(node: Node) -> None:
         node = inside(renamed(node, names), lambda body: _opened(body, may_open, names))
+        if isinstance(node, Op) and node.name == "split" and node.outputs[1:] and may_open(node):
+            return nodes.extend(_as_slices(node))
         is_call = isinstance(node, Op) and survey.bodies(node.eqn) and may_open(node)
         if not (
             is_call and isinstance(node, Op) and (call := jaxprs.call_body(node.eqn, node.inputs))
@@ -167,6 +172,16 @@ def _opened(graph: Graph, may_open: Callable[[Node], bool], names: dict[Value, V
     for node in graph.nodes:
         add(node)
     return graph.having(nodes, (names.get(v, v) for v in graph.results))
+
+
+def _as_slices(split: Op) -> Iterator[Node]:
+    """Each part by itself, since along the split axis each has rows of its own."""
+    axis, start = split.eqn.params["axis"], 0
+    for part in split.outputs:
+        stop = start + part.aval.shape[axis]
+        take = functools.partial(lax.slice_in_dim, start_index=start, limit_index=stop, axis=axis)
+        yield from (n.replace(outputs=(part,)) for n in rows.nodes_of(take, split.inputs, split))
+        start = stop
 
 
 def _held(items: Sequence[Node | Fusion], results: Collection[Value]) -> list[int]:
