@@ -140,7 +140,9 @@ class Search:
         for grain, trip in dict.fromkeys(grains):
             attempt = _Attempt(self, movable, grain, trip, limit)
             if tiles:
-                is_beaten = at_home.seconds(self.speeds()) > _WORTH_CROSSING * attempt.planner.seconds()
+                is_beaten = (
+                    at_home.seconds(self.speeds()) > _WORTH_CROSSING * attempt.planner.seconds()
+                )
                 return (attempt.within(limit) if is_beaten else None) or tiles
             found = attempt.within(limit)
             if found and coarser:
