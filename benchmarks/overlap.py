@@ -9,6 +9,7 @@ is the sleep of the copies that the driver counted. A call should take the longe
 while other processes keep the cores busy. "priced" is `plan.seconds`, given those speeds,
 over the time taken.
 
+On the mock two downloads can sleep at once, so a call that they bound can take less than "link".
 The exit status is the number of limits that were missed.
 """
 
