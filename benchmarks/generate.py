@@ -107,7 +107,7 @@ def layer(w, h, cache, place):
     q = rotated(q, place).reshape(len(keys), -1, HEAD)
     scores = jnp.einsum("hgd,htd->hgt", q, keys, preferred_element_type="float32") / HEAD**0.5
     shares = jax.nn.softmax(scores, where=jnp.arange(keys.shape[1]) <= place).astype(h.dtype)
-    h += jnp.einsum("hgt,htd->hgd", shares, values).ravel() @ unpacked(w["o"])
+    h += jnp.einsum("hgt,htd->hgd", shares, values).reshape(h.shape) @ unpacked(w["o"])
     x = norm(h, w["before_mlp"])
     h += (jax.nn.silu(x @ unpacked(w["gate"])) * (x @ unpacked(w["up"]))) @ unpacked(w["down"])
     return h, (keys, values)
@@ -115,7 +115,7 @@ def layer(w, h, cache, place):
 
 def generate(shape, params, first):
     def advance(state, place):
-        h, caches = params["words"][state[0]], []
+        h, caches = params["words"][state[0], None], []
         for w, cache in zip(params["layers"], state[1], strict=True):
             h, cache = layer(w, h, cache, place)
             caches.append(cache)
@@ -253,6 +253,8 @@ def main():
     if unknown := set(options.measures) - set(measures):
         parser.error(f"there is no measure called {unknown.pop()}")
     common.start()
+    # Otherwise the stand-in imitates TF32, by rounding a copy of the weights in each call.
+    jax.config.update("jax_default_matmul_precision", "highest")
     missed = 0
     for name in options.measures or measures:
         header, table = measures[name](TINY if options.tiny else Shape(), options.llama_cpp)

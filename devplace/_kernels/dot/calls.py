@@ -104,7 +104,8 @@ def _arranged(x: Array, axes: Sequence[Digit], wanted: Sequence[Digit]) -> Array
 
 
 def threads_for(shape: Shape) -> int:
-    return min(cores.threads(), max(shape.size * shape.rows // limits.WEIGHTS_FOR_A_THREAD, 1))
+    passes = -(-shape.rows // limits.TILE_ROWS)
+    return min(cores.threads(), max(shape.size * passes // limits.WEIGHTS_FOR_A_THREAD, 1))
 
 
 def with_products(items: Sequence[T]) -> list[T | Product]:

@@ -57,6 +57,7 @@ MOST_PARTS = 16
 """Sums are cut only to make up this many tasks, since each part is written out and added again."""
 
 WEIGHTS_FOR_A_THREAD = 2**18
+"""Reading this many should repay waking a thread. They count once for each tile of rows."""
 
 PRODUCTS = frozenset({"dot_general", "ragged_dot_general"})
 
