@@ -128,7 +128,8 @@ class Profile:
     def __repr__(self) -> str:
         took = {phase: short_time(t) for phase, t in self.seconds.items()}
         peaks = [f"{sites.at(d).name} {short_bytes(n)}" for d, n in self.peak_bytes.items()]
-        budget = f" (budget {short_bytes(self.plan.max_bytes)})" if self.plan.max_bytes else ""
+        limit, home = self.plan.max_bytes, self.plan.home.site.name
+        budget = f"; the budget on {home} is {short_bytes(limit)}" if limit else ""
         head = [
             f"{self.plan.name}: a warm call takes {took['warm call']}{self._bound()}",
             f"  all steps: run {took['run']}, transfer {took['transfer']}",

@@ -184,7 +184,8 @@ def _key(events: Sequence[Event]) -> list[str]:
     longest, lines = sorted(kinds, key=lambda mark: -spent[mark]), []
     for mark in sorted(longest[:MOST_IN_KEY], key=lambda m: (not m.isdigit(), len(m), m)):
         bars = kinds[mark]
-        where = modules.common(e.argument for e in bars if e.argument) or bars[0].lines
+        where = modules.common(e.argument for e in bars if e.argument)
+        where = where or (bars[0].lines if len({e.lines for e in bars}) == 1 else "several lines")
         whats = Counter(map(_what, bars))
         what = whats.most_common(1)[0][0] + " and others" * (len(whats) > 1)
         total = f": {len(bars):,} bars, {words.short_time(spent[mark])}" * (len(bars) > 1)
