@@ -19,7 +19,7 @@ import devplace
 from devplace._compat import standin
 from devplace._format.words import short_bytes
 from devplace._report import display
-from devplace._report.timing import interleaved, short_time
+from devplace._report.stopwatch import interleaved, short_time
 
 WIDE = dict(width=512, vocabulary=1024, batch=2, length=64)
 """A layer of this width has 12.6 MB of weights."""

@@ -16,7 +16,7 @@ from devplace._cli import machine
 from devplace._cli.accelerator import NoAccelerator, ensure_accelerator
 from devplace._compat import arrays
 from devplace._report import display
-from devplace._report.timing import interleaved, short_time
+from devplace._report.stopwatch import interleaved, short_time
 
 
 def start() -> None:

@@ -33,9 +33,9 @@ from llama import norm
 import devplace
 from devplace._compat import standin
 from devplace._core import cores
-from devplace._kernels.dot import limits
+from devplace._kernels.dot import tuning
 from devplace._report import display
-from devplace._report.timing import interleaved
+from devplace._report.stopwatch import interleaved
 
 BF16, GROUP, HEAD = jnp.bfloat16, 32, 64
 AT_LEAST = {"bfloat16": 0.8, "int8": 0.7, "4 bits": 0.4}
@@ -225,14 +225,14 @@ def rows(shape, _):
 
         cells, missed = [], False
         for count in ROWS[: 2 if shape == TINY else None]:
-            is_chosen = count <= limits.MOST_ROWS
-            if count > 4 * limits.MOST_ROWS:
+            is_chosen = count <= tuning.MOST_ROWS
+            if count > 4 * tuning.MOST_ROWS:
                 cells.append("XLA's")
                 continue
             h = on_cpu(
                 matrix("float32" if form == "float32" else "bfloat16", count, shape.width)[0]
             )
-            with mock.patch.object(limits, "MOST_ROWS", count):
+            with mock.patch.object(tuning, "MOST_ROWS", count):
                 ours = functools.partial(devplace.jit(common.on_cpu(model)), h, ws)
                 ours()
             runs = {"ours": ours, "peer": functools.partial(jax.jit(model), h, ws)}

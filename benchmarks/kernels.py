@@ -30,7 +30,7 @@ from jax import lax
 import devplace
 from devplace._cli import demo
 from devplace._kernels import code, decompositions, limits
-from devplace._report.timing import interleaved, ratio, seconds
+from devplace._report.stopwatch import interleaved, ratio, seconds
 
 REST = 0.12
 """Seconds before each turn. The peer's BLAS threads spin for that long, on a core that we need."""

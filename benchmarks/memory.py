@@ -22,7 +22,7 @@ from common import normal, on_cpu
 
 import devplace
 from devplace._format.words import short_bytes
-from devplace._report.timing import seconds, short_time
+from devplace._report.stopwatch import seconds, short_time
 
 
 def network(w, x):

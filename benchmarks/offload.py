@@ -22,7 +22,7 @@ import transformer
 from devplace._compat import arrays, jits, standin
 from devplace._format.words import short_bytes
 from devplace._report import display
-from devplace._report.timing import interleaved, short_time
+from devplace._report.stopwatch import interleaved, short_time
 from devplace._split.cut.steps import Move, Repeat
 
 LAYERS, STEPS = 48, 3

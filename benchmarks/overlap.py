@@ -31,7 +31,7 @@ from jax import lax
 
 import devplace
 from devplace._report import display
-from devplace._report.timing import short_time
+from devplace._report.stopwatch import short_time
 
 try:
     import mockcuda

@@ -11,7 +11,7 @@ from common import Race, case, normal, on_cpu, run
 from jax import lax
 
 import devplace
-from devplace._report.timing import interleaved
+from devplace._report.stopwatch import interleaved
 
 
 def chain(steps, x):

@@ -11,7 +11,7 @@ import numpy as np
 
 import devplace
 from devplace._format.words import short_bytes
-from devplace._report.timing import seconds, short_time
+from devplace._report.stopwatch import seconds, short_time
 
 
 def measure():

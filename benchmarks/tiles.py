@@ -17,7 +17,7 @@ from common import Race, case, run
 from jax import lax
 
 import devplace
-from devplace._report.timing import interleaved
+from devplace._report.stopwatch import interleaved
 
 SIZES = {"500MB": 1, "5GB": 10}
 SHRINK = int(os.environ.get("SHRINK", "1"))

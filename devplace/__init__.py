@@ -9,7 +9,7 @@ from devplace._core.prices import speeds as speeds
 from devplace._jit.jit import jit as jit
 from devplace._jit.orchestrate import orchestrate as orchestrate
 from devplace._nojit.nojit import nojit as nojit
-from devplace._on import extras as _extras  # noqa: F401  Importing it registers rules.
+from devplace._on import experimental_rules as _extras  # noqa: F401  Importing it registers rules.
 from devplace._on import rules as _rules  # noqa: F401  Importing it registers them.
 from devplace._on.on import on as on
 from devplace._on.transfer import transfer as transfer

@@ -23,8 +23,8 @@ import devplace
 from devplace._cli import demo, measure
 from devplace._cli.workloads import WORKLOADS
 from devplace._compat import arrays, jits
-from devplace._run import executables
-from devplace._run.executables import Options
+from devplace._run.compile import executables
+from devplace._run.compile.executables import Options
 from devplace._split.cut.steps import Run, walk
 
 away = devplace.on("cpu")

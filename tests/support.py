@@ -21,7 +21,7 @@ from verify import verify
 
 import devplace
 from devplace._compat import sources
-from devplace._run import executables
+from devplace._run.compile import executables
 from devplace._split import split
 from devplace._split.cut import allocator
 

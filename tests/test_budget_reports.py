@@ -15,7 +15,7 @@ from devplace._core import sites
 from devplace._format import modules
 from devplace._format.repeats import runs
 from devplace._report.display import is_stand_in
-from devplace._run import link, routes
+from devplace._run.move import bandwidth, routes
 
 LAYER = 128 * 128 * 4
 
@@ -104,10 +104,10 @@ def test_closed_over_weights_are_counted_as_constants():
 def test_the_link_is_measured_both_ways_and_once(home, monkeypatch):
     ends, move = [], routes.move
     monkeypatch.setattr(routes, "move", lambda x, to: ends.append(to.site) or move(x, to))
-    link.speed.cache_clear()
+    bandwidth.speed.cache_clear()
     with devplace.on("cpu"):
-        speed = link.speed(sites.at(home))
-    assert min(speed) > 0 and link.speed(sites.at(home)) is speed
+        speed = bandwidth.speed(sites.at(home))
+    assert min(speed) > 0 and bandwidth.speed(sites.at(home)) is speed
     assert ends == [sites.at(home), sites.beside_host()] * 6
 
 

@@ -21,7 +21,8 @@ from support import (
 )
 
 import devplace
-from devplace._run import heap, launch
+from devplace._run import launch
+from devplace._run.execute import heap
 
 
 def temporaries(f, *args):

@@ -13,7 +13,7 @@ from support import TESTS, assert_same, normal
 from devplace._cli import bench, by_qr, demo, measure, plot, results, workloads
 from devplace._cli.main import main
 from devplace._report.display import is_stand_in
-from devplace._report.timing import Timing, interleaved
+from devplace._report.stopwatch import Timing, interleaved
 
 
 def test_devices(capsys):

@@ -10,7 +10,7 @@ import pytest
 from support import X, assert_same, away, refused
 
 import devplace
-from devplace._run import copies
+from devplace._run.move import copies
 
 WIDTH, DEPTH = 128, 24
 LAYER = WIDTH * WIDTH * 4

@@ -12,7 +12,8 @@ import devplace
 from devplace._compat import arrays, standin
 from devplace._core import sites
 from devplace._report.display import is_stand_in
-from devplace._run import bridge, pinned, routes
+from devplace._run.execute import bridge
+from devplace._run.move import pinned, routes
 
 
 @everywhere

@@ -17,7 +17,7 @@ from scipy.sparse.linalg import spsolve
 from support import in_child, normal
 
 import devplace
-from devplace._run import copies
+from devplace._run.move import copies
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in manual.ROOT.glob("docs/*.md"))]
 PUBLIC = {

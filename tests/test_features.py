@@ -19,7 +19,7 @@ from jax.extend.core.primitives import jit_p
 from support import X
 
 import devplace
-from devplace._compat import extras
+from devplace._compat import experimental
 from devplace._core import survey
 from devplace._core.primitives import placed_p
 
@@ -120,7 +120,7 @@ NO_RULE_NEEDED = {
 
 
 def test_every_table_with_a_rule_for_jit_has_one_for_regions():
-    for module in (extras.JET, extras.SPARSE, extras.KEY_REUSE):
+    for module in (experimental.JET, experimental.SPARSE, experimental.KEY_REUSE):
         importlib.import_module(module)
     jax.make_jaxpr(devplace.on("cpu")(jnp.sin))(X)  # A bind registers rules in those modules.
     tables = {

@@ -19,7 +19,7 @@ from support import RUNNERS, assert_same, in_child
 import devplace
 from devplace._core import cores
 from devplace._kernels import handler, linking
-from devplace._kernels.dot import limits
+from devplace._kernels.dot import tuning
 
 on_cpu = devplace.on("cpu")
 BF16, K, N = jnp.bfloat16, 256, 192
@@ -28,7 +28,7 @@ BOOK = np.arange(16, dtype="f")[::-1] ** 2 / 4 - 9
 
 def for_small_products(patch):
     for name in ("FEWEST_WEIGHTS", "WEIGHTS_FOR_A_TASK", "WEIGHTS_FOR_A_THREAD", "CACHED_BYTES"):
-        patch.setattr(limits, name, 2**10)
+        patch.setattr(tuning, name, 2**10)
 
 
 @pytest.fixture(autouse=True)
@@ -301,7 +301,7 @@ def test_under_any_jit_and_in_a_gradient(run, xla):
 @pytest.mark.parametrize(
     "f, x, w",
     [
-        (on_cpu(jnp.matmul), whole(limits.MOST_ROWS + 1, K), whole(K, N)),
+        (on_cpu(jnp.matmul), whole(tuning.MOST_ROWS + 1, K), whole(K, N)),
         (on_cpu(jnp.matmul), whole(K, dtype="int8"), whole(K, N, dtype="int8")),
         (on_cpu(jnp.matmul), whole(K, dtype="complex64"), whole(K, N)),
         (on_cpu(lambda x, w: jnp.dot(x, w, precision="F32_F32_F32")), whole(K), whole(K, N)),

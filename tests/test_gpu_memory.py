@@ -14,7 +14,8 @@ from support import assert_same, normal
 import devplace
 from devplace._compat import arrays
 from devplace._core import cores, host_memory
-from devplace._run import compiling, executables, free_memory, pinned
+from devplace._run.compile import compiling, executables
+from devplace._run.move import free_memory, pinned
 from devplace._split.cut import allocator
 
 LAYER = 128 * 128 * 4

@@ -15,7 +15,8 @@ from support import LOG1P, X, assert_same, away, both_jits, live_bytes, refused
 
 import devplace
 from devplace._format import progress
-from devplace._run import budgets, launch, placing
+from devplace._run import budgets, launch
+from devplace._run.move import placing
 
 
 def mixed(x):

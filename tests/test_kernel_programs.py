@@ -14,7 +14,7 @@ from jax import lax
 from support import assert_same, everywhere, normal, python, unplaced
 
 import devplace
-from devplace._kernels import blocks, limits, linking
+from devplace._kernels import limits, linking, one_block
 
 on_cpu = devplace.on("cpu")
 COUNT = 67
@@ -190,8 +190,10 @@ def test_a_loop_that_mixes_matrices_has_a_kernel_for_each_trip(light_batches_too
 
 
 def test_an_update_in_a_loop_copies_no_more_than_its_part(light_batches_too, monkeypatch):
-    written, write = [], blocks.write
-    monkeypatch.setattr(blocks, "write", lambda group: written.append(write(group)) or written[-1])
+    written, write = [], one_block.write
+    monkeypatch.setattr(
+        one_block, "write", lambda group: written.append(write(group)) or written[-1]
+    )
 
     def f(a):
         def step(i, powers):
@@ -426,8 +428,8 @@ def test_a_sweep_over_python_numbers_has_one_kernel(light_batches_too, xla):
 
 
 def test_equal_decompositions_in_a_row_are_written_once(monkeypatch, xla):
-    written, write = [], blocks.write
-    monkeypatch.setattr(blocks, "write", lambda group: written.append(group) or write(group))
+    written, write = [], one_block.write
+    monkeypatch.setattr(one_block, "write", lambda group: written.append(group) or write(group))
 
     def f(a):
         for _ in range(16):

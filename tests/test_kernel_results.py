@@ -10,7 +10,8 @@ from support import assert_same, normal, unplaced
 
 import devplace
 from devplace._kernels import limits
-from devplace._run import kernel_results, pinned
+from devplace._run.compile import kernel_results
+from devplace._run.move import pinned
 
 SHAPE = (301, 4, 4)
 

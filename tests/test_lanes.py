@@ -10,9 +10,10 @@ from jax import lax
 from support import assert_same, normal, unplaced
 
 import devplace
-from devplace._run import lanes, launch, workers
-from devplace._run.executables import Options
-from devplace._run.orchestrator import Loader
+from devplace._run import launch
+from devplace._run.compile.executables import Options
+from devplace._run.execute import lanes, workers
+from devplace._run.execute.orchestrator import Loader
 from devplace._split.cut.order import Traits
 from devplace._split.cut.steps import Move, Run, Step
 

@@ -8,7 +8,7 @@ from jax import lax
 from support import LOG1P, assert_same, away, both_jits, normal, refused, spread, total
 
 import devplace
-from devplace._run import meshes
+from devplace._run.move import meshes
 
 two_accelerators = pytest.mark.skipif(jax.device_count() < 2, reason="needs two accelerators")
 orchestrated = pytest.mark.parametrize("run", [devplace.jit, lambda f: f], ids=["jit", "eager"])

@@ -15,8 +15,10 @@ from jax.experimental.layout import Format, Layout
 from support import assert_same, away, normal, unplaced
 
 import devplace
-from devplace._run import exhaustion, lanes, launch, orchestrator, pinned
-from devplace._run.executables import Options
+from devplace._run import launch
+from devplace._run.compile.executables import Options
+from devplace._run.execute import exhaustion, lanes, orchestrator
+from devplace._run.move import pinned
 from devplace._split.cut import order, pacing
 from devplace._split.cut.order import Traits
 from devplace._split.cut.steps import Move, Run, Step, walk

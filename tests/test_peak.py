@@ -11,8 +11,8 @@ from support import away, normal, refused, temporaries
 import devplace
 from devplace._compat import arrays
 from devplace._run import launch
-from devplace._run.executables import Options
-from devplace._run.orchestrator import Loader
+from devplace._run.compile.executables import Options
+from devplace._run.execute.orchestrator import Loader
 from devplace._split.cut.steps import Run
 from devplace.testing import assert_memory
 

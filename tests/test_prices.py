@@ -12,7 +12,7 @@ from support import refused
 import devplace
 from devplace._core import sites
 from devplace._core.prices import DESKTOP
-from devplace._run import calibration
+from devplace._run.move import calibration
 
 LAYER = 4096 * 4096 * 4
 LAYER_FLOPS = 2 * 2048 * 4096**2

@@ -24,7 +24,7 @@ from support import (
 )
 
 import devplace
-from devplace._run import meshes, remote
+from devplace._run.move import meshes, remote
 
 P = jax.P
 pytestmark = [pytest.mark.slow, pytest.mark.processes]

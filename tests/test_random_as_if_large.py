@@ -12,7 +12,7 @@ import test_random_programs as plain
 from hypothesis import given
 from hypothesis import strategies as st
 
-from devplace._run import lanes
+from devplace._run.execute import lanes
 from devplace._split.place import views
 from devplace._split.tune import fold, overlap, recompute
 

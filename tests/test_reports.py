@@ -17,8 +17,8 @@ from devplace._report import autoplace, pieces, timeline
 from devplace._report.choose import Flow, Operation, choose, cost
 from devplace._report.pieces import Cutter, Piece
 from devplace._report.trial import Trial
-from devplace._run import script
-from devplace._run.orchestrator import Loader
+from devplace._run.execute import script
+from devplace._run.execute.orchestrator import Loader
 
 
 def looping(x):

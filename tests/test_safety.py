@@ -15,7 +15,8 @@ from support import X, assert_same, away, in_child, normal, unplaced
 import devplace
 from devplace._compat import arrays
 from devplace._core import tables
-from devplace._run import heap, pinned
+from devplace._run.execute import heap
+from devplace._run.move import pinned
 
 on_cpu = devplace.on("cpu")
 

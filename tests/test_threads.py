@@ -13,7 +13,7 @@ from support import in_child, refused
 
 import devplace
 from devplace._core import cores
-from devplace._run import workers
+from devplace._run.execute import workers
 
 
 def heavy(x):

@@ -11,7 +11,7 @@ from support import assert_same, normal
 from devplace._core import sites
 from devplace._core.errors import Source
 from devplace._core.program import Program
-from devplace._run import emit
+from devplace._run.compile import emit
 from devplace._split.flatten import flatten
 from devplace._split.policy import Policy
 from devplace._split.tile import positions

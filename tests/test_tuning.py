@@ -12,9 +12,9 @@ from support import assert_same, away, normal
 
 import devplace
 from devplace._compat import lowering
-from devplace._run import lanes
-from devplace._run.executables import Options
-from devplace._run.orchestrator import Loader
+from devplace._run.compile.executables import Options
+from devplace._run.execute import lanes
+from devplace._run.execute.orchestrator import Loader
 from devplace._split import split, tune
 from devplace._split.cut import schedule, segments
 from devplace._split.place import assign
@@ -78,7 +78,7 @@ SWITCHES = {
         jax.grad(lambda x: away(jax.nn.gelu(x @ x).sum() ** 2)),
     ),
     "scalars": (schedule, "share_scalars", lambda items: items, many_scales),
-    "shelves": (schedule, "shelve", lambda graph: graph, parked_gradient),
+    "row_lists": (schedule, "as_row_lists", lambda graph: graph, parked_gradient),
     "updates": (schedule, "start_updates_early", lambda nodes, _: nodes, list_step),
 }
 

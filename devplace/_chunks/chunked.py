@@ -15,9 +15,9 @@ import numpy as np
 from jax import lax
 from jax.tree_util import KeyPath, keystr
 
+from devplace._chunks.eager import check_count, orchestrated
 from devplace._chunks.footprint import gradient_peak
 from devplace._chunks.interaction import refuse_interaction
-from devplace._chunks.staging import check_count, orchestrated
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import AnyArray, Array, Aval, Tree
 from devplace._core import avals

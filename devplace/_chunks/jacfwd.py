@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from devplace._chunks.staging import check_count, orchestrated
+from devplace._chunks.eager import check_count, orchestrated
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import AnyArray, Array, Jaxpr
 from devplace._core import avals, survey

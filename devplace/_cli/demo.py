@@ -10,7 +10,7 @@ import devplace
 from devplace._cli import by_qr, machine
 from devplace._cli.accelerator import ensure_accelerator
 from devplace._report import display
-from devplace._report.timing import interleaved, short_time
+from devplace._report.stopwatch import interleaved, short_time
 
 SHAPE = (4096, 7, 64)
 TOLERANCE = 1e-3

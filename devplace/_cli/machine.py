@@ -10,7 +10,7 @@ import devplace
 from devplace._core import host_memory, sites, targets
 from devplace._format.words import short_bytes
 from devplace._report import display
-from devplace._run import calibration, link
+from devplace._run.move import bandwidth, calibration
 
 
 def _first_line(path: str, prefix: str = "") -> str:
@@ -50,18 +50,18 @@ def facts() -> dict[str, str | bool]:
 
 def link_facts() -> dict[str, float]:
     """The speed of the link to the default device, each way."""
-    speed = link.speed(sites.default())
+    speed = bandwidth.speed(sites.default())
     return {"upload_bytes_per_second": speed.upload, "download_bytes_per_second": speed.download}
 
 
 def measure() -> None:
     """Measure the link, and with it the speeds by which plans are priced, which are remembered."""
-    link.speed(sites.default())
+    bandwidth.speed(sites.default())
     calibration.measure(sites.default())
 
 
 def link_summary() -> str:
-    up, down = map(short_bytes, link.speed(sites.default()))
+    up, down = map(short_bytes, bandwidth.speed(sites.default()))
     whose = "The stand-in's link" if display.is_stand_in() else "The link"
     return display.paragraph(f"{whose} moves {up}/s from the CPU, and {down}/s to it.")
 

@@ -16,7 +16,7 @@ import devplace
 from devplace._cli.workloads import WORKLOADS, Operation, Shape, Workload, loss
 from devplace._compat import lowering
 from devplace._compat.types import Array
-from devplace._report.timing import FEWEST_TO_COMPARE, Ratio, Timing, interleaved, ratio
+from devplace._report.stopwatch import FEWEST_TO_COMPARE, Ratio, Timing, interleaved, ratio
 
 VARIANTS = ("accelerator", "cpu", "placed", "pure_callback", "compute_on")
 BY_QR = "by_qr"

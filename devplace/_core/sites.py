@@ -1,7 +1,8 @@
 """Sites: the places where work runs and arrays wait.
 
 The passes ask a site questions and never test its class. Two tables dispatch on the classes:
-`_run/executables.py` says how each compiles a segment, and `_run/routes.py` how arrays move.
+`_run/compile/executables.py` says how each compiles a segment, and `_run/move/routes.py` how
+arrays move.
 
     at(jax.devices("cpu")[0]).name    # "cpu:0"
     locate(np.ones(3))                # Location(HOST, committed=False)

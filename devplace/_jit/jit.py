@@ -22,11 +22,13 @@ from devplace._core.errors import error
 from devplace._core.options import NO_OPTIONS, JitOptions
 from devplace._core.sizes import Size
 from devplace._core.targets import Target
-from devplace._jit import stages
+from devplace._jit import lowered
 from devplace._jit.tracing import Call, NotPlain, Tracer
 from devplace._on import layers
 from devplace._on.on import on, refuse_lazy
-from devplace._run import callers, copies, exhaustion, heap, launch
+from devplace._run import callers, launch
+from devplace._run.execute import exhaustion, heap
+from devplace._run.move import copies
 from devplace._split.plan import Plan
 
 P = ParamSpec("P")
@@ -187,14 +189,14 @@ class Jitted(Generic[P, R]):
         """
         return self._tracer.trace(args, kwargs).in_open_blocks().placed(args, kwargs)
 
-    def trace(self, *args: object, **kwargs: object) -> "stages.Traced[R] | jax.stages.Traced":
+    def trace(self, *args: object, **kwargs: object) -> "lowered.Traced[R] | jax.stages.Traced":
         """As in `jax.jit`. A function that places nothing gives JAX's own object."""
         call = self._tracer.trace(args, kwargs).in_open_blocks()
         if call.is_plain:
             return call.traced
-        return stages.Traced.of(call)
+        return lowered.Traced.of(call)
 
-    def lower(self, *args: object, **kwargs: object) -> "stages.Lowered[R] | jax.stages.Lowered":
+    def lower(self, *args: object, **kwargs: object) -> "lowered.Lowered[R] | jax.stages.Lowered":
         """As in `jax.jit`. Its `as_text()` has each segment under the name of its device."""
         return self.trace(*args, **kwargs).lower()
 
@@ -236,10 +238,12 @@ class Method:
         """As `Jitted.place`. The object comes first among the results, since it may hold arrays."""
         return self.__func__.place(self.__self__, *args, **kwargs)
 
-    def trace(self, *args: object, **kwargs: object) -> "stages.Traced[object] | jax.stages.Traced":
+    def trace(
+        self, *args: object, **kwargs: object
+    ) -> "lowered.Traced[object] | jax.stages.Traced":
         return self.__func__.trace(self.__self__, *args, **kwargs)
 
-    def lower(self, *args: object, **kwargs: object) -> stages.Lowered[Any] | jax.stages.Lowered:
+    def lower(self, *args: object, **kwargs: object) -> lowered.Lowered[Any] | jax.stages.Lowered:
         return self.__func__.lower(self.__self__, *args, **kwargs)
 
     def eval_shape(self, *args: object, **kwargs: object) -> Any:

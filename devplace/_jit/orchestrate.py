@@ -27,15 +27,15 @@ from devplace._core.program import Program
 from devplace._core.sizes import Size
 from devplace._core.survey import Trait
 from devplace._format import words
-from devplace._jit import stages
+from devplace._jit import lowered
 from devplace._jit.tracing import Call, Tracer, call_of
-from devplace._on import operations, runner
+from devplace._on import binds, runner
+from devplace._on.binds import Operation
 from devplace._on.blocks import OpenBlocks
 from devplace._on.layers import Function, Layer, Results, Shortcut, open_options
 from devplace._on.on import refuse_lazy
-from devplace._on.operations import Operation
 from devplace._run import callers, launch
-from devplace._run.copies import Keeper
+from devplace._run.move.copies import Keeper
 from devplace._split.plan import Plan
 
 P = ParamSpec("P")
@@ -124,9 +124,9 @@ class _Orchestrator(Layer):
             if not (self.options and traits) and all(map(self._wanted().isdisjoint, traits)):
                 return None
             if primitive is jits.jit_p and not self.is_staged:
-                operations.refuse_layouts(params)
+                binds.refuse_layouts(params)
             types = (*map(jax.typeof, args),)
-            found = operations.operation(primitive, types, params, None, self.is_staged)
+            found = binds.operation(primitive, types, params, None, self.is_staged)
             return found._replace(program=found.program.within(self.options))
 
     def _wanted(self) -> set[Trait]:
@@ -164,7 +164,7 @@ class _Rehearsal(Layer):
                 self.calls.append((params["program"], [*map(self._operand, args)]))
             elif primitive is jits.jit_p:
                 types = (*map(jax.typeof, args),)
-                program, closed_over = operations.operation(primitive, types, params, None, False)
+                program, closed_over = binds.operation(primitive, types, params, None, False)
                 self.calls.append((program, [*map(self._operand, [*closed_over, *args])]))
         return self.pass_on(primitive, args, params)
 
@@ -180,7 +180,7 @@ class _Rehearsal(Layer):
 _lowered = Cache(256)
 
 
-def _lower(traced: jax.stages.Traced) -> "stages.Lowered[object] | None":
+def _lower(traced: jax.stages.Traced) -> "lowered.Lowered[object] | None":
     """What a `jax.jit` that holds a placement lowers to inside `orchestrate`."""
     around = traces.enclosing()
     layers = [x for x in around if isinstance(x, _Orchestrator) and x.applies and not x.is_staged]
@@ -193,7 +193,7 @@ def _lower(traced: jax.stages.Traced) -> "stages.Lowered[object] | None":
     ]
     call = call_of(traced, args, None, _lowered).in_open_blocks()
     with traces.using(traces.eval_trace, False):
-        return stages.Traced.of(call).lower()
+        return lowered.Traced.of(call).lower()
 
 
 _open_blocks = OpenBlocks[_Orchestrator]()

@@ -25,8 +25,9 @@ from devplace._core.sites import HOME, Location
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
 from devplace._format import words
-from devplace._on import layers, operations, runner, scope
-from devplace._run import bridge, launch
+from devplace._on import binds, layers, runner, scope
+from devplace._run import launch
+from devplace._run.execute import bridge
 
 Function = Callable[..., object]
 
@@ -73,7 +74,7 @@ class Call(NamedTuple):
 
     def in_open_blocks(self) -> "Call":
         """The call with the blocks that are open around it, for a stage that runs nothing."""
-        program = operations.under(scope.tags_for(self.program.jaxpr), self.program)
+        program = binds.under(scope.tags_for(self.program.jaxpr), self.program)
         call = self._replace(program=program).within(layers.open_options(traces.enclosing()))
         if call.has_high_types and not call.is_plain:
             raise error(
@@ -87,14 +88,14 @@ def call_of(traced: jax.stages.Traced, args: Sequence[Any], tag: Tag | None, kno
     """What a `jax.jit` has traced, as a program. `known` has the programs of earlier traces."""
     params, tracers = jits.traced_parts(traced)
 
-    def build() -> operations.Operation:
+    def build() -> binds.Operation:
         home = Location(tag.site, True) if tag and tag.site is not HOME else None
         with explaining_recursion:
             if tag or Trait.PLACED in survey.survey(params["jaxpr"]).traits:
-                operations.refuse_layouts(params)
-            return operations.of_jit(params, tag, home)
+                binds.refuse_layouts(params)
+            return binds.of_jit(params, tag, home)
 
-    identity, owners = operations.identify(jits.jit_p, params)
+    identity, owners = binds.identify(jits.jit_p, params)
     program, refs = known.get((identity, tag), build, owners)
     operands = [*refs, *tracers, *args]
     traces.refuse_leaked(operands)

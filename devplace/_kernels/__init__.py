@@ -14,10 +14,10 @@ registers. Every instruction then works on the whole block.
 | `decompositions` | Which of JAX's primitives they serve, and up to what size |
 | `products`, `functions`, `rules` | Products, `exp` and the like, and what JAX's primitives do |
 | `limits` | Which operations are worth a kernel |
-| `program`, `flatten` | A jaxpr as a flat list of steps, with its loops and branches |
+| `ssa`, `simplify` | A jaxpr as a flat list of steps, with its loops and branches |
 | `members`, `shares` | How the matrices lie in each step's values |
 | `groups`, `rewrite` | Which steps share a kernel, and the program that calls it |
-| `lanes`, `writer`, `blocks` | One kernel's code |
+| `transposes`, `writer`, `one_block` | One kernel's code |
 | `handler`, `linking` | How XLA calls it on its threads |
 | `dot` | Another kind of kernel in that language, for one large product with few rows |
 """

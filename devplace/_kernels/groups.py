@@ -21,7 +21,7 @@ from devplace._core.inflation import left_to_xla
 from devplace._core.operations import Kind
 from devplace._kernels import limits, members
 from devplace._kernels.members import Member, Use
-from devplace._kernels.program import Step, Value, kernel_inputs, live
+from devplace._kernels.ssa import Step, Value, kernel_inputs, live
 
 _MOST_COPIES = 256
 """How many of the steps that lead to a group it may repeat."""

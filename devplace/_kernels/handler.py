@@ -20,8 +20,8 @@ import xxhash
 
 from devplace._compat.types import Array
 from devplace._kernels import code, linking
-from devplace._kernels.blocks import Block
 from devplace._kernels.code import Index, address, do, index, value, when, written
+from devplace._kernels.one_block import Block
 
 _API_VERSION = 0, 3
 _CLAIMS = 16

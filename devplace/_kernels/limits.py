@@ -19,7 +19,7 @@ from devplace._compat.types import Eqn, Jaxpr
 from devplace._core import cores, operations, survey
 from devplace._core.operations import Kind
 from devplace._kernels import decompositions, linking, rules
-from devplace._kernels.dot import limits as few_rows
+from devplace._kernels.dot import tuning as few_rows
 
 FEWEST_ROWS = 64
 """The smallest batch. It must fill a block, which has up to 16 lanes."""

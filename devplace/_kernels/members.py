@@ -17,8 +17,8 @@ from typing import NamedTuple
 from devplace._core import operations
 from devplace._core.operations import Kind
 from devplace._kernels import limits, shares
-from devplace._kernels.program import Branch, Control, Loop, Step, Value, kernel_inputs
 from devplace._kernels.rules.arithmetic import BY_LANE
+from devplace._kernels.ssa import Branch, Control, Loop, Step, Value, kernel_inputs
 
 Axes = tuple[int, ...]
 

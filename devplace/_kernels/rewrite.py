@@ -17,13 +17,13 @@ import numpy as np
 from devplace._compat import arrays, jaxprs
 from devplace._compat.types import Array, Jaxpr
 from devplace._core.operations import Kind
-from devplace._kernels import blocks, flatten, groups, handler, limits, linking
-from devplace._kernels.blocks import Block
+from devplace._kernels import groups, handler, limits, linking, one_block, simplify
 from devplace._kernels.dot import calls
 from devplace._kernels.dot.calls import Product
 from devplace._kernels.groups import Group
 from devplace._kernels.members import Use
-from devplace._kernels.program import Step, Value
+from devplace._kernels.one_block import Block
+from devplace._kernels.ssa import Step, Value
 
 _Item = Step | Group | Product
 
@@ -42,7 +42,7 @@ class Rewritten:
 
     def __init__(self, jaxpr: Jaxpr, in_region: bool = False, trips: int = 1) -> None:
         self._jaxpr, self._params = jaxpr, [Value(aval) for aval in jaxpr.in_avals]
-        steps, self._results = flatten.flatten(jaxpr, self._params, in_region, trips)
+        steps, self._results = simplify.flatten(jaxpr, self._params, in_region, trips)
         items = calls.with_products([*groups.schedule(steps, self._results)])
         self._items = _without_dead_code(items, self._results)
         self._groups = [item for item in self._items if isinstance(item, Group)]
@@ -51,7 +51,9 @@ class Rewritten:
         """The positions of the results that a kernel writes as they are, and nothing else reads."""
         reads = Counter([*self._results, *(v for item in self._items for v in item.inputs)])
         uses = (use for group in self._groups for use in group.gives)
-        direct = {use.value for use in uses if blocks.layout(use) == use.axes and not use.is_share}
+        direct = {
+            use.value for use in uses if one_block.layout(use) == use.axes and not use.is_share
+        }
         return {i for i, v in enumerate(self._results) if v in direct and reads[v] == 1}
 
     def __call__(self, *args: Array, into: Mapping[int, Array] | None = None) -> list[Array]:
@@ -93,7 +95,7 @@ def _bind(step: Step, args: list[Array]) -> list[Array]:
         return jaxprs.trace(program.__call__, param.in_avals)
 
     with jaxprs.located_at(eqn), eqn.ctx.manager:
-        is_placed = step.in_region or flatten.surrounds_a_region(eqn)
+        is_placed = step.in_region or simplify.surrounds_a_region(eqn)
         may_hold = is_placed and step.kind in (Kind.LOOP, Kind.BRANCH)
         if step.in_region and calls.reads_stacks(eqn):
             return Rewritten(calls.with_stacks_whole(eqn), True, step.trips)(*args)
@@ -110,7 +112,7 @@ def _load(
     for group in wanted:
         is_given = tuple(value in targets for value in group.outputs)
         if (key := (group.key(), is_given)) not in known:
-            block, main = blocks.write(group), group.main
+            block, main = one_block.write(group), group.main
             dtype = jaxprs.types_in(main)[0].dtype
             label = f"{main.primitive.name.replace('-', '_')}_{dtype.kind}{8 * dtype.itemsize}"
             known[key] = handler.load(label, block, is_given), block
@@ -127,14 +129,14 @@ def _call_kernel(
 ) -> list[Array]:
     """XLA moves the batch axes of an array in which they are not side by side."""
     operands = []
-    for use in blocks.operands_of(group):
+    for use in one_block.operands_of(group):
         x = read(use.value)
         x = np.asarray(x, use.value.aval.dtype) if isinstance(x, int | float | complex) else x
-        operands.append(jnp.moveaxis(x, use.axes, blocks.layout(use)) if use.axes else x)
+        operands.append(jnp.moveaxis(x, use.axes, one_block.layout(use)) if use.axes else x)
     outputs: list[Array | jax.ShapeDtypeStruct] = []
     for use in group.gives:
         shape = [n for axis, n in enumerate(use.value.aval.shape) if axis not in use.axes]
-        for axis, size in zip(blocks.layout(use), use.batch, strict=True):
+        for axis, size in zip(one_block.layout(use), use.batch, strict=True):
             shape.insert(axis, size)
         shape = [*group.batch, *shape] if use.is_share else shape
         outputs.append(targets.get(use.value, jax.ShapeDtypeStruct(shape, use.value.aval.dtype)))
@@ -149,4 +151,4 @@ def _finished(y: Array, use: Use, group: Group) -> Array:
     """A kernel's result as the program has it."""
     if use.is_share:
         y = y.sum(range(len(group.batch)))
-    return arrays.with_type(jnp.moveaxis(y, blocks.layout(use), use.axes), use.value.aval)
+    return arrays.with_type(jnp.moveaxis(y, one_block.layout(use), use.axes), use.value.aval)

@@ -11,7 +11,7 @@ to a share is linear, and all that is added to it is a share or zero.
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from devplace._kernels.program import Step, Value
+from devplace._kernels.ssa import Step, Value
 
 _IN_ALL = (
     "add add_any broadcast_in_dim complex concatenate conj convert_element_type copy cumsum imag"

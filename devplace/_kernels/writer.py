@@ -17,7 +17,7 @@ from typing import NamedTuple
 from devplace._kernels import code, rules
 from devplace._kernels.matrix import Array, Dense, copy_into, stored
 from devplace._kernels.members import Member, Use
-from devplace._kernels.program import Body, Branch, Loop
+from devplace._kernels.ssa import Body, Branch, Loop
 from devplace._kernels.vector import where
 
 _DEEPEST = 12

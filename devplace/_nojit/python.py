@@ -27,7 +27,8 @@ from devplace._core.primitives import python_p
 from devplace._core.sites import HOME, Location, Site
 from devplace._core.tags import Tag
 from devplace._on.scope import Scope
-from devplace._run import bridge, propagate
+from devplace._run.compile import propagate
+from devplace._run.execute import bridge
 
 SEQUENTIAL = "sequential"
 VMAP_METHODS = (SEQUENTIAL, "sequential_unrolled", "expand_dims", "broadcast_all")

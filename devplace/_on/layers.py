@@ -16,7 +16,7 @@ from devplace._compat.types import Array, Params, Primitive
 from devplace._core.cache import Cache
 from devplace._core.options import NO_OPTIONS, JitOptions
 from devplace._core.tags import Tag
-from devplace._on import operations
+from devplace._on import binds
 from devplace._run.launch import signatures
 
 Results = Array | Sequence[Array]
@@ -89,7 +89,7 @@ class Layer(traces.Trace):
     def _shortcut(
         self, known: Cache, primitive: Primitive, args: Sequence[Array], params: Params
     ) -> Shortcut | None:
-        identity, owners = operations.identify(primitive, params)
+        identity, owners = binds.identify(primitive, params)
         key: Hashable = identity, traces.settings(), *signatures(args)
 
         def build() -> Shortcut | None:
@@ -100,7 +100,7 @@ class Layer(traces.Trace):
         try:
             return known.get(key, build, owners)
         except TypeError:
-            if operations.is_hashable(key):
+            if binds.is_hashable(key):
                 raise
             return None
 

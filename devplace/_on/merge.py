@@ -22,7 +22,7 @@ from devplace._core.primitives import placed_p
 from devplace._core.program import Program
 from devplace._core.tags import Tag
 from devplace._on import pairs
-from devplace._on.operations import leaves_results
+from devplace._on.binds import leaves_results
 
 Constants = dict[Atom, Array]
 """The values that a jaxpr closes over. The linear half of a derivative has None in their place."""

@@ -24,7 +24,7 @@ from devplace._core.targets import Target
 from devplace._on.blocks import OpenBlocks
 from devplace._on.returns import home_of, send_home
 from devplace._on.scope import Scope, site_of
-from devplace._run import bridge
+from devplace._run.execute import bridge
 
 P = ParamSpec("P")
 R = TypeVar("R")

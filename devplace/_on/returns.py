@@ -23,7 +23,8 @@ from devplace._core.program import Program
 from devplace._core.sites import Location, Site
 from devplace._core.survey import Trait
 from devplace._core.tags import Tag
-from devplace._run import homes, launch, routes
+from devplace._run import homes, launch
+from devplace._run.move import routes
 
 Tree = TypeVar("Tree")
 

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from devplace._compat import extras, jaxprs, lowering, traces, transforms
+from devplace._compat import experimental, jaxprs, lowering, traces, transforms
 from devplace._compat.types import Array, Atom, Axis, Eqn, Jaxpr, LoweringContext, Tree
 from devplace._core import avals, operations, sites, surgery, survey
 from devplace._core.options import NO_OPTIONS
@@ -23,10 +23,11 @@ from devplace._core.program import Program
 from devplace._core.sites import Location
 from devplace._core.survey import Trait
 from devplace._on import merge, residuals, runner
+from devplace._on.binds import leaves_results, refuse_containers
 from devplace._on.halves import Halves, known_part
-from devplace._on.operations import leaves_results, refuse_containers
 from devplace._on.scope import Scope
-from devplace._run import bridge, homes, launch
+from devplace._run import homes, launch
+from devplace._run.execute import bridge
 
 T = TypeVar("T")
 Tangent = Array | transforms.Zero
@@ -201,8 +202,8 @@ def _split_checkpoint(*args: Any) -> tuple[Eqn, Eqn, Sequence[bool], Sequence[bo
 
 
 def _remat(
-    split: extras.Split, *args: Array, program: Program, **_: object
-) -> tuple[list[Array], list[Array], extras.Again]:
+    split: experimental.Split, *args: Array, program: Program, **_: object
+) -> tuple[list[Array], list[Array], experimental.Again]:
     """The same for JAX's next `jax.checkpoint`, which splits a program while it is traced."""
     with jax.enable_x64(program.x64):
         forward, again = split(program.jaxpr)
@@ -282,6 +283,6 @@ transforms.dce_rules[placed_p] = _dce
 transforms.custom_partial_evals[placed_p] = _split_checkpoint
 transforms.checkers[placed_p] = _checkify
 transforms.on_discharge(placed_p, _discharge)
-extras.on_remat(placed_p, _remat)
+experimental.on_remat(placed_p, _remat)
 traces.on_staging(placed_p, merge.watch)
 lowering.lower_with_devices(placed_p, _lower)

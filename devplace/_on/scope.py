@@ -24,9 +24,9 @@ from devplace._core.sites import HOME, Location, Site
 from devplace._core.survey import Trait
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._core.targets import Target
-from devplace._on import merge, operations, pullbacks, residuals
+from devplace._on import binds, merge, pullbacks, residuals
+from devplace._on.binds import Operation
 from devplace._on.layers import Function, Layer, Results, Shortcut
-from devplace._on.operations import Operation
 from devplace._on.returns import Copies, fetch_p, operands_to_fetch, return_p
 from devplace._run import homes, launch
 
@@ -141,12 +141,12 @@ class Scope(Layer):
         if tag.is_total and primitive is placed_p and _is_total(params["program"].tag):
             self._note(params["program"].jaxpr)
             return None  # The innermost annotation wins.
-        found = operations.operation(primitive, types, params, tag, self.is_staged)
+        found = binds.operation(primitive, types, params, tag, self.is_staged)
         self._note(found.program.jaxpr)
         if not (tag.is_total or self._may_place(found.program, tag)):
             return None
         if primitive is jits.jit_p and not self.is_staged:
-            operations.refuse_layouts(params)
+            binds.refuse_layouts(params)
         return found
 
     def _may_place(self, program: Program, tag: Tag) -> bool:
@@ -277,7 +277,7 @@ def _inside_open_scopes(jaxpr: Jaxpr) -> Jaxpr:
     tags = tags_for(jaxpr)
     if not tags:
         return jaxpr
-    program = operations.under(tags, Program(jaxpr, "jit"))
+    program = binds.under(tags, Program(jaxpr, "jit"))
     return jaxprs.named_like(jaxprs.trace(program, jaxpr.in_avals), jaxpr)
 
 

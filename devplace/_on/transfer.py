@@ -17,9 +17,11 @@ from devplace._core.errors import error
 from devplace._core.primitives import anchor_p, transfer_p
 from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.targets import Target
-from devplace._on import modules
+from devplace._on import nnx_modules
 from devplace._on.scope import site_of
-from devplace._run import bridge, homes, routes
+from devplace._run import homes
+from devplace._run.execute import bridge
+from devplace._run.move import routes
 
 Tree = TypeVar("Tree")
 
@@ -56,7 +58,7 @@ def transfer(tree: Tree, target: Target | jax.sharding.Sharding) -> Tree:
         return transfer_p.bind(x, to=site, spec=spec)
 
     bridge.refuse_caller(site)
-    return modules.map_arrays(move, tree)
+    return nnx_modules.map_arrays(move, tree)
 
 
 def _is_data(path: jax.tree_util.KeyPath, x: object) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from devplace._core.errors import Line
 from devplace._format.words import WIDTH, short_bytes, short_lines
 from devplace._report import display
-from devplace._report.timing import short_time
+from devplace._report.stopwatch import short_time
 
 NO_LINE = "", 0
 """For an operation that none of the user's own code leads to."""

@@ -28,12 +28,12 @@ from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._jit.orchestrate import Orchestrated
 from devplace._jit.subjects import Function, Subject, rewrap, trace, trace_as_called
 from devplace._jit.tracing import Call
-from devplace._on.operations import under
+from devplace._on.binds import under
 from devplace._on.scope import Scope
 from devplace._report import candidates, fitting
 from devplace._report.advice import NO_LINE, Advice, MemoryAdvice, Row, line_text
 from devplace._report.choose import choose
-from devplace._report.timing import interleaved
+from devplace._report.stopwatch import interleaved
 from devplace._report.trial import Trial
 from devplace._run import homes, launch
 

@@ -28,9 +28,11 @@ from devplace._core.operations import Kind
 from devplace._core.program import Program
 from devplace._core.sites import Location, Site
 from devplace._core.tags import Tag
-from devplace._report import timing
-from devplace._run import deadlock, launch, routes
-from devplace._run.executables import Executable, Options, executable
+from devplace._report import stopwatch
+from devplace._run import launch
+from devplace._run.compile import deadlock
+from devplace._run.compile.executables import Executable, Options, executable
+from devplace._run.move import routes
 from devplace._split import rows, walks
 from devplace._split.cut.steps import Run, Segment
 from devplace._split.flatten import flatten
@@ -177,7 +179,7 @@ class Cutter:
         def operands() -> list[Array]:
             return [launch.copied(x) if i in donated else x for i, x in enumerate(there)]
 
-        once = timing.least(call, operands)
+        once = stopwatch.least(call, operands)
         return piece.calls * max(once - self._dispatch_at(site), once / 20)
 
     def _dispatch_at(self, site: Site) -> float:
@@ -186,7 +188,7 @@ class Cutter:
             zero, copy = rows.literal(0, _COUNT), Value(_COUNT)
             node = Copy(inputs=(zero,), outputs=(copy,), source=Source.here())
             segment = Segment(site=site, nodes=(node,), inputs=(), outputs=(copy,))
-            self._dispatch[site] = timing.least(self._ready(segment, site).call, list)
+            self._dispatch[site] = stopwatch.least(self._ready(segment, site).call, list)
         return self._dispatch[site]
 
 

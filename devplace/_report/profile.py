@@ -32,11 +32,11 @@ from devplace._format.outlines import MOST_LINES
 from devplace._format.plans import Data
 from devplace._format.words import short_bytes, short_lines
 from devplace._jit.subjects import Function, rewrap, trace_as_called
-from devplace._report import display, pieces, timeline, timing
+from devplace._report import display, pieces, stopwatch, timeline
 from devplace._report.pieces import Piece
 from devplace._report.recording import Recorder, Recording
+from devplace._report.stopwatch import short_time
 from devplace._report.timeline import TRANSFERS, Event
-from devplace._report.timing import short_time
 from devplace._report.trial import Trial
 from devplace._run import launch
 from devplace._split import describe
@@ -77,9 +77,9 @@ def profile(fun: Function, /, *args: object, **kwargs: object) -> "Profile":
 
     start = time.perf_counter()
     trial = Trial(program, operands)
-    loading, first = time.perf_counter() - start, timing.seconds(trial.prepared())
+    loading, first = time.perf_counter() - start, stopwatch.seconds(trial.prepared())
     count = 3 if program.jaxpr.effects else min(max(int(0.3 / first), 3), 100)
-    warm = statistics.median(timing.seconds(trial.prepared()) for _ in range(count))
+    warm = statistics.median(stopwatch.seconds(trial.prepared()) for _ in range(count))
     # On a mesh, segments are compiled in the first call.
     phases |= {"compile": loading + max(first - warm, 0), "warm call": warm}
 

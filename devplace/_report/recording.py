@@ -14,9 +14,9 @@ import numpy as np
 from devplace._compat.types import Array
 from devplace._core import sites
 from devplace._report.timeline import Memory
-from devplace._run.executables import Options
-from devplace._run.lanes import Action, Env
-from devplace._run.orchestrator import Loader
+from devplace._run.compile.executables import Options
+from devplace._run.execute.lanes import Action, Env
+from devplace._run.execute.orchestrator import Loader
 from devplace._split.cut.peak import Buffer
 from devplace._split.cut.steps import Run, Step
 from devplace._split.plan import Plan

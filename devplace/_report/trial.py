@@ -17,7 +17,8 @@ from devplace._compat.types import Array
 from devplace._core.program import Program
 from devplace._report.pieces import Cutter, Piece
 from devplace._report.recording import Recorder, Recording
-from devplace._run import arguments, callers, copies, launch
+from devplace._run import arguments, callers, launch
+from devplace._run.move import copies
 from devplace._split.cut.steps import Run, Step
 
 T = TypeVar("T")

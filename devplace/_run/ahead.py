@@ -15,9 +15,11 @@ from devplace._compat.types import Array, Aval
 from devplace._core import avals, sites
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, Site
-from devplace._run import arguments, homes, launch, meshes, one_device, propagate
-from devplace._run.executables import Executable, Options
-from devplace._run.orchestrator import Loader
+from devplace._run import arguments, homes, launch, one_device
+from devplace._run.compile import propagate
+from devplace._run.compile.executables import Executable, Options
+from devplace._run.execute.orchestrator import Loader
+from devplace._run.move import meshes
 from devplace._split.cut.steps import Run, walk
 from devplace._split.plan import Plan
 

@@ -22,7 +22,8 @@ from devplace._core.errors import error
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, Site
 from devplace._format.words import short_bytes
-from devplace._run import homes, one_device, routes
+from devplace._run import homes, one_device
+from devplace._run.move import routes
 from devplace._split.plan import Plan
 
 Arrangement = Callable[[Sequence[Array]], Sequence[Array]]

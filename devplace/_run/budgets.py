@@ -27,8 +27,9 @@ from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.sizes import AUTO
 from devplace._format.progress import progress
 from devplace._format.words import short_bytes
-from devplace._run import calibration, copies, free_memory, homes
+from devplace._run import homes
 from devplace._run.in_tiles import InTiles, Outcome, Planned
+from devplace._run.move import calibration, copies, free_memory
 from devplace._split import describe, split
 from devplace._split.cut.steps import Run
 from devplace._split.memory.planner import Budgeted, Call, Choice, Planner

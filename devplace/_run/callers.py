@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from devplace._run.copies import Keeper
+from devplace._run.move.copies import Keeper
 from devplace._split.plan import Plan
 
 

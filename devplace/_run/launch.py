@@ -24,22 +24,12 @@ from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Location, locate, of_sharding
-from devplace._run import (
-    arguments,
-    budgets,
-    calibration,
-    callers,
-    copies,
-    homes,
-    one_device,
-    pinned,
-    placing,
-    propagate,
-    remote,
-)
-from devplace._run.executables import Options
-from devplace._run.orchestrator import Loader, compiled_segments, reader, span
-from devplace._run.routes import commit, route
+from devplace._run import arguments, budgets, callers, homes, one_device
+from devplace._run.compile import propagate
+from devplace._run.compile.executables import Options
+from devplace._run.execute.orchestrator import Loader, compiled_segments, reader, span
+from devplace._run.move import calibration, copies, pinned, placing, remote
+from devplace._run.move.routes import commit, route
 from devplace._split.plan import Plan
 from devplace._split.policy import Policy
 from devplace._split.split import split

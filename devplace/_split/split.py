@@ -17,8 +17,8 @@ from devplace._split.cut.ownership import with_fresh_results, with_owned_carries
 from devplace._split.cut.schedule import schedule
 from devplace._split.flatten import flatten
 from devplace._split.graph import Graph, Value
+from devplace._split.memory.parking import as_pins
 from devplace._split.memory.planner import within_pins
-from devplace._split.memory.residuals import as_pins
 from devplace._split.place.account import account
 from devplace._split.place.assign import Destination, annotated, assign
 from devplace._split.place.follow import Pull, Trail

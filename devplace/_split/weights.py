@@ -13,7 +13,7 @@ from devplace._core import avals, operations
 from devplace._core.operations import Kind
 from devplace._kernels import limits
 from devplace._kernels.dot import formulas
-from devplace._kernels.dot import limits as few_rows
+from devplace._kernels.dot import tuning as few_rows
 from devplace._split.graph import Graph, Node, Op, Value
 from devplace._split.walks import makers_of, walk
 

@@ -10,9 +10,9 @@ a formula for one weight. Its lanes hold weights that are neighbours in memory.
 
 | Files | Job |
 |---|---|
-| `limits` | Which products get the kernel, and the sizes that it is tuned by |
+| `tuning` | Which products get the kernel, and the sizes that it is tuned by |
 | `terms`, `formulas` | The formula for one weight, and how the steps give it |
-| `tiling` | In what order the weights are read, and how threads share them |
+| `traversal` | In what order the weights are read, and how threads share them |
 | `factors` | What neighbouring weights share, which is applied to their sum |
 | `numbers`, `memory`, `writing` | The kernel's code: arithmetic, loads, and the loops around them |
 | `calls` | The program that calls it |

@@ -19,14 +19,14 @@ from devplace._compat import arrays, jaxprs
 from devplace._compat.types import Array, Eqn, Jaxpr
 from devplace._core import cores
 from devplace._kernels import handler
-from devplace._kernels.blocks import Block
-from devplace._kernels.dot import limits, writing
+from devplace._kernels.dot import tuning, writing
 from devplace._kernels.dot.formulas import Formula, formula_for, narrowed
-from devplace._kernels.dot.limits import Shape
 from devplace._kernels.dot.terms import Digit
-from devplace._kernels.dot.tiling import Tiling, tiling_for
+from devplace._kernels.dot.traversal import Tiling, tiling_for
+from devplace._kernels.dot.tuning import Shape
 from devplace._kernels.limits import found_in
-from devplace._kernels.program import Step, Value
+from devplace._kernels.one_block import Block
+from devplace._kernels.ssa import Step, Value
 
 T = TypeVar("T")
 
@@ -104,8 +104,8 @@ def _arranged(x: Array, axes: Sequence[Digit], wanted: Sequence[Digit]) -> Array
 
 
 def threads_for(shape: Shape) -> int:
-    passes = -(-shape.rows // limits.TILE_ROWS)
-    return min(cores.threads(), max(shape.size * passes // limits.WEIGHTS_FOR_A_THREAD, 1))
+    passes = -(-shape.rows // tuning.TILE_ROWS)
+    return min(cores.threads(), max(shape.size * passes // tuning.WEIGHTS_FOR_A_THREAD, 1))
 
 
 def with_products(items: Sequence[T]) -> list[T | Product]:
@@ -115,9 +115,9 @@ def with_products(items: Sequence[T]) -> list[T | Product]:
 
 
 def _product(step: Step, makers: Mapping[Value, Step]) -> Product | None:
-    if not (step.in_region and limits.is_worth_a_kernel(step.eqn)):
+    if not (step.in_region and tuning.is_worth_a_kernel(step.eqn)):
         return None
-    shape, chosen = limits.shape_of(step.eqn), None
+    shape, chosen = tuning.shape_of(step.eqn), None
     if shape is None:
         return None
     if len(step.inputs) > 2:
@@ -133,7 +133,7 @@ def reads_stacks(eqn: Eqn) -> bool:
     """Whether this is a scan over stacks that has such a product in it."""
     if eqn.primitive.name != "scan" or len(eqn.invars) == sum(jaxprs.scan_counts(eqn)):
         return False
-    return eqn.params["length"] > 0 and any(limits.is_worth_a_kernel(e) for e, _ in found_in(eqn))
+    return eqn.params["length"] > 0 and any(tuning.is_worth_a_kernel(e) for e, _ in found_in(eqn))
 
 
 def with_stacks_whole(scan: Eqn) -> Jaxpr:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devplace._kernels.dot import limits, numbers
+from devplace._kernels.dot import numbers, tuning
 from devplace._kernels.dot.numbers import FLOAT
 from devplace._kernels.dot.terms import Term
-from devplace._kernels.dot.tiling import Tiling
+from devplace._kernels.dot.traversal import Tiling
 
 _LARGEST = 16
 
@@ -29,7 +29,7 @@ class Factors(NamedTuple):
 
 def factors_of(tiling: Tiling) -> Factors:
     steps = {loop.digit: loop.step for loop in tiling.loops}
-    steps[tiling.lane] = -(-steps[tiling.lane] // limits.LANES)
+    steps[tiling.lane] = -(-steps[tiling.lane] // tuning.LANES)
 
     def is_shared(*terms: Term | None) -> bool:
         """Whether it saves more than it costs, which is once more for each row."""

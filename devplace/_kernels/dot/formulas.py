@@ -32,7 +32,7 @@ from devplace._kernels.dot.terms import (
     flat,
     unflat,
 )
-from devplace._kernels.program import Step, Value
+from devplace._kernels.ssa import Step, Value
 from devplace._kernels.vector import BOOL, INT
 
 SMALL = 256

@@ -15,14 +15,14 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from devplace._kernels import code, vector
-from devplace._kernels.blocks import Block
 from devplace._kernels.code import Index, Whole
-from devplace._kernels.dot import limits, memory, numbers
+from devplace._kernels.dot import memory, numbers, tuning
 from devplace._kernels.dot.factors import factors_of
 from devplace._kernels.dot.numbers import FLOAT
 from devplace._kernels.dot.terms import Affine, Digit, Position, Term, flat
-from devplace._kernels.dot.tiling import Loop, Tiling
+from devplace._kernels.dot.traversal import Loop, Tiling
 from devplace._kernels.matrix import Cell
+from devplace._kernels.one_block import Block
 from devplace._kernels.vector import BOOL, Vector
 
 Point = dict[Digit, int]
@@ -38,7 +38,7 @@ class _Span(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def write(tiling: Tiling, stored: int) -> Block:
-    with code.writing(code.Function(limits.LANES)) as function:
+    with code.writing(code.Function(tuning.LANES)) as function:
         _Writer(tiling, stored).task(Index({"%task": 1}))
     head = (
         "define internal void @block(ptr %arrays, ptr %scratch, i64 %task, i64 %tasks) noinline {"
@@ -127,7 +127,7 @@ class _Writer:
         """The tile's places along some digits. Those that share a load are neighbours."""
         order = [d for d in reversed(self._spans) if d in digits]
         ranges = (
-            range(0, self._spans[d].length, limits.LANES if d == self._lane else 1) for d in order
+            range(0, self._spans[d].length, tuning.LANES if d == self._lane else 1) for d in order
         )
         return [dict(zip(order, at, strict=True)) for at in itertools.product(*ranges)]
 
@@ -135,7 +135,7 @@ class _Writer:
         """How many lanes have a number."""
         if self._lane not in point:
             return 1
-        return min(self._spans[self._lane].length - point[self._lane], limits.LANES)
+        return min(self._spans[self._lane].length - point[self._lane], tuning.LANES)
 
     # Sums.
 
@@ -183,7 +183,7 @@ class _Writer:
     def _real(self, term: Term, point: Point) -> Vector:
         """A term as a float32. A lane that has no number adds nothing to a sum across the lanes."""
         x = numbers.converted(self._value(term, point), term.dtype, FLOAT)
-        if self._lane in self._tiling.summed and self._width(point) < limits.LANES:
+        if self._lane in self._tiling.summed and self._width(point) < tuning.LANES:
             return vector.where(memory.lane_numbers() < self._width(point), x, 0)
         return x
 
@@ -244,11 +244,11 @@ class _Writer:
             return memory.load_one(base, first, dtype)
         if not varying and stride == 1:
             return memory.load(base, first, dtype, self._width(point))
-        if not varying and stride == 2 and self._width(point) == limits.LANES:
+        if not varying and stride == 2 and self._width(point) == tuning.LANES:
             return memory.load_alternate(base, first, dtype)
         indices = [(self._position(position, point), n) for position, n in varying]
         if stride == 0 and [n for _, n in varying] == [1] and dtype != BOOL:
-            size, lanes = varying[0][0].size, limits.LANES
+            size, lanes = varying[0][0].size, tuning.LANES
             if size <= memory.MOST_SHUFFLED:
                 starts = range(0, size, lanes)
                 table = [memory.load(base, first + k, dtype, min(size - k, lanes)) for k in starts]

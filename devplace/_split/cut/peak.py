@@ -176,7 +176,7 @@ class Replay:
 
 
 def _overwritten(step: Run) -> Sequence[int]:
-    """The positions of the inputs whose memory goes on as an output's: donated ones and shelves."""
+    """The inputs, by position, whose memory goes on as an output's: donated ones and row lists."""
     if not step.site.makes_views:
         return step.donated
     updated = {n.inputs[0] for n in step.segment.nodes if is_put(n) and len(n.inputs) > 1}
@@ -184,7 +184,7 @@ def _overwritten(step: Run) -> Sequence[int]:
 
 
 def _held_at(step: Step, slot: Slot) -> Slot:
-    """What the host makes is a view, and takes no memory, unless it is a shelf."""
+    """What the host makes is a view, and takes no memory, unless it is a row list."""
     nodes = step.segment.nodes if isinstance(step, Run) and slot.site.makes_views else ()
     if any(isinstance(node, Copy) and slot.value in node.outputs for node in nodes):
         return Slot(slot.value, sites.at(slot.site.handle))

@@ -29,8 +29,8 @@ from devplace._split.cut.steps import (
 from devplace._split.graph import Branch, Graph, Loop, Node, Python, Send, Value
 from devplace._split.policy import Policy
 from devplace._split.tune.bundle import bundle
+from devplace._split.tune.row_lists import as_row_lists
 from devplace._split.tune.scalars import share_scalars
-from devplace._split.tune.shelves import shelve
 from devplace._split.tune.updates import start_updates_early
 from devplace._split.walks import rebuilt_values, recipe
 
@@ -54,7 +54,7 @@ def schedule(
     policy: Policy,
 ) -> tuple[Body, Body, list[Slot]]:
     """The steps that run once, whose parameters are the tables; those of a call; and the slots."""
-    graph = shelve(graph) if policy.holds_values else graph
+    graph = as_row_lists(graph) if policy.holds_values else graph
     scheduler = _Scheduler([*early, *graph.nodes], policy)
     setup = scheduler.scope
     scheduler.add(early, graph.free)

@@ -54,7 +54,7 @@ def _viewed(node: Node, origins: dict[Value, Origin]) -> Origin:
     """The memory behind the results of a node that NumPy runs."""
     if not (isinstance(node, Op) and node.inputs):
         return Memory.STAGED
-    if node.name == "dynamic_update_slice":  # A shelf holds its rows where they are.
+    if node.name == "dynamic_update_slice":  # A row list holds its rows where they are.
         return origins.get(node.inputs[1], Memory.STAGED)
     return origins.get(node.inputs[0], Memory.STAGED) if _is_in_one_piece(node) else Memory.STAGED
 

@@ -6,13 +6,13 @@ runs if a program has a budget, or annotations that pin arrays away from home.
 | File | Job |
 |---|---|
 | `planner` | Calls the others. Under a budget `_run/budgets.py` asks it for plans until one fits. |
-| `pins`, `residuals` | What transfers and `residuals=` say about where arrays live |
+| `pins`, `parking` | What transfers and `residuals=` say about where arrays live |
 | `rematerialize` | Makes a value again where it is read, if that is quicker than keeping it |
 | `origins`, `saving` | Where a residual comes from, and how to hand a new one to its reader |
 | `checkpoints` | Which activations are kept when products, or the trips of a loop, are repeated |
 | `beside` | Runs products with few rows on the CPU, if that is quicker than a fetch |
 | `experts` | Fetches each expert once, however many tokens have chosen it |
-| `parts` | Takes a row of a huge array before light work on it. `../tile` cuts up the rest. |
+| `slice_first` | Takes a row of a huge array before light work on it. `../tile` cuts up the rest. |
 | `buffers` | Which arrays must live on the same side, and which work goes with them |
 | `knapsack` | Which buffers stay at home |
 | `spill` | Adds the transfers by which the others are parked and fetched |

@@ -25,7 +25,7 @@ from devplace._core.axes import Alignment
 from devplace._core.operations import Kind
 from devplace._core.prices import Speeds
 from devplace._core.sites import Site
-from devplace._kernels.dot import calls, limits
+from devplace._kernels.dot import calls, tuning
 from devplace._split import rows, weights
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Value
 from devplace._split.prune import prune
@@ -41,7 +41,7 @@ def by_expert(graph: Graph, home: Site, speeds: Speeds) -> Graph:
     makers = makers_of(n for n in nodes if isinstance(n, Op) and n.is_light and n.is_left_home)
     stored, loops = {*graph.params, *graph.free}, dict[Node, list[Node]]()
     for node in nodes:
-        if isinstance(node, Op) and node.name in limits.PRODUCTS and node.site == home:
+        if isinstance(node, Op) and node.name in tuning.PRODUCTS and node.site == home:
             routing = _routing(node, makers) if node.is_left_home else None
             if routing and not stored.isdisjoint(recipe([routing.stack], makers)[1]):
                 loops[node] = _Writer(node, routing, makers).nodes(speeds)
@@ -67,7 +67,7 @@ class _Routing(NamedTuple):
 def _routing(product: Op, makers: Makers) -> _Routing | None:
     if product.name == "ragged_dot_general":
         stack = product.inputs[1]
-        is_plain = limits.shape_of(product.eqn) and weights.is_matrix(stack)
+        is_plain = tuning.shape_of(product.eqn) and weights.is_matrix(stack)
         return _Routing(1, stack, stack.aval.shape[0], {0: 0}, None) if is_plain else None
     side = int(product.inputs[1].nbytes >= product.inputs[0].nbytes)
     if not weights.is_matrix(operand := product.inputs[side]):

@@ -26,9 +26,9 @@ from devplace._split.memory import beside, checkpoints, pins
 from devplace._split.memory.buffers import Buffers, Sizes
 from devplace._split.memory.experts import by_expert
 from devplace._split.memory.knapsack import Knapsack, Selection
-from devplace._split.memory.parts import parts_first
 from devplace._split.memory.rematerialize import Terms, rematerialize
 from devplace._split.memory.resident import with_resident_rows
+from devplace._split.memory.slice_first import parts_first
 from devplace._split.memory.spill import Layout, Spill
 from devplace._split.memory.stages import in_stages
 from devplace._split.place.whereabouts import Whereabouts

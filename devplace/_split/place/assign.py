@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from devplace._core.sites import Location, Site
 from devplace._split.graph import Graph
-from devplace._split.place import meshes, obey, rebuild, transfers
+from devplace._split.place import collectives, obey, rebuild, transfers
 from devplace._split.place.dtypes import Refuge
 from devplace._split.place.follow import Pull, Trail, follow
 from devplace._split.place.mirror import mirror
@@ -35,7 +35,7 @@ def annotated(
     graph = mirror(obey.obey_tags(graph, policy), policy)
     graph, trails = follow(graph, policy, arguments)
     graph = obey.move_unsupported(graph, policy)
-    return meshes.keep_collectives_on_their_mesh(graph, policy), trails
+    return collectives.keep_collectives_on_their_mesh(graph, policy), trails
 
 
 def assign(

@@ -12,14 +12,14 @@ from devplace._core import support
 from devplace._core.sites import Site
 from devplace._core.tags import UNSUPPORTED, Tag
 from devplace._split.graph import Graph, Node, Op, Reason, Send
-from devplace._split.place import meshes
+from devplace._split.place import collectives
 from devplace._split.policy import Policy
 from devplace._split.walks import each_node, walk
 
 
 def obey_tags(graph: Graph, policy: Policy) -> Graph:
     def obey(node: Node) -> Node:
-        node = meshes.tag_each_shard(node)
+        node = collectives.tag_each_shard(node)
         tag = next((tag for tag in reversed(node.tags) if _applies(tag, node)), None)
         return _placed(node, tag, policy) if tag and not isinstance(node, Send) else node
 

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from devplace._core import avals, fingerprint
-from devplace._split.cut.identity import key_of
+from devplace._split.cut.segment_keys import key_of
 from devplace._split.cut.steps import Segment
 from devplace._split.graph import Node, Value
 from devplace._split.walks import renamed

@@ -17,8 +17,8 @@ from devplace._compat.types import Device
 from devplace._core import avals, sites, tables
 from devplace._core.sites import Site
 from devplace._format.progress import progress
-from devplace._run import copies, pinned
 from devplace._run.arguments import is_ref, move, moves
+from devplace._run.move import copies, pinned
 from devplace._split.plan import Plan
 
 

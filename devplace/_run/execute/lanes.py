@@ -27,7 +27,7 @@ import numpy as np
 
 from devplace._compat import arrays
 from devplace._compat.types import HostArray
-from devplace._run import workers
+from devplace._run.execute import workers
 from devplace._split.cut.order import Order, Traits, Turn, Version
 
 Env = list[Any]

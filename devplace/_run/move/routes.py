@@ -22,7 +22,7 @@ from devplace._compat.types import AnyArray, Array, Aval, Device
 from devplace._core import avals, sites
 from devplace._core.codec import codec_for
 from devplace._core.sites import HOST, Foreign, Host, Local, Location, Remote, Sharded, Site
-from devplace._run import meshes, pinned, remote
+from devplace._run.move import meshes, pinned, remote
 from devplace._split.policy import LARGE_BYTES
 
 Hop = Callable[[Any], Any]

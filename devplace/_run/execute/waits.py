@@ -16,7 +16,7 @@ those before.
 
 from devplace._compat import arrays
 from devplace._core.codec import codec_for
-from devplace._run.script import Line
+from devplace._run.execute.script import Line
 from devplace._split.cut.steps import Move, Run, Step
 from devplace._split.plan import Plan
 

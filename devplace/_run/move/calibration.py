@@ -25,7 +25,7 @@ from devplace._compat.types import Array
 from devplace._core import sites
 from devplace._core.prices import DESKTOP, Speeds
 from devplace._core.sites import Location, Site
-from devplace._run import link, routes
+from devplace._run.move import bandwidth, routes
 
 PROBE_BYTES = 2**27
 """The most that measuring holds on a device, with the workspace of a product."""
@@ -55,7 +55,7 @@ def measure(home: Site) -> None:
     cpu, tiny = sites.beside_host(), np.ones(1, np.float32)
     with traces.top_level():
         there_and_back = _seconds(lambda: _put(_put(tiny, home), cpu))
-        figures = min(link.speed(home)), there_and_back / 2, _flops(home), _flops(cpu)
+        figures = min(bandwidth.speed(home)), there_and_back / 2, _flops(home), _flops(cpu)
         _known[home] = Speeds(*map(_rounded, (*figures, _memory(home), _memory(cpu))))
     with contextlib.suppress(OSError):
         _file(home).parent.mkdir(parents=True, exist_ok=True)

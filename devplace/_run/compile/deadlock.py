@@ -15,8 +15,8 @@ from devplace._compat.types import AnyArray, Array
 from devplace._core import operations, sites
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
-from devplace._run import routes
-from devplace._run.executables import Executable, Launch, OnDevice, Options
+from devplace._run.compile.executables import Executable, Launch, OnDevice, Options
+from devplace._run.move import routes
 from devplace._split.cut.steps import Run, Segment
 from devplace._split.graph import Value
 from devplace._split.tune import hazards

@@ -19,8 +19,8 @@ from devplace._compat.types import Array, Aval, Mesh
 from devplace._core import avals
 from devplace._core.codec import codec_for
 from devplace._core.sites import HOST, Site
-from devplace._run import emit
-from devplace._run.stage import Stager
+from devplace._run.compile import emit
+from devplace._run.execute.stage import Stager
 from devplace._split.cut.steps import Call, Move, Run, Segment
 from devplace._split.plan import Plan
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from devplace._core import cores
 from devplace._format.progress import progress
-from devplace._run import workers
-from devplace._run.executables import Executable
+from devplace._run.compile.executables import Executable
+from devplace._run.execute import workers
 from devplace._split.cut.pacing import queues_copies
 
 _on_a_gpu = threading.Lock()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from devplace._core.operations import Kind
-from devplace._kernels import code, lanes, vector
+from devplace._kernels import code, transposes, vector
 from devplace._kernels.groups import Group
 from devplace._kernels.matrix import Array
 from devplace._kernels.members import Use, entries
@@ -58,9 +58,9 @@ def layout(use: Use) -> tuple[int, ...]:
 def write(group: Group) -> Block:
     operands = operands_of(group)
 
-    def place(number: int, use: Use) -> lanes.Place:
+    def place(number: int, use: Use) -> transposes.Place:
         base = code.value(f"load ptr, ptr {code.address('%arrays', 8 * number)}")
-        return lanes.Place(base, math.prod(use.shape[: layout(use)[0]]) if use.axes else 1)
+        return transposes.Place(base, math.prod(use.shape[: layout(use)[0]]) if use.axes else 1)
 
     def read(use: Use) -> Held:
         """An operand is loaded when it is first needed, so that it is fresh in the cache."""
@@ -68,13 +68,13 @@ def write(group: Group) -> Block:
         if use not in operands:
             x = vector.constant(np.asarray(use.value.constant, dtype)[()], dtype)
             return Held(Array((), dtype, lambda: x))
-        load = lanes.load if use.axes else lanes.load_shared
+        load = transposes.load if use.axes else transposes.load_shared
         return Held.of(load(place(operands.index(use), use), use.shape, dtype))
 
     with code.writing(code.Function(_lanes(group))) as function:
         scope = Scope(group.members, group.gives, read)
         for use in filter(group.gives.__contains__, scope.run()):
-            store = lanes.store if use.varies else lanes.store_shared
+            store = transposes.store if use.varies else transposes.store_shared
             store(place(len(operands) + group.gives.index(use), use), scope.take(use).array)
 
     offsets, scratch_bytes = _lay_out(function.buffers)

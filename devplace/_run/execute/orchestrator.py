@@ -17,21 +17,13 @@ import numpy as np
 
 from devplace._compat import arrays, traces
 from devplace._core import sites, tables
-from devplace._run import (
-    compiling,
-    deadlock,
-    exhaustion,
-    kernel_results,
-    pinned,
-    placed_tables,
-    remote,
-    routes,
-    script,
-)
-from devplace._run.executables import Executable, Options, executable
-from devplace._run.lanes import CALLER, Action, Env, Job, Lanes, value_of
-from devplace._run.script import Line
-from devplace._run.waits import Waits
+from devplace._run.compile import compiling, deadlock, kernel_results
+from devplace._run.compile.executables import Executable, Options, executable
+from devplace._run.execute import exhaustion, script
+from devplace._run.execute.lanes import CALLER, Action, Env, Job, Lanes, value_of
+from devplace._run.execute.script import Line
+from devplace._run.execute.waits import Waits
+from devplace._run.move import pinned, placed_tables, remote, routes
 from devplace._split.cut.pacing import queues_copies
 from devplace._split.cut.steps import (
     Body,

@@ -17,10 +17,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from devplace._kernels.dot import limits, numbers
+from devplace._kernels.dot import numbers, tuning
 from devplace._kernels.dot.formulas import Formula
-from devplace._kernels.dot.limits import Shape
 from devplace._kernels.dot.terms import Digit, Term
+from devplace._kernels.dot.tuning import Shape
 
 _MOST_UNROLLED = 16
 _FEWEST_LANES = 4
@@ -87,31 +87,31 @@ def tiling_for(formula: Formula, shape: Shape) -> Tiling | None:
     inner = [*itertools.takewhile(lambda d: (d in summed) == (lane in summed), moving[::-1])][::-1]
     outer = moving[: len(moving) - len(inner)]
     steps = dict.fromkeys(moving, 1) | {d: d.size for d in unrolled}
-    steps[rows] = -(-rows.size // -(-rows.size // limits.TILE_ROWS))
-    sums = max(limits.SUMS // (steps[rows] * _count([d for d in unrolled if d not in summed])), 1)
+    steps[rows] = -(-rows.size // -(-rows.size // tuning.TILE_ROWS))
+    sums = max(tuning.SUMS // (steps[rows] * _count([d for d in unrolled if d not in summed])), 1)
     if lane in summed:
-        streams, vectors = min(limits.STREAMS, sums), limits.VECTORS
+        streams, vectors = min(tuning.STREAMS, sums), tuning.VECTORS
     else:
-        streams = limits.STREAMS if rows.size == 1 else limits.STREAMS_FOR_MANY_ROWS
-        vectors = min(limits.VECTORS, sums)
+        streams = tuning.STREAMS if rows.size == 1 else tuning.STREAMS_FOR_MANY_ROWS
+        vectors = min(tuning.VECTORS, sums)
     # Unpacked numbers lengthen a tile, which has to fit the processor's cache of decoded code.
-    vectors = min(vectors, max(2 * limits.VECTORS // _count(unrolled), 1))
-    steps[lane] = min(vectors * limits.LANES, lane.size)
+    vectors = min(vectors, max(2 * tuning.VECTORS // _count(unrolled), 1))
+    steps[lane] = min(vectors * tuning.LANES, lane.size)
     ahead = None
     if outer:
         steps[outer[-1]] = min(streams, outer[-1].size)
-        ahead = (outer[-1], steps[outer[-1]] * limits.TILES_AHEAD) if limits.TILES_AHEAD else None
+        ahead = (outer[-1], steps[outer[-1]] * tuning.TILES_AHEAD) if tuning.TILES_AHEAD else None
 
     shares = {d: d.size for d in steps}
     if lane not in summed:
-        room = limits.CACHED_BYTES // (4 * rows.size * _count([*{*unrolled} - summed]))
+        room = tuning.CACHED_BYTES // (4 * rows.size * _count([*{*unrolled} - summed]))
         for d in reversed(inner):
             shares[d] = _share(d, steps[d], -(-d.size // max(room, 1)))
             room //= shares[d]
-    wanted = min(shape.size // limits.WEIGHTS_FOR_A_TASK, limits.MOST_TASKS)
+    wanted = min(shape.size // tuning.WEIGHTS_FOR_A_TASK, tuning.MOST_TASKS)
     for d in outer or inner:
         cuts = {d: -(-d.size // n) for d, n in shares.items()}
-        most = min(wanted, limits.MOST_PARTS) if d in summed else wanted
+        most = min(wanted, tuning.MOST_PARTS) if d in summed else wanted
         shares[d] = _share(d, steps[d], max(most // math.prod(cuts.values()), 1) * cuts[d])
 
     def layout(digits: Sequence[Digit]) -> tuple[Digit, ...]:

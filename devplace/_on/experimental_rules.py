@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from devplace._compat import extras, jaxprs, sources
+from devplace._compat import experimental, jaxprs, sources
 from devplace._compat.types import Array, Eqn, Primitive
 from devplace._core.primitives import anchor_p, placed_p, transfer_p
 from devplace._core.program import Program
@@ -90,8 +90,8 @@ def _register_key_reuse(checker: Any) -> None:
     table.update(dict.fromkeys(_MOVES, checker.KeyReuseSignature(checker.Forward(0, 0))))
 
 
-extras.when_in_use(extras.JET, _register_jet)
-extras.when_in_use(extras.SPARSE, _register_sparse)
-extras.when_in_use(extras.KEY_REUSE, _register_key_reuse)
+experimental.when_in_use(experimental.JET, _register_jet)
+experimental.when_in_use(experimental.SPARSE, _register_sparse)
+experimental.when_in_use(experimental.KEY_REUSE, _register_key_reuse)
 for _primitive in (placed_p, *_MOVES):
-    extras.watch(_primitive)
+    experimental.watch(_primitive)

@@ -26,11 +26,12 @@ from devplace._core.operations import Kind, named
 from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Foreign, Location, Site
 from devplace._core.survey import Trait
-from devplace._run import emit, propagate, routes
-from devplace._run.emit import emit_with_kernels
-from devplace._run.executables import Options
-from devplace._run.orchestrator import Loader
-from devplace._run.stage import Stager
+from devplace._run.compile import emit, propagate
+from devplace._run.compile.emit import emit_with_kernels
+from devplace._run.compile.executables import Options
+from devplace._run.execute.orchestrator import Loader
+from devplace._run.execute.stage import Stager
+from devplace._run.move import routes
 from devplace._split.cut.steps import Call, Run, Step, bodies_in, walk
 from devplace._split.graph import Node, Reason
 from devplace._split.policy import Policy

@@ -23,10 +23,11 @@ from devplace._core.cache import Shared
 from devplace._core.codec import codec_for
 from devplace._core.sites import Host, Local, Remote, Sharded, Site
 from devplace._core.survey import Trait
-from devplace._run import meshes, remote, routes, views
-from devplace._run.emit import emit, emit_with_kernels, explaining_failure, mesh_for
+from devplace._run.compile import host_segments
+from devplace._run.compile.emit import emit, emit_with_kernels, explaining_failure, mesh_for
+from devplace._run.move import meshes, remote, routes
 from devplace._split import describe
-from devplace._split.cut.identity import key_of
+from devplace._split.cut.segment_keys import key_of
 from devplace._split.cut.steps import Run, Segment
 from devplace._split.graph import Op
 from devplace._split.walks import walk
@@ -202,7 +203,7 @@ class _InAnotherProcess(Executable):
 
 class _OnHost(Executable):
     def call(self, *args: Array) -> Sequence[Any]:
-        return views.take_views(self.segment, *args)
+        return host_segments.take_views(self.segment, *args)
 
 
 _TABLE: dict[type[Site], type[Executable]] = {

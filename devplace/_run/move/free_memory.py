@@ -24,7 +24,7 @@ from devplace._core import avals, sites, survey
 from devplace._core.errors import error
 from devplace._core.program import Program
 from devplace._core.sites import Location
-from devplace._run import copies
+from devplace._run.move import copies
 from devplace._split.policy import Policy
 from devplace._split.split import split
 

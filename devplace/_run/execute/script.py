@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from devplace._run.lanes import Action
+from devplace._run.execute.lanes import Action
 from devplace._split.cut.steps import Move, Run, Step
 
 _FILE = f"{__file__}, generated"

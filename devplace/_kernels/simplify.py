@@ -20,7 +20,7 @@ from devplace._compat.types import AnyArray, Array, Atom, Aval, Eqn, Jaxpr
 from devplace._core import fingerprint, operations
 from devplace._core.operations import Kind
 from devplace._kernels import limits, rules
-from devplace._kernels.program import Body, Branch, Carry, Control, Loop, Stack, Step, Value
+from devplace._kernels.ssa import Body, Branch, Carry, Control, Loop, Stack, Step, Value
 
 _REGION = "devplace_region"
 _MOVABLE = operations.named(Kind.VIEW, Kind.FILL, Kind.ASSEMBLY, Kind.ELEMENTWISE, Kind.SWEEP)

@@ -17,9 +17,9 @@ from devplace._compat.types import Array, Aval
 from devplace._core import avals
 from devplace._core.sites import Site
 from devplace._kernels.rewrite import Rewritten
-from devplace._run import pinned
-from devplace._run.emit import marked
-from devplace._run.executables import Launch, OnDevice, Options
+from devplace._run.compile.emit import marked
+from devplace._run.compile.executables import Launch, OnDevice, Options
+from devplace._run.move import pinned
 from devplace._split.cut.steps import Move, Run, Segment, walk
 from devplace._split.plan import Plan
 

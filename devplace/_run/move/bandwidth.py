@@ -18,7 +18,7 @@ from devplace._compat.types import Array
 from devplace._core import sites
 from devplace._core.sites import Location, Site
 from devplace._format.traffic import Speed
-from devplace._run import routes
+from devplace._run.move import routes
 
 PROBE_BYTES = 2**24
 _ROUNDS = 5

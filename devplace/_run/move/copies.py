@@ -26,7 +26,8 @@ from devplace._compat.types import Array, Aval
 from devplace._core import avals, sites, tables
 from devplace._core.program import Program
 from devplace._core.sites import HOST, Site
-from devplace._run import one_device, placed_tables, routes
+from devplace._run import one_device
+from devplace._run.move import placed_tables, routes
 from devplace._split.cut.steps import Move
 from devplace._split.plan import Plan
 

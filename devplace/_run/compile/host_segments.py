@@ -1,7 +1,7 @@
 """Segments that run on the host: NumPy takes a slice without copying it, even of a memory map.
 
 row = weights[i]    # A view, which goes straight to the upload.
-shelf[i] = h        # A reference to `h`, which stays in the pinned memory that it arrived in.
+kept[i] = h        # A reference to `h`, which stays in the pinned memory that it arrived in.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,13 +17,13 @@ from devplace._split.cut.steps import Segment
 from devplace._split.graph import Copy, Op, Value
 
 
-class Shelf:
-    """A stack as the separate arrays that are its rows. See `_split/tune/shelves.py`."""
+class RowList:
+    """A stack as the separate arrays that are its rows. See `_split/tune/row_lists.py`."""
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.shape, self._rows = shape, dict[int, HostArray]()
 
-    def put(self, row: HostArray, i: HostArray) -> "Shelf":
+    def put(self, row: HostArray, i: HostArray) -> "RowList":
         self._rows[int(i)] = row
         return self
 
@@ -53,7 +53,7 @@ _OPERATIONS: dict[str, Callable[..., HostArray | list[HostArray]]] = {
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,
     "broadcast_in_dim": _broadcast,
-    "dynamic_update_slice": lambda params, shelf, row, i, *zeros: shelf.put(row, i),
+    "dynamic_update_slice": lambda params, kept, row, i, *zeros: kept.put(row, i),
     "reshape": lambda params, x: x.transpose(params["dimensions"] or range(x.ndim)).reshape(
         params["new_sizes"]
     ),
@@ -76,7 +76,7 @@ def take_views(segment: Segment, *args: AnyArray) -> Sequence[HostArray]:
     env: dict[Value, Any] = dict(zip(segment.inputs, args, strict=True))
     for node in segment.nodes:
         if isinstance(node, Copy):
-            env[node.outputs[0]] = Shelf(node.outputs[0].aval.shape)
+            env[node.outputs[0]] = RowList(node.outputs[0].aval.shape)
         elif isinstance(node, Op):
             operands = [_on_host(env.get(v, v.literal)) for v in node.inputs]
             operation = _OPERATIONS.get(node.name)
@@ -86,7 +86,7 @@ def take_views(segment: Segment, *args: AnyArray) -> Sequence[HostArray]:
 
 
 def _on_host(x: object) -> Any:
-    return x if type(x) is Shelf else np.asarray(x)
+    return x if type(x) is RowList else np.asarray(x)
 
 
 def _by_jax(node: Op, operands: list[HostArray]) -> list[AnyArray]:

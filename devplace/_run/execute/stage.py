@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from jax import lax
 
 from devplace._compat.types import Array
-from devplace._run import emit
+from devplace._run.compile import emit
 from devplace._split.cut.steps import Body, Call, Move, Repeat, Run, Step, Switch
 
 

@@ -1,11 +1,11 @@
 """Keep the values that a loop parks on the CPU where they arrive, instead of stacking them.
 
     for i in range(n):                  for i in range(n):
-        stack[i] = download(h)    ->        shelf[i] = download(h)    # A Python list. No copy.
+        stack[i] = download(h)    ->        kept[i] = download(h)    # A Python list. No copy.
 
 A download lands in pinned memory. Copying it into a stack would cost one pass over it, and one more
-to stage it on its way back. So a stack that is only ever read a row at a time becomes a *shelf*:
-the same nodes, moved to the host, where `_run/views.py` holds on to each row as it comes.
+to stage it on its way back. So a stack that is only ever read a row at a time becomes a
+*row list*: the same nodes, moved to the host, which holds on to each row as it comes.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from devplace._split.policy import LARGE_BYTES
 from devplace._split.walks import each_node, makers_of, readers_of, walk
 
 
-def shelve(graph: Graph) -> Graph:
+def as_row_lists(graph: Graph) -> Graph:
     nodes = [*walk(graph.nodes)]
     loops = [n for n in nodes if isinstance(n, Loop) and n.is_driven and n.length]
     if not loops:
@@ -26,7 +26,7 @@ def shelve(graph: Graph) -> Graph:
     makers = makers_of(nodes)
     readers = readers_of(graph)
 
-    moved: dict[Value, Site] = {}  # The first, the updated and the final value of each shelf.
+    moved: dict[Value, Site] = {}  # The first, the updated and the final value of each row list.
     for loop in loops:
         found, is_worthwhile = dict[Value, Site](), False
         for i, site in enumerate(loop.sites):
@@ -44,7 +44,7 @@ def shelve(graph: Graph) -> Graph:
         if isinstance(node, Loop):
             pairs = zip(node.outputs, node.sites, strict=True)
             return node.replace(sites=tuple(moved.get(v, site) for v, site in pairs))
-        inputs = () if isinstance(node, Copy) else node.inputs  # A shelf starts empty.
+        inputs = () if isinstance(node, Copy) else node.inputs  # A row list starts empty.
         return node.replace(site=moved[node.outputs[0]], inputs=inputs)
 
     return each_node(graph, move) if moved else graph

@@ -12,7 +12,7 @@ from devplace._compat.types import Array, Aval, Device, HostArray
 from devplace._core import avals, tables
 from devplace._core.cache import Shared
 from devplace._core.sites import Site
-from devplace._run import pinned, routes
+from devplace._run.move import pinned, routes
 
 
 class PlacedTable:

@@ -18,7 +18,7 @@ from devplace._core import avals, support
 from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
 from devplace._core.survey import Trait
-from devplace._kernels import flatten, rewrite
+from devplace._kernels import rewrite, simplify
 from devplace._split.cut.steps import Repeat, Segment, may_use_kernels
 from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Send, Unpack, Value
 from devplace._split.walks import each_node, walk
@@ -178,5 +178,5 @@ def marked(segment: Segment) -> Callable[..., list[Array]]:
 
 def _marked(node: Node) -> Node:
     if isinstance(node, Op) and may_use_kernels(node):
-        return node.replace(eqn=flatten.in_a_region(node.eqn))
+        return node.replace(eqn=simplify.in_a_region(node.eqn))
     return node

@@ -1,0 +1,1 @@
+"""From an array at one site to the same array at another."""
