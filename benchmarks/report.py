@@ -77,6 +77,7 @@ def sections(quick: bool, folder: pathlib.Path) -> dict[str, Section]:
             ["benchmarks/kernels.py", "float32:", "float64:", "no kernel", "small"], 1800
         ),
         "budget": Section(["benchmarks/budget.py"], 1800),
+        "tiles": Section(["benchmarks/tiles.py", "500MB"], 1800),
         "generate": Section(["benchmarks/generate.py"], 1800),
         "parallel": Section(["benchmarks/parallel.py"], 1800),
         "first_call": Section(["benchmarks/first_call.py"], 1800),

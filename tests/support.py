@@ -41,8 +41,8 @@ both_jits = pytest.mark.parametrize("jit", [devplace.jit, jax.jit], ids=["devpla
 away = devplace.on("cpu")(jnp.log1p)
 
 
-def spread(**choices):
-    """Parametrize by every combination, and mark as slow all but a few that show every choice.
+def each_of(**choices):
+    """Parametrize by every combination, the last keyword changing fastest.
 
     Each keyword is an argument of the test, with a list of values or a dictionary of named ones.
     """
@@ -50,13 +50,8 @@ def spread(**choices):
         [*c.items()] if isinstance(c, dict) else [(getattr(v, "__name__", str(v)), v) for v in c]
         for c in choices.values()
     ]
-    sizes = [*map(len, named)]
-    quick = {tuple((i + k * (i // n)) % n for k, n in enumerate(sizes)) for i in range(max(sizes))}
-    cases = []
-    for picks in itertools.product(*map(range, sizes)):
-        names, values = zip(*(c[i] for c, i in zip(named, picks, strict=True)), strict=True)
-        marks = () if picks in quick else pytest.mark.slow
-        cases.append(pytest.param(*values, id="-".join(names), marks=marks))
+    cases = [zip(*picks, strict=True) for picks in itertools.product(*named)]
+    cases = [pytest.param(*values, id="-".join(names)) for names, values in cases]
     return pytest.mark.parametrize([*choices], cases)
 
 

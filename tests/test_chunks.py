@@ -16,7 +16,7 @@ from support import (
     normal,
     python,
     refused,
-    spread,
+    each_of,
     total,
 )
 
@@ -29,7 +29,8 @@ def temporaries(f, *args):
     return support.temporaries(jax.jit(f).lower(*args).compile())
 
 
-@spread(size=[1, 4, 5, 50], run=RUNNERS)
+@each_of(size=[1, 4, 5, 50], run=RUNNERS)
+@pytest.mark.quick_every(4)
 def test_chunked_pytrees_axes_and_remainders(size, run, xla):
     def f(w, batch, *, scale):
         return {"rows": away(batch["a"] ** 2 @ w) * scale, "columns": batch["b"] * w[0, 0]}
@@ -70,7 +71,8 @@ def test_an_eager_call_compiles_once_and_needs_no_callback(xla):
 
 
 @everywhere
-@pytest.mark.parametrize("size", [4, pytest.param(5, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("size", [4, 5])
+@pytest.mark.quick_every(2)
 def test_chunked_adds_up_pytrees(size, run):
     def f(w, x):
         y = away((x.T @ w) ** 2)
@@ -132,7 +134,8 @@ def test_chunked_explains_misuse():
             devplace.chunked(jnp.sum, size=size)(X)
 
 
-@spread(argnums=[0, (0, 2), (-1,)], run=RUNNERS)
+@each_of(argnums=[0, (0, 2), (-1,)], run=RUNNERS)
+@pytest.mark.quick_every(4)
 def test_jacfwd_matches_jax(argnums, run):
     def f(tree, n, y):
         return {"a": away(tree["p"] ** 2).sum(0) * y.sum(), "b": (tree["q"] * n, y[:0])}

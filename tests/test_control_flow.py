@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import X, assert_same, away, check, everywhere, live_bytes, spread, total
+from support import X, assert_same, away, check, everywhere, live_bytes, each_of, total
 
 import devplace
 from devplace._split.cut import steps
@@ -56,10 +56,11 @@ VALUE_ONLY = {
 }
 
 
-@spread(
+@each_of(
     owner=["devplace.jit", "jax.jit", "jax.jit of devplace.jit"],
     name=[*DIFFERENTIABLE, *VALUE_ONLY],
 )
+@pytest.mark.quick_every(4)
 def test_mixed_control_flow(owner, name, xla):
     def program(on):
         f = (DIFFERENTIABLE | VALUE_ONLY)[name](on("cpu")(jnp.log1p))

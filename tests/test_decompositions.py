@@ -180,15 +180,9 @@ def on_awkward_matrices(name, m, n, dtype, count):
     return a, names, got
 
 
-def sizes(*cases):
-    """The first case is quick, and the others slow."""
-    slow = [pytest.param(*case, marks=pytest.mark.slow) for case in cases[1:]]
-    return [cases[0], *slow]
-
-
 @pytest.mark.parametrize(
     ("m", "n", "dtype", "count"),
-    sizes(
+    [
         (6, 6, "f", 1000),
         (4, 4, "f", 1000),
         (12, 13, "d", 200),
@@ -197,8 +191,9 @@ def sizes(*cases):
         (100, 3, "f", 8),
         (13, 130, "d", 4),
         (71, 50, "f", 4),
-    ),
+    ],
 )
+@pytest.mark.quick_every(8)
 def test_svd_converges_on_awkward_matrices(m, n, dtype, count):
     _, _, (_, s, _) = on_awkward_matrices("svd", m, n, dtype, count)
     assert (s >= 0).all() and (np.diff(s) <= 0).all()
@@ -206,8 +201,9 @@ def test_svd_converges_on_awkward_matrices(m, n, dtype, count):
 
 @pytest.mark.parametrize(
     ("n", "dtype", "count"),
-    sizes((7, "f", 1000), (4, "F", 500), (13, "D", 100), (33, "d", 20), (128, "f", 4)),
+    [(7, "f", 1000), (4, "F", 500), (13, "D", 100), (33, "d", 20), (128, "f", 4)],
 )
+@pytest.mark.quick_every(5)
 def test_eigh_converges_on_awkward_matrices(n, dtype, count):
     _, _, (w, _) = on_awkward_matrices("eigh", n, n, dtype, count)
     assert (w[:, 1:] >= w[:, :-1]).all()
@@ -215,7 +211,7 @@ def test_eigh_converges_on_awkward_matrices(n, dtype, count):
 
 @pytest.mark.parametrize(
     ("n", "dtype", "count"),
-    sizes(
+    [
         (6, "f", 1000),
         (1, "f", 8),
         (2, "d", 200),
@@ -223,8 +219,9 @@ def test_eigh_converges_on_awkward_matrices(n, dtype, count):
         (4, "d", 1000),
         (11, "D", 100),
         (24, "f", 20),
-    ),
+    ],
 )
+@pytest.mark.quick_every(7)
 def test_eig_has_lapacks_accuracy_and_conventions(n, dtype, count):
     a, kinds, (w, *vectors) = on_awkward_matrices("eig", n, n, dtype, count)
     lower = kinds == "lower"
@@ -241,8 +238,9 @@ def test_eig_has_lapacks_accuracy_and_conventions(n, dtype, count):
 
 
 @pytest.mark.parametrize(
-    ("n", "dtype", "count"), sizes((5, "f", 1000), (6, "F", 500), (3, "D", 500), (17, "d", 40))
+    ("n", "dtype", "count"), [(5, "f", 1000), (6, "F", 500), (3, "D", 500), (17, "d", 40)]
 )
+@pytest.mark.quick_every(4)
 def test_schur_has_lapacks_accuracy_and_form(n, dtype, count):
     _, _, (t, _) = on_awkward_matrices("schur", n, n, dtype, count)
     below, diagonal, above = (t.diagonal(k, 1, 2) for k in (-1, 0, 1))
@@ -304,7 +302,8 @@ def test_a_matrix_that_does_not_converge_gives_nans(f, monkeypatch):
     assert_same(got[::2], want[::2])
 
 
-@pytest.mark.parametrize(("n", "dtype"), sizes((7, "F"), (2, "f"), (12, "d")))
+@pytest.mark.parametrize(("n", "dtype"), [(7, "F"), (2, "f"), (12, "d")])
+@pytest.mark.quick_every(3)
 def test_hessenberg_is_lapacks(n, dtype):
     a = gaussian(np.random.default_rng(0), dtype, COUNT, n, n).astype(dtype)
     a[::5] = np.triu(a[::5], -1)
@@ -312,7 +311,8 @@ def test_hessenberg_is_lapacks(n, dtype):
     assert_same(got, want, 3000 * np.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize(("n", "dtype"), sizes((9, "f"), (1, "f"), (2, "D"), (3, "F"), (200, "d")))
+@pytest.mark.parametrize(("n", "dtype"), [(9, "f"), (1, "f"), (2, "D"), (3, "F"), (200, "d")])
+@pytest.mark.quick_every(5)
 def test_tridiagonal_systems_are_solved_with_pivots(n, dtype):
     rng = np.random.default_rng(0)
     below, diagonal, above = gaussian(rng, dtype, 3, COUNT, n).astype(dtype)

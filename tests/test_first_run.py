@@ -54,9 +54,9 @@ def test_make_installs_the_plugin_for_the_driver(says, extras, tmp_path):
     "command",
     [
         "-m devplace demo",
-        pytest.param("-m devplace bench", marks=pytest.mark.slow),
-        pytest.param("-m pytest tests/test_layout.py", marks=pytest.mark.slow),
-        pytest.param("benchmarks/report.py --quick --output {}", marks=pytest.mark.slow),
+        "-m devplace bench",
+        "-m pytest tests/test_layout.py",
+        "benchmarks/report.py --quick --output {}",
     ],
 )
 @pytest.mark.slow

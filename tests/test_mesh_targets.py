@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import LOG1P, assert_same, away, both_jits, normal, refused, spread, total
+from support import LOG1P, assert_same, away, both_jits, normal, refused, each_of, total
 
 import devplace
 from devplace._run.move import meshes
@@ -120,7 +120,8 @@ NEED_ONE_SPLIT = {
 
 
 @two_accelerators
-@spread(kinds=["Explicit Explicit", "Auto Explicit", "Explicit Auto"], name=[*NEED_ONE_SPLIT])
+@each_of(kinds=["Explicit Explicit", "Auto Explicit", "Explicit Auto"], name=[*NEED_ONE_SPLIT])
+@pytest.mark.quick_every(4)
 def test_either_mesh_may_have_explicit_axes(kinds, name, xla):
     here, there = (
         jax.sharding.Mesh(np.array(devices), "i", axis_types=(jax.sharding.AxisType[kind],))

@@ -16,7 +16,7 @@ from support import (
     everywhere,
     normal,
     refused,
-    spread,
+    each_of,
     total,
     unplaced,
 )
@@ -48,7 +48,8 @@ PROGRAMS = {
 }
 
 
-@spread(mode=["auto", "auto in set_mesh", "explicit"], name=[*PROGRAMS], run=RUNNERS)
+@each_of(mode=["auto", "auto in set_mesh", "explicit"], name=[*PROGRAMS], run=RUNNERS)
+@pytest.mark.quick_every(10)
 def test_results_are_sharded_as_without_the_annotation(mode, name, run, xla):
     mesh = mesh_of(AxisType.Explicit if mode == "explicit" else AxisType.Auto)
     x = jax.device_put(normal(4, 4, 4), jax.NamedSharding(mesh, P("i")))
@@ -77,7 +78,8 @@ def test_grad_outside_with_unsharded_weights_a_table_and_state(kind, xla, cpu):
         assert devplace.jit(lambda x: devplace.transfer(x + 1, "cpu"))(x).devices() == {cpu}
 
 
-@spread(kind=[AxisType.Auto, AxisType.Explicit], run=RUNNERS)
+@each_of(kind=[AxisType.Auto, AxisType.Explicit], run=RUNNERS)
+@pytest.mark.quick_every(2)
 def test_a_region_in_shard_map_sees_its_own_shard(kind, run, xla):
     mesh = mesh_of(kind)
 

@@ -192,11 +192,12 @@ def product(a, x, label):
 @pytest.mark.parametrize(
     "method, shapes",
     [
-        pytest.param("sequential", [((), ())] * 12, marks=pytest.mark.slow),
+        ("sequential", [((), ())] * 12),
         ("expand_dims", [((3, 1), (1, 4))]),
-        pytest.param("broadcast_all", [((3, 4), (3, 4))], marks=pytest.mark.slow),
+        ("broadcast_all", [((3, 4), (3, 4))]),
     ],
 )
+@pytest.mark.quick_every(3)
 def test_vmap_methods_with_both_rules_on_numpy(method, shapes, jit):
     calls = []
 

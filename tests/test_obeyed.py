@@ -25,7 +25,7 @@ from support import (
     in_child,
     normal,
     refused,
-    spread,
+    each_of,
     total,
     unplaced,
 )
@@ -83,7 +83,8 @@ def test_a_region_in_a_reducer_is_refused_unless_it_moves_nothing():
     in_child(regions_in_reducers)
 
 
-@spread(inner={"bare": lambda f: f, "jitted": jax.jit}, run=RUNNERS)
+@each_of(inner={"bare": lambda f: f, "jitted": jax.jit}, run=RUNNERS)
+@pytest.mark.quick_every(2)
 def test_only_a_function_of_jax_takes_its_derivative_along(inner, run, xla):
     def f(a):
         return jnp.tanh(jnp.linalg.pinv(a))

@@ -21,7 +21,7 @@ from support import (
     normal,
     python,
     refused,
-    spread,
+    each_of,
     total,
 )
 
@@ -235,7 +235,7 @@ def test_an_unsupported_operation_is_named(jit):
     assert f":{root.__code__.co_firstlineno + 1}:" in str(error.value)
 
 
-@spread(
+@each_of(
     around={
         "plain": lambda f: f,
         "checkpoint": jax.checkpoint,
@@ -243,6 +243,7 @@ def test_an_unsupported_operation_is_named(jit):
     },
     run=RUNNERS,
 )
+@pytest.mark.quick_every(4)
 def test_backward_runs_elsewhere_without_recomputing(around, run, xla):
     def f(x):
         return jnp.log1p(x[..., None] * jnp.arange(3.0))[..., 1:]  # A slice's transpose is a pad.

@@ -40,14 +40,14 @@ def loss(layer, stack, target=None):
 
 # Each form is differentiated for the weights in some ways, and with frozen weights in the others.
 CASES = [
-    pytest.param(*form, way, (i + j) % 2, marks=[pytest.mark.slow] * bool((5 * i + j) % 12))
+    (*form, way, (i + j) % 2)
     for i, form in enumerate(FORMS)
     for j, way in enumerate(WAYS)
 ]
 
 
 @pytest.mark.parametrize(("layer", "stack", "way", "argnum"), CASES, ids=name)
-@pytest.mark.quick_every(2)
+@pytest.mark.quick_every(23)
 def test_streaming_survives_a_gradient(layer, stack, way, argnum, home, cpu):
     (target, options), (ws, x) = WAYS[way], arguments(cpu)
     streamed = loss(layer, stack, target)

@@ -25,10 +25,6 @@ GRADIENTS = {
 each_gradient = pytest.mark.parametrize("grad", GRADIENTS.values(), ids=GRADIENTS)
 
 
-def slow_unless(is_quick):
-    return () if is_quick else pytest.mark.slow
-
-
 def crossings(f, *args):
     """For each host callback under a plain `jax.jit`, the bytes that it takes and gives."""
     text = jax.jit(f).lower(*args).as_text()
@@ -91,10 +87,9 @@ KEPT_AWAY = {
 }
 
 
-@pytest.mark.parametrize(
-    "grad", [pytest.param(g, id=n, marks=slow_unless(g is jax.grad)) for n, g in GRADIENTS.items()]
-)
+@each_gradient
 @pytest.mark.parametrize("name", KEPT_AWAY)
+@pytest.mark.quick_every(len(GRADIENTS))
 def test_large_residuals_and_private_dtypes_never_go_home(name, grad):
     f = grad(around(KEPT_AWAY[name]))
     assert crossings(f, X) == [(16, 16), (32, 16)]
@@ -296,9 +291,10 @@ def test_second_derivatives_of_a_region_that_parks(second):
 
 
 @pytest.mark.parametrize(
-    "place", [same, pytest.param(parking, marks=pytest.mark.slow)], ids=["fetched", "also parked"]
+    "place", [same, parking], ids=["fetched", "also parked"]
 )
 @pytest.mark.parametrize("network", [scanned, unrolled])
+@pytest.mark.quick_every(3)
 def test_a_pullback_that_leaves_devplace_jit_holds_no_fetched_weights(network, place, xla, home):
     ws = devplace.transfer(np.asarray(WS) if network is scanned else [*np.asarray(WS)[:3]], "cpu")
     f, h = devplace.jit(lambda ws, h: network(ws, h, place, fetch)), H[:1]

@@ -15,8 +15,6 @@ import devplace
 from devplace._split.place import follow, settle
 from devplace.testing import assert_runs_on
 
-SEEDS = [pytest.param(seed, marks=[pytest.mark.slow] * (seed > 3)) for seed in range(12)]
-
 
 def fetch(x):
     return devplace.transfer(x, "home")
@@ -33,7 +31,8 @@ def plain():
     return ws, x, jax.jit(jax.value_and_grad(spellings.plain_loss, (0, 1)))(ws, x)
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.quick_every(3)
 def test_any_spelling_holds_a_few_layers(seed, plain, xla, home, cpu):
     spelling, (ws, x, (value, gradients)) = Spelling.drawn(seed), plain
     args = jax.device_put(spelling.arranged(ws), cpu), jnp.asarray(x)

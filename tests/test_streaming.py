@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_same, away, normal, spread
+from support import assert_same, away, normal, each_of
 
 import devplace
 from devplace._split.cut import steps
@@ -54,10 +54,11 @@ def unrolled(ws, x, fetch):
     return x.sum()
 
 
-@spread(
+@each_of(
     network=[scanned, scaled, checkpointed, indexed, indexed_in_a_block, unrolled],
     keep={"cpu": park, "numpy": np.asarray},
 )
+@pytest.mark.quick_every(3)
 def test_a_stack_and_its_gradient_stay_where_it_lives(network, keep, xla, home, cpu):
     ws, x = normal(11, 256, 256) / 16, normal(3, 256)
     f = devplace.jit(jax.value_and_grad(lambda ws, x: network(ws, x, fetch)))
@@ -216,7 +217,8 @@ def adams_state(ws):
     return jnp.sin(ws), ws**2, jnp.float32(2)
 
 
-@spread(network=[scanned, scaled, checkpointed], donated=[(), (0, 1)])
+@each_of(network=[scanned, scaled, checkpointed], donated=[(), (0, 1)])
+@pytest.mark.quick_every(3)
 def test_the_optimizer_updates_each_layer_of_a_scan_in_its_trip(network, donated, xla, cpu):
     ws, x = normal(11, 256, 256) / 16, normal(3, 256)
     args = jax.tree.map(jnp.copy, park((ws, adams_state(ws))))

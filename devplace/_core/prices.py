@@ -75,8 +75,8 @@ def speeds(**figures: float) -> "contextlib._GeneratorContextManager[None]":
     """A block, or a decorator, that sets the figures by which plans are priced.
 
     ```python
-    with devplace.speeds(link=12e9):  # What would this step take over a slower link?
-        print(step.plan(state, batch).seconds)
+    with devplace.speeds(link=12e9):  # What would this take over a slower link?
+        devplace.jit(loss, max_bytes="1GB").plan(w, x).seconds
     ```
 
     The figures are `link` (bytes a second, each way), `latency` (seconds for a crossing),

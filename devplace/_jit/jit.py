@@ -235,7 +235,7 @@ class Method:
         return self.__func__.plan(self.__self__, *args, **kwargs)
 
     def place(self, *args: object, **kwargs: object) -> tuple[Any, ...]:
-        """As `Jitted.place`. The object comes first among the results, since it may hold arrays."""
+        """As `Jitted.place`. The object is the first result, since it may hold arrays."""
         return self.__func__.place(self.__self__, *args, **kwargs)
 
     def trace(
