@@ -56,15 +56,23 @@ def crossing():
 
 
 def hand():
-    """The budget is the peak of the step that `transformer.py` annotates by hand."""
+    """The budget is the peak of the step that `transformer.py` annotates by hand.
+
+    The stand-in is priced as a GPU, where repeating a product is quicker than parking its result.
+    It really has the flops and the latency of a CPU, so the second row tells the planner that.
+    """
+    with devplace.speeds(home_flops=1e11, latency=2e-5):
+        told = against_hand("the same, priced as a CPU") if display.is_stand_in() else []
+    return against_hand("Adam step, against by hand") + told
+
+
+def against_hand(name):
     job = Job(**offload.SMALL)
     peer = Trainer(transformer.streamed_step(job.model), job.on(jax.devices("cpu")[0]), job.tokens)
     ours = placed_trainer(job, peer.step.plan(peer.state, peer.tokens).peak_bytes["default"])
     np.testing.assert_allclose(ours.losses, peer.losses, rtol=1e-4)
     times = interleaved({"ours": ours, "peer": peer}, 2.0, 11)
-    return [
-        row("Adam step, against by hand", *(t.median for t in times.values()), short_time, 1.05)
-    ]
+    return [row(name, *(t.median for t in times.values()), short_time, 1.05)]
 
 
 def link():

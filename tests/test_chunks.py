@@ -12,11 +12,11 @@ from support import (
     X,
     assert_same,
     away,
+    each_of,
     everywhere,
     normal,
     python,
     refused,
-    each_of,
     total,
 )
 

@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import X, assert_same, away, check, everywhere, live_bytes, each_of, total
+from support import X, assert_same, away, check, each_of, everywhere, live_bytes, total
 
 import devplace
 from devplace._split.cut import steps

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import LOG1P, assert_same, away, both_jits, normal, refused, each_of, total
+from support import LOG1P, assert_same, away, both_jits, each_of, normal, refused, total
 
 import devplace
 from devplace._run.move import meshes

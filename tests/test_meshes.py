@@ -13,10 +13,10 @@ from support import (
     assert_same,
     away,
     both_jits,
+    each_of,
     everywhere,
     normal,
     refused,
-    each_of,
     total,
     unplaced,
 )

@@ -21,11 +21,11 @@ from support import (
     away,
     both_jits,
     check,
+    each_of,
     everywhere,
     in_child,
     normal,
     refused,
-    each_of,
     total,
     unplaced,
 )

@@ -17,11 +17,11 @@ from support import (
     away,
     both_jits,
     check,
+    each_of,
     everywhere,
     normal,
     python,
     refused,
-    each_of,
     total,
 )
 

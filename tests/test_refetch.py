@@ -39,11 +39,7 @@ def loss(layer, stack, target=None):
 
 
 # Each form is differentiated for the weights in some ways, and with frozen weights in the others.
-CASES = [
-    (*form, way, (i + j) % 2)
-    for i, form in enumerate(FORMS)
-    for j, way in enumerate(WAYS)
-]
+CASES = [(*form, way, (i + j) % 2) for i, form in enumerate(FORMS) for j, way in enumerate(WAYS)]
 
 
 @pytest.mark.parametrize(("layer", "stack", "way", "argnum"), CASES, ids=name)

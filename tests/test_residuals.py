@@ -290,9 +290,7 @@ def test_second_derivatives_of_a_region_that_parks(second):
     assert_same(devplace.jit(f(parking))(X), f(same)(X))
 
 
-@pytest.mark.parametrize(
-    "place", [same, parking], ids=["fetched", "also parked"]
-)
+@pytest.mark.parametrize("place", [same, parking], ids=["fetched", "also parked"])
 @pytest.mark.parametrize("network", [scanned, unrolled])
 @pytest.mark.quick_every(3)
 def test_a_pullback_that_leaves_devplace_jit_holds_no_fetched_weights(network, place, xla, home):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_same, away, normal, each_of
+from support import assert_same, away, each_of, normal
 
 import devplace
 from devplace._split.cut import steps
@@ -314,3 +314,18 @@ def test_a_plan_lists_the_small_slices_of_host_data_that_are_fetched(home):
     f = devplace.jit(lambda rows: lax.map(lambda row: jnp.tanh(fetch(row)), rows))
     plan = f.plan(np.ones((5, 7), np.float32))
     assert [(t.nbytes, t.destination) for t in plan.transfers] == [(28, home)]
+
+
+def test_the_backward_pass_of_a_layer_with_several_matrices_is_not_cut_at_each_gradient(home):
+    def layer(h, ws):
+        for w in fetch(ws):
+            h = jnp.tanh(h @ w)
+        return h, None
+
+    def loss(ws, x):
+        return lax.scan(layer, x, ws)[0].sum()
+
+    ws, x = park([normal(6, 256, 256, seed=i) / 16 for i in range(4)]), normal(3, 256)
+    segments = devplace.jit(jax.grad(loss)).plan(ws, x).segments
+    products = [s.device for s in segments if "dot_general" in s.primitives]
+    assert products == [home] * 2

@@ -41,15 +41,23 @@ def _stretches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
     """Keep large transfers where they were written, each with the work that comes after it.
 
     Otherwise the weights of all layers would be fetched at once, since none waits for anything.
+    A gradient that is small beside what its stretch has fetched does not end it. So the backward
+    pass of a layer with several matrices is one segment.
     """
-    stretch, sent, has_worked, stage = list[Node](), 0, False, 0
+    stretch, sent, fetched, has_worked, stage = list[Node](), 0, 0, False, 0
     for node in nodes:
         is_written = isinstance(node, Send) and not node.is_paced
+        is_gradient = is_written and node.backward and node.site.is_cpu
+        if is_gradient and 2 * node.inputs[0].nbytes <= fetched:
+            fetched -= node.inputs[0].nbytes
+            stretch.append(node)
+            continue
         if node.stage not in (0, stage) or (is_written and has_worked and sent >= LARGE_BYTES):
             yield stretch
-            stretch, sent, stage = [], 0, node.stage or stage
+            stretch, sent, fetched, stage = [], 0, 0, node.stage or stage
         if isinstance(node, Send):
             sent, has_worked = sent + node.inputs[0].nbytes, False
+            fetched += node.inputs[0].nbytes * (is_written and not node.site.is_cpu)
         has_worked |= node.is_driven or not (isinstance(node, Send) or node.site.makes_views)
         stretch.append(node)
     yield stretch

@@ -31,6 +31,8 @@ from devplace._split.walks import inside, renamed, walk
 
 CACHED_BYTES = 8 * 2**20
 """On a CPU a trip holds about this much even if there is more room, so that it stays in cache."""
+_ENOUGH_ROWS = 256
+"""A product with fewer rows is slow, so up to these a trip may hold three times as much."""
 _LEAST_BYTES = 2048
 """No value of this size or less is worth tiling, and no trip is made to hold less."""
 _MOST_NESTED = 3
@@ -128,7 +130,8 @@ class _Tiler:
             free, is_too_wide = max(room - share, room / 8), False
         most = free
         if self.home.is_cpu:
-            most = min(free, max(CACHED_BYTES, 2 * avals.total(shared)))
+            enough = min(_ENOUGH_ROWS * row_bytes, 3 * CACHED_BYTES)
+            most = min(free, max(CACHED_BYTES, enough, 2 * avals.total(shared)))
         nodes = loop_for(fusion, _rows(fusion.length, max(most, _LEAST_BYTES) / row_bytes))
         if (row_bytes <= free and not is_too_wide) or nesting + 1 == _MOST_NESTED:
             return nodes
