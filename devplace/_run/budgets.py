@@ -37,12 +37,12 @@ from devplace._split.plan import Plan
 from devplace._split.policy import LARGE_BYTES, Policy
 
 _MOST_TRIES = 4
-_GRAINS = (1, 3), (1, 16), (4, 64)
+_GRAINS = (1, 3), (1, 6), (1, 16), (4, 64)
 """By what the budget is divided for a policy's `grain` and `trip`, in the order of the attempts.
 Finer tiles and stages cost time, so they are tried only if coarse ones do not fit."""
 _CLOSE_ENOUGH = 0.94
 """A plan that uses this share of the budget is not worth improving on."""
-_WASTEFUL = 0.7
+_WASTEFUL = 0.8
 """A plan that uses less than this share is worth one more attempt, at a finer grain."""
 _HOPELESS = 2
 """What holds this many times the budget by a rough count is not worth compiling."""
