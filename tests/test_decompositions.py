@@ -219,9 +219,10 @@ def test_eigh_converges_on_awkward_matrices(n, dtype, count):
         (4, "d", 1000),
         (11, "D", 100),
         (24, "f", 20),
+        (128, "f", 2),
     ],
 )
-@pytest.mark.quick_every(7)
+@pytest.mark.quick_every(8)
 def test_eig_has_lapacks_accuracy_and_conventions(n, dtype, count):
     a, kinds, (w, *vectors) = on_awkward_matrices("eig", n, n, dtype, count)
     lower = kinds == "lower"
@@ -238,9 +239,10 @@ def test_eig_has_lapacks_accuracy_and_conventions(n, dtype, count):
 
 
 @pytest.mark.parametrize(
-    ("n", "dtype", "count"), [(5, "f", 1000), (6, "F", 500), (3, "D", 500), (17, "d", 40)]
+    ("n", "dtype", "count"),
+    [(5, "f", 1000), (6, "F", 500), (3, "D", 500), (17, "d", 40), (96, "D", 2)],
 )
-@pytest.mark.quick_every(4)
+@pytest.mark.quick_every(5)
 def test_schur_has_lapacks_accuracy_and_form(n, dtype, count):
     _, _, (t, _) = on_awkward_matrices("schur", n, n, dtype, count)
     below, diagonal, above = (t.diagonal(k, 1, 2) for k in (-1, 0, 1))

@@ -13,19 +13,8 @@ from devplace._compat.types import Eqn, Params
 from devplace._kernels import eig, elimination, householder, reductions, schur, spectra
 from devplace._kernels.matrix import Array, by_columns, stored
 
-LONGEST_SIDE = {
-    "svd": (128, 128, 64),
-    "eigh": (128, 128, 64),
-    "eig": (64, 64, 48),
-    "schur": (64, 64, 48),
-    "hessenberg": (96, 64, 48),
-    "householder_product": (96, 64, 48),
-    "qr": (96, 64, 48),
-    "lu": (64, 48, 32),
-    "cholesky": (96, 64, 48),
-    "triangular_solve": (64, 48, 32),
-    "tridiagonal_solve": (4096, 4096, 4096),
-}
+_DENSE = "svd eigh eig schur hessenberg householder_product qr lu cholesky triangular_solve"
+LONGEST_SIDE = dict.fromkeys(_DENSE.split(), (128, 128, 96)) | {"tridiagonal_solve": (4096,) * 3}
 """The most that a matrix's shorter side may be, for numbers of 4, 8 and 16 bytes."""
 
 MOST_ENTRIES = 128 * 128
