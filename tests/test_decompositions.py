@@ -219,7 +219,7 @@ def test_eigh_converges_on_awkward_matrices(n, dtype, count):
         (4, "d", 1000),
         (11, "D", 100),
         (24, "f", 20),
-        (128, "f", 2),
+        (128, "f", 4),
     ],
 )
 @pytest.mark.quick_every(8)
@@ -240,7 +240,7 @@ def test_eig_has_lapacks_accuracy_and_conventions(n, dtype, count):
 
 @pytest.mark.parametrize(
     ("n", "dtype", "count"),
-    [(5, "f", 1000), (6, "F", 500), (3, "D", 500), (17, "d", 40), (96, "D", 2)],
+    [(5, "f", 1000), (6, "F", 500), (3, "D", 500), (17, "d", 40), (96, "D", 4)],
 )
 @pytest.mark.quick_every(5)
 def test_schur_has_lapacks_accuracy_and_form(n, dtype, count):
