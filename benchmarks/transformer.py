@@ -169,23 +169,15 @@ def pinned_step(model, pinned):
         def forward(h, w):
             return _layer(model, fetch(w), h), put_back(h)
 
-        def backward(carry, waiting):
-            (cotangent, stacks), (i, h) = carry, waiting
-            one = fetch(
-                jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, i, keepdims=False), stacks)
-            )
-            layer_back = jax.vjp(functools.partial(_layer, model), one[0], fetch(h))[1]
+        def backward(cotangent, waiting):
+            one, h = fetch(waiting)
+            layer_back = jax.vjp(functools.partial(_layer, model), one[0], h)[1]
             grads, cotangent = layer_back(cotangent)
-            new = put_back(adam(model, count, one, grads))
-            put = functools.partial(lax.dynamic_update_index_in_dim, index=i, axis=0)
-            return (cotangent, jax.tree.map(put, stacks, new)), None
+            return cotangent, put_back(adam(model, count, one, grads))
 
         h, inputs = lax.scan(forward, embedded[0], stacks[0])
         value, (cotangent, *others) = jax.value_and_grad(_score, (0, 1, 2, 3))(h, *embedded[1:])
-        waiting = jnp.arange(len(inputs)), inputs
-        (cotangent, stacks), _ = lax.scan(
-            backward, (cotangent, put_back(stacks)), waiting, reverse=True
-        )
+        cotangent, stacks = lax.scan(backward, cotangent, (stacks, inputs), reverse=True)
         rest = adam(model, count, rest, *embed_back((cotangent, *others)))
         weights = tuple(r | {"layers": s} for r, s in zip(rest, stacks, strict=True))
         return (weights, count), value
