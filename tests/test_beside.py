@@ -306,3 +306,14 @@ def test_dense_weights_get_the_room_before_experts_do(tokens):
     placed, x = f.place(layers, normal(tokens, WIDTH))
     assert products_on_cpu(f.plan(placed, x)) == (3 if tokens == 1 else 0)
     assert at_home(placed) == [False, True] * 3
+
+
+def test_unpacking_stays_with_its_product_while_home_is_busy(cpu):
+    def f(ws, h, a):
+        h = jnp.tanh(a @ a)[:1] + h
+        return devplace.on("cpu")(model)(ws, h)
+
+    ws = devplace.transfer([quantized(matrix(i)) for i in range(40)], "cpu")
+    plan = devplace.jit(f, device="default").plan(ws, normal(1, WIDTH), normal(WIDTH, WIDTH))
+    assert [segment.device for segment in plan.segments].count(cpu) == 1
+    assert plan.peak_bytes[cpu] < 40 * MATRIX / 4 + 2 * MATRIX

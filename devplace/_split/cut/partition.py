@@ -14,7 +14,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from devplace._compat import jaxprs
 from devplace._core import liveness, prices
-from devplace._split.graph import Node, Role, Send, Value
+from devplace._split import weights
+from devplace._split.graph import Graph, Node, Role, Send, Value
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.walks import recipe
 
@@ -66,9 +67,12 @@ def _stretches(nodes: Iterable[Node]) -> Iterator[list[Node]]:
 def _groups(tasks: list[_Task]) -> list[list[Node]]:
     waves = _waves(tasks)
     aside = _side_work(tasks, waves)
+    turns = [(wave + (i in aside), i not in aside) for i, wave in enumerate(waves)]
+    for i, readers in _unpacking(tasks).items():
+        turns[i] = min(turns[reader] for reader in readers)
     groups: dict[int, dict[tuple[Hashable, bool], list[int]]] = defaultdict(dict)
-    for i, task in enumerate(tasks):
-        groups[waves[i] + (i in aside)].setdefault((task.key, i in aside), []).append(i)
+    for i, (task, (wave, is_main)) in enumerate(zip(tasks, turns, strict=True)):
+        groups[wave].setdefault((task.key, not is_main), []).append(i)
 
     order = _Order(tasks)
     for wave in sorted(groups):
@@ -112,6 +116,27 @@ def _waves(tasks: list[_Task]) -> list[int]:
         if held > budget:
             floor, held = top, 0
     return waves
+
+
+def _unpacking(tasks: list[_Task]) -> dict[int, list[int]]:
+    """The work on weights that a product's kernel takes in, the last first, with its readers.
+
+    It waits for nothing, but in a group of its own it would make the whole matrix.
+    """
+    nodes = [task.node for task in tasks]
+    products = [node for node in nodes if node.site.is_cpu and weights.operands(node)]
+    if not products:
+        return {}
+    taken_in = weights.Unpacking(Graph(nodes=(*nodes,), results=()), products).nodes
+    readers = defaultdict[int, list[int]](list)
+    for i, task in enumerate(tasks):
+        for j in task.needs:
+            readers[j].append(i)
+    return {
+        j: readers[j]
+        for j in sorted(readers, reverse=True)
+        if nodes[j] in taken_in and all(tasks[i].key == tasks[j].key for i in readers[j])
+    }
 
 
 def _side_work(tasks: list[_Task], waves: list[int]) -> set[int]:
