@@ -308,12 +308,19 @@ def test_dense_weights_get_the_room_before_experts_do(tokens):
     assert at_home(placed) == [False, True] * 3
 
 
+@pytest.mark.slow
 def test_unpacking_stays_with_its_product_while_home_is_busy(cpu):
-    def f(ws, h, a):
-        h = jnp.tanh(a @ a)[:1] + h
-        return devplace.on("cpu")(model)(ws, h)
+    def f(ws, h):
+        for packed, scales in ws:
+            w = jnp.stack([packed & 15, packed >> 4], 1).astype("int8") - 8
+            w = w.astype(BF16).reshape(64, 32, 2048) * scales
+            h = jnp.tanh(h @ w.reshape(2048, 2048))
+        return h
 
-    ws = devplace.transfer([quantized(matrix(i)) for i in range(40)], "cpu")
-    plan = devplace.jit(f, device="default").plan(ws, normal(1, WIDTH), normal(WIDTH, WIDTH))
+    shaped = jax.ShapeDtypeStruct
+    ws = [(shaped((1024, 2048), "uint8"), shaped((64, 1, 2048), BF16))] * 6
+    f = devplace.jit(f, max_bytes="7MB")
+    with devplace.speeds(link=8e9, cpu_memory=60e9):
+        plan = f.plan(*f.place(ws, shaped((1, 2048), BF16)))
     assert [segment.device for segment in plan.segments].count(cpu) == 1
-    assert plan.peak_bytes[cpu] < 40 * MATRIX / 4 + 2 * MATRIX
+    assert plan.peak_bytes[cpu] < 6 * 1152 * 2048 + 2**21
