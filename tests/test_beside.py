@@ -135,7 +135,9 @@ def test_the_price_is_that_of_the_stored_bytes():
     ws = devplace.transfer([quantized(matrix(i)) for i in range(DEPTH)], "cpu")
     with devplace.speeds(link=1e8, latency=0, cpu_memory=1e9):
         plan = devplace.jit(model, max_bytes=MATRIX).plan(ws, normal(1, WIDTH))
-    assert plan.seconds == pytest.approx(DEPTH * WIDTH**2 / 1e9, rel=0.2)
+    stored = plan.to_dict()["arguments"]["on_the_cpu"]["nbytes"]
+    assert stored > DEPTH * WIDTH**2 / 2
+    assert plan.seconds == pytest.approx(stored / 1e9, rel=0.2)
 
 
 @pytest.mark.slow

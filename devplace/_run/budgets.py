@@ -26,7 +26,7 @@ from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.sizes import AUTO
 from devplace._format.progress import progress
-from devplace._format.words import short_bytes
+from devplace._format.words import short_bytes, short_time
 from devplace._run import homes
 from devplace._run.in_tiles import InTiles, Outcome, Planned
 from devplace._run.move import calibration, copies, free_memory
@@ -217,7 +217,12 @@ class Search:
         what, source = "its arguments and results", Source.here()
         if isinstance(step, Run):
             what, source = ", ".join(describe.main_operations(step.segment)), step.segment.source
-        fix = "Raise the budget, or use a smaller batch."
+        has_pins = bool(homes.targets_of(self._program))
+        fix = (
+            f"At that budget a call would take about {short_time(least.plan.seconds)}, and a larger"
+            " one may be far quicker. Raise the budget, or use a smaller batch"
+            f"{', or drop an annotation that keeps an array whole' * has_pins}."
+        )
         if least.peak.nbytes - held <= limit:
             fix += (
                 f" The arguments take {short_bytes(held)} of it: `args = f.place(*args)` leaves the"
