@@ -17,6 +17,8 @@ PACKAGES_h100 = jax==0.12.1 jax-cuda13-pjrt==0.12.1 jax-cuda13-plugin==0.12.1 \
 PACKAGES_mock = jax==0.12.1
 # KerasHub asks for TensorFlow, which its models do not need, so these come without what they ask for.
 ALONE_dev = keras-hub==0.32.* tokenizers
+# A worker that runs out of tests takes some of the other's, since a few files hold the longest.
+BOTH_CORES = -q -n 2 --dist worksteal
 comma := ,
 extras = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])
 
@@ -28,14 +30,14 @@ demo: $(VENV)-demo/ready
 # Many tests start a new Python, which should find bytecode even where it may not write any.
 test: $(VENV)-test/ready
 	$(VENV)-test/bin/python -m compileall -q devplace
-	$(VENV)-test/bin/python -m pytest -q -n 2 $(or $(TESTS),-m "not slow")
+	$(VENV)-test/bin/python -m pytest $(BOTH_CORES) $(or $(TESTS),-m "not slow")
 
 test-slow: $(VENV)-dev/ready
-	$(VENV)-dev/bin/python -m pytest -q -n 2 -m slow
+	$(VENV)-dev/bin/python -m pytest $(BOTH_CORES) -m slow
 
 test-h100: GPU =
 test-h100: $(VENV)-h100/ready
-	DEVPLACE_STAND_IN=1 $(VENV)-h100/bin/python -m pytest -q -n 2 tests/test_h100.py
+	DEVPLACE_STAND_IN=1 $(VENV)-h100/bin/python -m pytest $(BOTH_CORES) tests/test_h100.py
 
 # MOCK is the folder of a mock CUDA driver, whose build.sh adds it to an environment. The tests then
 # see two GPUs. Those about CUDA's runtime all run, and a spread of the others.
@@ -45,8 +47,8 @@ test-mock: GPU =
 test-mock: $(VENV)-mock/ready
 	$(or $(MOCK),$(error Give the mock driver's folder, as MOCK=path))/build.sh $(VENV)-mock
 	. $(VENV)-mock/mockcuda/env.sh && export MOCKCUDA_DEVICES=2 MOCKCUDA_JITTER_US=100 && \
-		python -m pytest -q -n 2 $(ON_CUDA) && \
-		python -m pytest -q -n 2 -m "not slow" --every 7 $(ON_CUDA:%=--ignore=%)
+		python -m pytest $(BOTH_CORES) $(ON_CUDA) && \
+		python -m pytest $(BOTH_CORES) -m "not slow" --every 7 $(ON_CUDA:%=--ignore=%)
 
 lint: $(VENV)-dev/ready
 	$(VENV)-dev/bin/ruff check .
