@@ -13,7 +13,7 @@ from devplace._core import liveness
 from devplace._core.operations import Kind
 from devplace._core.sites import HOST
 from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Reason, Send, Value
+from devplace._split.graph import Graph, Loop, Node, Reason, Send, Value
 from devplace._split.memory.origins import Origins
 from devplace._split.place.follow import bound_for_fetches
 from devplace._split.place.whereabouts import Whereabouts
@@ -50,6 +50,7 @@ def terms(graph: Graph, kept: Whereabouts) -> set[Value]:
     origins, readers = Origins(graph), readers_of(graph)
     makers, loops = origins.makers, (n for n in walk(graph.nodes) if isinstance(n, Loop))
     stacks = {stack: row for loop in loops for stack, row in origins.stacked(loop).items()}
+    summing = set[Node]()  # The light work that has been found to make terms.
 
     def is_term(value: Value) -> bool:
         maker = makers.get(value)
@@ -57,8 +58,8 @@ def terms(graph: Graph, kept: Whereabouts) -> set[Value]:
         is_handed_on = maker is not None and maker.bodies and value not in stacks
         if isinstance(maker, Send) and not is_term(maker.inputs[0]):
             return False
-        is_used_once = len(readers[value]) == 1
-        return is_cotangent and is_used_once and value.nbytes >= LARGE_BYTES and not is_handed_on
+        has_one_use = len(readers[value]) == 1 or summing.issuperset(readers[value])
+        return is_cotangent and has_one_use and value.nbytes >= LARGE_BYTES and not is_handed_on
 
     def parts(value: Value) -> Iterable[Value]:
         node = makers[value]
@@ -66,6 +67,7 @@ def terms(graph: Graph, kept: Whereabouts) -> set[Value]:
             return filter(is_term, [stacks[value]])
         if not (node.is_light or (isinstance(node, Send) and not kept.is_fetch(node))):
             return ()
+        summing.add(node)
         whole = (v for v in node.inputs if rows.is_take(node) or v.aval.size == value.aval.size)
         return filter(is_term, whole)
 
