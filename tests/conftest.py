@@ -22,6 +22,7 @@ import pytest
 import support
 
 from devplace._cli.accelerator import NoAccelerator, ensure_accelerator
+from devplace._kernels import limits
 
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_default_matmul_precision", "highest")
@@ -95,3 +96,12 @@ def cpu():
 @pytest.fixture
 def cpu1():
     return jax.devices("cpu")[1]
+
+
+@pytest.fixture(scope="module")
+def light_batches_too():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(limits, "FEWEST_FLOPS", 0)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()

@@ -15,7 +15,7 @@ from support import assert_same
 
 import devplace
 from devplace._core import cores
-from devplace._kernels import bands, limits, thin
+from devplace._kernels import bands, thin
 
 on_cpu = devplace.on("cpu")
 DTYPES = ["float32", "float64", "complex64", "complex128"]
@@ -23,13 +23,7 @@ COUNT = 211
 """A prime, so that the last block is not full."""
 
 
-@pytest.fixture(scope="module", autouse=True)
-def light_batches_too():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "FEWEST_FLOPS", 0)
-        jax.clear_caches()
-        yield
-    jax.clear_caches()
+pytestmark = pytest.mark.usefixtures("light_batches_too")
 
 
 def by_lapack(f, *args):

@@ -19,13 +19,7 @@ COUNT = 211
 """A prime, so that the last block is not full."""
 
 
-@pytest.fixture(scope="module", autouse=True)
-def light_batches_too():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "FEWEST_FLOPS", 0)
-        jax.clear_caches()
-        yield
-    jax.clear_caches()
+pytestmark = pytest.mark.usefixtures("light_batches_too")
 
 
 def calls(xla):
