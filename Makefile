@@ -18,7 +18,8 @@ PACKAGES_mock = jax==0.12.1
 # KerasHub asks for TensorFlow, which its models do not need, so these come without what they ask for.
 ALONE_dev = keras-hub==0.32.* tokenizers
 # A worker that runs out of tests takes some of the other's, since a few files hold the longest.
-BOTH_CORES = -q -n 2 --dist worksteal
+# A test that hangs fails after ten minutes. Only a thread can end one that waits inside XLA.
+BOTH_CORES = -q -n 2 --dist worksteal --timeout 600 --timeout-method thread
 comma := ,
 extras = $(if $(strip $1),[$(subst $() ,$(comma),$(strip $1))])
 

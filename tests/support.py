@@ -20,7 +20,7 @@ from jax._src import compiler
 from verify import verify
 
 import devplace
-from devplace._compat import sources
+from devplace._compat import arrays, sources
 from devplace._run.compile import executables
 from devplace._split import split
 from devplace._split.cut import allocator
@@ -171,6 +171,15 @@ def assert_same(got, want, tol=1e-4, floor=1e-7):
             np.testing.assert_allclose(g, w, rtol=tol, atol=tol * scale + floor)
         elif w.dtype != jax.dtypes.float0:
             np.testing.assert_array_equal(np.asarray(g), np.asarray(w))
+
+
+def by_lapack(f, *args):
+    """What a plain `jax.jit` gives on a CPU, on one thread.
+
+    With a pool of threads, JAX 0.10.2 can deadlock on two batched decompositions in one program.
+    """
+    with jax.default_device(arrays.private_cpu(one_thread=True)):
+        return jax.jit(f)(*jax.tree.map(np.asarray, args))
 
 
 def check(program, run, xla, *args, pattern=LOG1P, tol=1e-4):

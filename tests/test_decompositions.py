@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
 from matrices import adjoint, awkward, distance, gaussian, mixed, size, unorthogonality, wide
-from support import assert_same
+from support import assert_same, by_lapack
 
 import devplace
 from devplace._core import cores
@@ -24,10 +24,6 @@ COUNT = 211
 
 
 pytestmark = pytest.mark.usefixtures("light_batches_too")
-
-
-def by_lapack(f, *args):
-    return jax.jit(f)(*jax.device_put(args, jax.devices("cpu")[0]))
 
 
 def both_ways(f, *args):

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax import lax
-from support import assert_same, everywhere, normal, python, unplaced
+from support import assert_same, by_lapack, everywhere, normal, python, unplaced
 
 import devplace
 from devplace._kernels import limits, linking, one_block
@@ -36,15 +36,11 @@ def left_to_xla(xla):
     return {"".join(found) for _, text in xla.modules for found in re.findall(pattern, text)}
 
 
-def plain(f, *args):
-    return jax.jit(f)(*jax.device_put(args, jax.devices("cpu")[0]))
-
-
 def assert_one_kernel(f, args, xla, tol=1e-3):
     xla.forget()
     got = devplace.jit(on_cpu(f))(*args)
     assert len(kernels(xla)) == 1 and not left_to_xla(xla)
-    assert_same(got, plain(f, *args), tol)
+    assert_same(got, by_lapack(f, *args), tol)
 
 
 # Loops.
@@ -106,7 +102,7 @@ def test_only_a_linear_sum_over_the_batch_waits(start, add, waits, light_batches
 
     got = devplace.jit(on_cpu(f))(normal(COUNT, 3, 3))
     assert ("while" not in left_to_xla(xla)) == waits
-    assert_same(got, plain(f, normal(COUNT, 3, 3)), 1e-3)
+    assert_same(got, by_lapack(f, normal(COUNT, 3, 3)), 1e-3)
 
 
 def test_a_loop_under_two_vmaps_that_share_different_things(light_batches_too, xla):
@@ -145,7 +141,7 @@ def test_a_loop_around_a_region_is_one_kernel(xla):
     f, args = jax.vmap(lambda *args: kalman(*args, on_cpu)), filters()
     got = devplace.jit(f, device="cpu")(*args)
     assert len(kernels(xla)) == 1 and not left_to_xla(xla)
-    assert_same(got, plain(jax.vmap(kalman), *args), 1e-3)
+    assert_same(got, by_lapack(jax.vmap(kalman), *args), 1e-3)
 
 
 @everywhere
@@ -158,7 +154,7 @@ def test_a_gradient_from_outside_the_region(run, xla):
 
     got = run(gradient(devplace.on))(*filters())
     assert kernels(xla) and "lapack" not in left_to_xla(xla)
-    assert_same(got, plain(gradient(unplaced), *filters()), 1e-3)
+    assert_same(got, by_lapack(gradient(unplaced), *filters()), 1e-3)
 
 
 def test_iterations_that_end_at_different_times(light_batches_too, xla):
@@ -173,7 +169,7 @@ def test_iterations_that_end_at_different_times(light_batches_too, xla):
 
     args = normal(COUNT, 3, 3) / 4 + 2 * jnp.eye(3), 3 * normal(COUNT, 3, seed=1)
     assert_one_kernel(jax.vmap(root), args, xla)
-    assert len(set(plain(jax.vmap(root), *args)[0].tolist())) > 1
+    assert len(set(by_lapack(jax.vmap(root), *args)[0].tolist())) > 1
 
 
 def test_a_loop_that_mixes_matrices_has_a_kernel_for_each_trip(light_batches_too, xla):
@@ -186,7 +182,7 @@ def test_a_loop_that_mixes_matrices_has_a_kernel_for_each_trip(light_batches_too
 
     got = devplace.jit(on_cpu(f))(normal(COUNT, 3, 3))
     assert len(kernels(xla)) == 1 and left_to_xla(xla) == {"while"}
-    assert_same(got, plain(f, normal(COUNT, 3, 3)), 1e-3)
+    assert_same(got, by_lapack(f, normal(COUNT, 3, 3)), 1e-3)
 
 
 def test_an_update_in_a_loop_copies_no_more_than_its_part(light_batches_too, monkeypatch):
@@ -202,7 +198,7 @@ def test_an_update_in_a_loop_copies_no_more_than_its_part(light_batches_too, mon
         return lax.fori_loop(1, 400, step, jnp.ones((400, 2, 2)))
 
     x = normal(COUNT, 2, 2) / 4
-    assert_same(devplace.jit(on_cpu(jax.vmap(f)))(x), plain(jax.vmap(f), x), 1e-3)
+    assert_same(devplace.jit(on_cpu(jax.vmap(f)))(x), by_lapack(jax.vmap(f), x), 1e-3)
     (block,) = written
     assert block.scratch_bytes == 400 * 2 * 2 * 4 * block.lanes
 
@@ -296,7 +292,7 @@ def check_a_random_program(seed):
     batched = forward = jax.vmap(f, (0, 0, None if is_shared else 0), axis)
     if has_gradient and rng.random() < 0.7:
         batched = jax.grad(lambda *args: sum(x.sum() for x in forward(*args)[0]), (0, 1, 2))
-    got, want = devplace.jit(on_cpu(batched))(*args), plain(batched, *args)
+    got, want = devplace.jit(on_cpu(batched))(*args), by_lapack(batched, *args)
     for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert (x.shape, x.dtype) == (y.shape, y.dtype)
         np.testing.assert_allclose(x, y, rtol=1e-6, atol=1e-6)
@@ -406,7 +402,7 @@ def test_a_rule_gives_what_xla_does(f, kinds, light_batches_too, xla):
     args = np.zeros((COUNT, 2, 2), "f"), *map(operands, kinds, range(2))
     got = devplace.jit(on_cpu(beside_a_product(f)))(*args)
     assert len(kernels(xla)) == 1 and not left_to_xla(xla)
-    want = plain(beside_a_product(f), *args)
+    want = by_lapack(beside_a_product(f), *args)
     for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         assert x.dtype == y.dtype
         np.testing.assert_allclose(x, y, rtol=2e-5, atol=1e-5)
@@ -423,7 +419,7 @@ def test_a_sweep_over_python_numbers_has_one_kernel(light_batches_too, xla):
         return lambda a: lax.while_loop(lambda state: state[0] < most, step, (0, a))
 
     for f in (damped(1.5, 2), damped(2.0, 3), damped(0.7, 5)):
-        assert_same(devplace.jit(on_cpu(f))(normal(COUNT, 3, 3)), plain(f, normal(COUNT, 3, 3)))
+        assert_same(devplace.jit(on_cpu(f))(normal(COUNT, 3, 3)), by_lapack(f, normal(COUNT, 3, 3)))
     assert len(kernels(xla)) == 3 and len(set(kernels(xla))) == 1
 
 
@@ -439,7 +435,7 @@ def test_equal_decompositions_in_a_row_are_written_once(monkeypatch, xla):
 
     got = devplace.jit(on_cpu(f))(normal(COUNT, 3, 3))
     assert len(kernels(xla)) == 16 and len(written) == 1
-    assert_same(got, plain(f, normal(COUNT, 3, 3)), 1e-3)
+    assert_same(got, by_lapack(f, normal(COUNT, 3, 3)), 1e-3)
 
 
 def with_a_table(a):
@@ -465,7 +461,7 @@ def test_a_kernel_runs_inside_whatever_holds_constants(name, light_batches_too, 
     f, x = HOLDERS[name], normal(COUNT, 3, 3) / 2
     got = devplace.jit(on_cpu(f))(x)
     assert kernels(xla) and "lapack" not in left_to_xla(xla)
-    assert_same(got, plain(f, x), 1e-3)
+    assert_same(got, by_lapack(f, x), 1e-3)
 
 
 def test_a_checkpoint_keeps_its_barrier(light_batches_too, xla):
@@ -488,7 +484,7 @@ def test_a_kernel_that_cannot_be_loaded_leaves_the_work_to_lapack(
     with pytest.warns(UserWarning, match="use LAPACK.*no such symbol") as caught:
         got = [devplace.jit(on_cpu(f))(x) for f in (with_a_table, HOLDERS["a cond"])]
     assert len(caught) == 1 and not kernels(xla)
-    assert_same(got, [plain(with_a_table, x), plain(HOLDERS["a cond"], x)], 1e-3)
+    assert_same(got, [by_lapack(with_a_table, x), by_lapack(HOLDERS["a cond"], x)], 1e-3)
 
 
 @pytest.mark.slow

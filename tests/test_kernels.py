@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import RUNNERS, assert_same, everywhere, normal, python, total, unplaced
+from support import RUNNERS, assert_same, by_lapack, everywhere, normal, python, total, unplaced
 
 import devplace
 from devplace._kernels import handler, limits, linking
@@ -26,10 +26,6 @@ def calls(xla):
     """The kernels and LAPACK routines that were compiled, such as "svd_f32" and "sgesdd"."""
     pattern = r"custom_call @(?:devplace_(\w+)_[0-9a-f]{16}|lapack_([a-z]+))"
     return sorted("".join(m) for _, text in xla.modules for m in re.findall(pattern, text))
-
-
-def by_lapack(f, *args):
-    return jax.jit(f)(*jax.device_put(args, jax.devices("cpu")[0]))
 
 
 @everywhere
