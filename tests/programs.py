@@ -33,6 +33,7 @@ PATTERNS = ("stablehlo.tanh", "stablehlo.(co)?sine", "stablehlo.exponential")
 TABLE = np.linspace(-1, 1, 3 * 4096, dtype=np.float32).reshape(-1, 3)
 LAYERS = np.random.default_rng(0).normal(size=(8, 96, 96)).astype(np.float32) / 10
 BYTES = np.random.default_rng(0).integers(-9, 10, (384, 768), np.int8)
+LISTED = [np.array(w) for w in LAYERS]
 BUDGET = 6 * LAYERS[0].nbytes
 
 
@@ -63,6 +64,14 @@ def through_layers(a, b, n):
         return jax.nn.soft_sign(jnp.dot(h, w, precision="highest")), None
 
     return lax.scan(layer, jnp.tile(real(a), 32), LAYERS)[0][:3]
+
+
+def through_a_list(a, b, n):
+    """So are these, of which some stay at home as copies."""
+    h = jnp.tile(real(a), 32)
+    for w in LISTED:
+        h = jax.nn.soft_sign(jnp.dot(h, w, precision="highest"))
+    return h[:3]
 
 
 def many_systems(a, b, n):
@@ -103,7 +112,8 @@ OPERATIONS = {
     "pinned": through_pinned_memory,
     "ref": with_ref,
 }
-LARGE = {"layers": through_layers, "kernel": many_systems, "few rows": few_rows}
+OVER_BUDGET = {"layers": through_layers, "list": through_a_list, "beside": few_rows}
+LARGE = OVER_BUDGET | {"kernel": many_systems, "few rows": few_rows}
 """These are slow, so a program has at most one."""
 
 _index, _device = st.integers(0, 4), st.integers(0, 2)
@@ -350,6 +360,8 @@ class Case:
     donates: bool = False
     budgeted: str | None = None
     max_bytes: int | str = BUDGET
+    is_beside: bool = False
+    """Whether the speeds are such that a product with few rows is quicker beside its weights."""
 
     def function(self, targets, log):
         """A function of three floats and three integers."""
@@ -381,7 +393,7 @@ def _transformed(f, names):
 @st.composite
 def cases(draw, depth=3, transformations=3, extra=st.just([])):  # noqa: B008
     region = st.tuples(st.just("block"), st.integers(1, 2), blocks(0))
-    large = draw(st.sampled_from([None, None, "layers", "kernel", "few rows"]))
+    large = draw(st.sampled_from([None, None, None, *LARGE]))
     heavy = [("operation", large, 0, 1)] if large else []
     if large in ("kernel", "few rows"):
         heavy = [("block", 1, heavy)]
@@ -393,9 +405,17 @@ def cases(draw, depth=3, transformations=3, extra=st.just([])):  # noqa: B008
     block[late:late] = heavy
     stack = draw(st.lists(st.sampled_from(list(TRANSFORMATIONS)), max_size=transformations))
     cut, way = draw(st.integers(0, len(stack))), draw(st.sampled_from(list(WAYS)))
-    budgeted = draw(st.sampled_from([*BUDGETED] if large == "layers" else [None, *BUDGETED]))
-    if large == "layers":
+    budgeted = draw(st.sampled_from([*BUDGETED] if large in OVER_BUDGET else [None, *BUDGETED]))
+    if large in OVER_BUDGET:
         way = "devplace.jit"
     if budgeted == "ahead":
         cut = len(stack)  # What is compiled cannot be transformed.
-    return Case(block, stack[:cut], way, stack[cut:], draw(st.booleans()), budgeted)
+    return Case(
+        block,
+        stack[:cut],
+        way,
+        stack[cut:],
+        draw(st.booleans()),
+        budgeted,
+        is_beside=large == "beside",
+    )
