@@ -63,6 +63,14 @@ def stack(params: Params, shapes: Shapes) -> Iterator[Alignment]:
         yield *[axis] * (len(shapes) - 1), at
 
 
+def row_taken(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    return ((axis + 1, None, axis) for axis in range(len(shapes[-1])))
+
+
+def row_put(params: Params, shapes: Shapes) -> Iterator[Alignment]:
+    return ((axis + 1, axis, None, axis + 1) for axis in range(len(shapes[1])))
+
+
 def leading(params: Params, shapes: Shapes) -> Iterator[Alignment]:
     """For an operation that adds or removes the last axes, as one on keys does."""
     return ((axis,) * len(shapes) for axis in range(min(map(len, shapes))))

@@ -90,6 +90,10 @@ def _read_or_written(eqn: Eqn) -> float:
     return max(map(avals.size, jaxprs.types_in(eqn)))
 
 
+def _row(eqn: Eqn) -> float:
+    return avals.size(eqn.invars[1].aval)
+
+
 def _product_flops(eqn: Eqn) -> float:
     (contracted, _), _ = eqn.params["dimension_numbers"]
     return 2 * _written(eqn) * math.prod(_shape(eqn)[d] for d in contracted)
@@ -120,6 +124,7 @@ def _rows(names: str, kind: Kind, aligned: axes.Rule | None = None, **fields: ob
 
 
 _rows("dynamic_slice", Kind.VIEW, axes.untouched, sizes="slice_sizes", indexes=True)
+_rows("take_row", Kind.VIEW, axes.row_taken, indexes=True)
 _rows("slice", Kind.VIEW, axes.untouched, sizes="limit_indices", indexes=True)
 _rows("gather", Kind.VIEW, axes.gather, sizes="slice_sizes", indexes=True)
 _rows("split", Kind.VIEW, axes.all_but("axis"), indexes=True)
@@ -138,6 +143,7 @@ _rows("pad", Kind.ASSEMBLY, axes.pad)
 _rows("stack", Kind.ASSEMBLY, axes.stack)
 _rows("tile", Kind.ASSEMBLY, axes.untouched)
 _rows("dynamic_update_slice", Kind.ASSEMBLY, axes.untouched, indexes=True)
+_rows("put_row", Kind.ASSEMBLY, axes.row_put, flops=_row, indexes=True)
 _rows("scatter", Kind.ASSEMBLY, axes.scatter, indexes=True)
 _COMMUTING = "scatter-add scatter-max scatter-min scatter-mul scatter-sub"
 _rows(_COMMUTING, Kind.ASSEMBLY, axes.scatter, reduces=axes.scattered, indexes=True)

@@ -36,7 +36,7 @@ from devplace._run.move import routes
 from devplace._split import rows, walks
 from devplace._split.cut.steps import Run, Segment
 from devplace._split.flatten import flatten
-from devplace._split.graph import Copy, Graph, Loop, Node, Op, Role, Value, unique, variables
+from devplace._split.graph import Copy, Graph, Loop, Node, Op, Put, Role, Value, unique, variables
 from devplace._split.policy import Policy
 
 _COUNT = jax.core.ShapedArray((), np.int32)
@@ -248,7 +248,7 @@ def _cut(graph: Graph, site: Site, largest: int) -> Iterator[Segment]:
     """A value over `largest` bytes never existed in the whole segment, so it ends no piece."""
     read = {v for node in graph.nodes for v in node.reads}
     # Alone, filling in a row of a stack would copy the stack. Its time is left to the loop.
-    nodes = [n for n in graph.nodes if not (rows.is_put(n) and read.isdisjoint(n.outputs))]
+    nodes = [n for n in graph.nodes if not (isinstance(n, Put) and read.isdisjoint(n.outputs))]
     last_read = {v: i for i, node in enumerate(nodes) for v in node.reads}
     last_read |= dict.fromkeys(graph.results, len(nodes))
     start = unbroken_until = 0

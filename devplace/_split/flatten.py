@@ -50,6 +50,15 @@ class _Context(NamedTuple):
     tags: tuple[Tag, ...] = ()
     after: tuple[Value, ...] = ()
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What a node gets from it."""
+        return self._asdict() | {"backward": self.source.is_backward}
+
+    @property
+    def like(self) -> Node:
+        return Node(inputs=(), outputs=(), **self.fields)
+
     def at(self, eqn: Eqn) -> "_Context":
         """A tag that names an equation, or a scope around it, covers all that is inside it."""
         source = Source(eqn.source_info, self.source)
@@ -120,8 +129,9 @@ class _Flattener:
     def _add(
         self, kind: type[Node], context: _Context, types: Sequence[Aval], **fields: Any
     ) -> tuple[Value, ...]:
-        fields.update(context._asdict(), backward=context.source.is_backward)
-        node = kind(outputs=tuple(map(Value, types)), **fields)
+        return self._append(kind(outputs=tuple(map(Value, types)), **context.fields, **fields))
+
+    def _append(self, node: Node) -> tuple[Value, ...]:
         self._nodes.append(node)
         if self._has_transfers:
             self._note_moves(node)
@@ -275,18 +285,17 @@ class _Flattener:
         self, fun: Callable[..., Array], inputs: Sequence[Value], context: _Context, **fields: Any
     ) -> Value:
         """Add the equations of a small function, with these `fields` on each."""
-        meshes = [v.aval.sharding.mesh for v in inputs if avals.is_meshed(v.aval)]
-        with jax.sharding.use_abstract_mesh(next(iter(meshes), jax.sharding.get_abstract_mesh())):
-            jaxpr = jaxprs.trace(lambda *args: [fun(*args)], [v.aval for v in inputs])
-        start = len(self._nodes)
+        jaxpr, start = rows.trace(lambda *args: [fun(*args)], inputs), len(self._nodes)
         (output,) = self.inline(jaxpr, inputs, context._replace(tags=()))
         fields["tags"] = context.tags
         self._nodes[start:] = [n.replace(**fields) for n in self._nodes[start:]]
         return output
 
-    def _beside(self, leader: Value, *args: Any, **fields: Any) -> Value:
-        """The same for bookkeeping, which runs where one of its inputs is made."""
-        return self._glue(*args, role=Role.BOOKKEEPING, leaders=(leader,), **fields)
+    def _beside(
+        self, fun: Callable[..., Array], inputs: Sequence[Value], context: _Context
+    ) -> Value:
+        """The same for bookkeeping, which runs where its last operand is made."""
+        return self._glue(fun, inputs, context, role=Role.BOOKKEEPING, leader=-1)
 
     def _scan(self, eqn: Eqn, inputs: list[Value], context: _Context) -> Sequence[Value]:
         """Stacked inputs are sliced by the loop's index, and stacked outputs become carries."""
@@ -303,12 +312,12 @@ class _Flattener:
         def take(stack: Value, like: Aval) -> Value:
             there = self._by_stack(like, inner)
             role = Role.REBUILT if stack in xs else Role.WORK
-            row = self._glue(rows.take_slice, [stack, index], there, role=role, stacks=True)
+            (row,) = self._append(rows.take(stack, index, there.like, role=role))
             return self._in_memory(row, like, there)
 
         def put(stack: Value, row: Value) -> Value:
             row = self._in_memory(row, stack.aval, self._by_stack(row.aval, inner))
-            return self._beside(row, rows.put_slice, [stack, row, index], inner, stacks=True)
+            return self._append(rows.put(stack, row, index, inner.like, role=Role.BOOKKEEPING))[0]
 
         def body() -> list[Value]:
             counted = (self._counted(eqn, i, init[i], index, inner) for i in range(num_carry))
@@ -370,7 +379,7 @@ class _Flattener:
             if not active.aval.shape:
                 return [active]
             # Under vmap the test is one per example, and the loop runs until all are false.
-            return [self._beside(active, jnp.any, [active], context), active]
+            return [self._beside(jnp.any, [active], context), active]
 
         flags = test(init, context)
         types = [*(v.aval for v in flags), *_types(eqn)]
@@ -381,7 +390,7 @@ class _Flattener:
             new = self.inline(eqn.params["body_jaxpr"], [*consts, *old], inner)
             if len(flags) > 1:
                 pairs = zip(new, old, strict=True)
-                new = [self._beside(x, _where, [carries[1], x, y], inner) for x, y in pairs]
+                new = [self._beside(_where, [carries[1], y, x], inner) for x, y in pairs]
             return [*test(new, inner), *new]
 
         graphs = (self.graph(carries, body),)
@@ -411,5 +420,5 @@ def _plain(aval: Aval) -> Aval:
     return aval.update(weak_type=False, memory_space=jax.memory.Space.Device)
 
 
-def _where(active: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+def _where(active: jax.Array, old: jax.Array, new: jax.Array) -> jax.Array:
     return lax.select(lax.broadcast_in_dim(active, new.shape, range(active.ndim)), new, old)

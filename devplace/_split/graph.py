@@ -192,10 +192,8 @@ class Op(Node):
 
     eqn: Eqn
     summary: survey.Contents
-    leaders: tuple[Value, ...] = ()
-    """For bookkeeping, the inputs whose site it takes, if that is not all of them."""
-    stacks: bool = False
-    """Whether it slices a scan's input or fills in its output."""
+    leader: int | None = None
+    """For bookkeeping, the position of the input whose site it takes, if not all have a say."""
     bytes_read: float | None = None
     """What it reads if its types overstate that, as when a kernel unpacks weights on the way."""
 
@@ -228,6 +226,32 @@ class Op(Node):
     @property
     def is_light(self) -> bool:
         return survey.is_light(self.eqn, self.summary)
+
+
+class RowOp(Op):
+    """What a scan does to its stacks. `rows.py` makes these, and spells them out for XLA."""
+
+    @property
+    def stack(self) -> Value:
+        return self.inputs[0]
+
+    @property
+    def index(self) -> Value:
+        return self.inputs[-1]
+
+
+class Take(RowOp):
+    """`stack[index]`: what one trip reads of a scan's input."""
+
+
+class Put(RowOp):
+    """`stack.at[index].set(row)`: what one trip adds to a scan's output."""
+
+    leader: int | None = 1
+
+    @property
+    def row(self) -> Value:
+        return self.inputs[1]
 
 
 class Send(Node):
@@ -378,6 +402,18 @@ class Loop(Control):
     @property
     def index(self) -> Value:
         return self.body.params[-1]
+
+    @property
+    def takes(self) -> list[Take]:
+        """The nodes that take each trip's own rows."""
+        return [n for n in self.body.nodes if isinstance(n, Take) and n.index is self.index]
+
+    @property
+    def puts(self) -> dict[Value, Put]:
+        """The outputs that are stacks, each with the node that fills in a trip's row."""
+        puts = {n.outputs[0]: n for n in self.body.nodes if isinstance(n, Put)}
+        found = zip(self.outputs, map(puts.get, self.body.results), self.carries, strict=True)
+        return {stack: put for stack, put, carry in found if put and put.stack is carry}
 
     def carrying(self, nodes: Iterable[Node], added: Sequence[Sequence[Value]]) -> "Loop":
         """The loop with more nodes at the end of its body, and with more carries.

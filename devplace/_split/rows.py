@@ -1,64 +1,62 @@
 """Making nodes: from a jaxpr, for a row of a stack, or for some rows of another node's batch.
 
-nodes_of(take_slice, [stack, i], like=loop)    # dynamic_slice, squeeze
-on_part(tanh, (0, 0), [first_rows], 8)         # The same node, for f32[8,64] and not f32[256,64]
+take(stack, i, like=loop)                 # A `Take`
+nodes_of(lax.add, [i, start], like=loop)  # An `Op` for each equation of a function
+on_part(tanh, (0, 0), [first_rows], 8)    # The same node, for f32[8,64] and not f32[256,64]
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeGuard
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import jax.extend.core
-import numpy as np
 from jax import lax
-from jax.typing import ArrayLike
 
 from devplace._compat import arrays, jaxprs
 from devplace._compat.jaxprs import Literal
 from devplace._compat.types import Array, Atom, Aval, Eqn, Jaxpr
-from devplace._core import operations, survey
+from devplace._core import avals, operations, survey
 from devplace._core.axes import Alignment
-from devplace._split.graph import Loop, Node, Op, Role, Value
+from devplace._split.graph import Loop, Node, Op, Put, Role, RowOp, Take, Value
+
+R = TypeVar("R", bound=RowOp)
 
 
-def take(stack: Array, i: Array) -> Array:
-    """The row, which keeps the stack's first axis with length 1."""
-    sizes = (1, *stack.shape[1:])
-    return lax.dynamic_slice(stack, _corner(stack, i), sizes, allow_negative_indices=False)
+def take_row(stack: Array, i: Array) -> Array:
+    return lax.dynamic_index_in_dim(stack, i, keepdims=False, allow_negative_indices=False)
 
 
-def put(stack: Array, row: Array, i: Array) -> Array:
-    return lax.dynamic_update_slice(stack, row, _corner(stack, i), allow_negative_indices=False)
+def put_row(stack: Array, row: Array, i: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(stack, row, i, 0, allow_negative_indices=False)
 
 
-def take_slice(stack: Array, i: Array) -> Array:
-    """The row without that axis, as a scan's body sees it."""
-    return lax.squeeze(take(stack, i), [0])
+SPELLINGS: dict[type[RowOp], Callable[..., Array]] = {Take: take_row, Put: put_row}
+# These are never bound. They give the nodes a name, and so a row in the table of operations.
+_PRIMITIVES = {kind: jaxprs.Primitive(f.__name__) for kind, f in SPELLINGS.items()}
 
 
-def put_slice(stack: Array, x: Array, i: Array) -> Array:
-    return put(stack, lax.expand_dims(x, [0]), i)
+def take(stack: Value, index: Value, like: Node, **fields: Any) -> Take:
+    return _row_op(Take, (stack, index), like, fields)
 
 
-def _corner(stack: Array, i: Array) -> list[ArrayLike]:
-    return [i, *[np.int32(0)] * (stack.ndim - 1)]
+def put(stack: Value, row: Value, index: Value, like: Node, **fields: Any) -> Put:
+    return _row_op(Put, (stack, row, index), like, fields)
 
 
-def is_take(node: Node | None) -> bool:
-    """Whether a node is one of the two that take a trip's slice from a scan's input."""
-    return isinstance(node, Op) and node.stacks and not node.leaders
+def _row_op(kind: type[R], inputs: tuple[Value, ...], like: Node, fields: dict[str, Any]) -> R:
+    last = nodes_of(SPELLINGS[kind], inputs, like, **fields)[-1]
+    invars = [jaxprs.Var(v.aval) for v in inputs]
+    eqn = last.eqn.replace(primitive=_PRIMITIVES[kind], invars=invars, params={})
+    return kind(eqn=eqn, summary=survey.survey_eqn(eqn), **_shared(last)).replace(inputs=inputs)
 
 
-def is_put(node: Node | None) -> TypeGuard[Op]:
-    """Whether a node is one of the two that put a trip's value into a scan's output."""
-    return isinstance(node, Op) and node.stacks and bool(node.leaders)
+def spelled_out(node: RowOp) -> list[Op]:
+    """The same work, as JAX's own operations."""
+    *first, last = nodes_of(SPELLINGS[type(node)], node.inputs, node)
+    return [*first, last.replace(outputs=node.outputs)]
 
 
-def taken_from(row: Value, makers: Mapping[Value, Node]) -> tuple[Value, Value] | None:
-    """The stack and the index, if a value is a trip's slice of a scan's input."""
-    squeeze = makers.get(row)
-    take = makers.get(squeeze.inputs[0]) if squeeze and is_take(squeeze) else None
-    is_slice = take and is_take(take) and len(take.inputs) > 1
-    return (take.inputs[0], take.inputs[1]) if take and is_slice else None
+def _shared(node: Node) -> dict[str, Any]:
+    return {name: getattr(node, name) for name in vars(Node)["__dataclass_fields__"]}
 
 
 def some_trips(loop: Loop, start: Value, count: int) -> Loop:
@@ -84,9 +82,8 @@ def traced(
 
     They have the line, the site and all else of another node, except for these `fields`.
     """
-    jaxpr = jaxprs.trace(lambda *xs: jax.tree.leaves(function(*xs)), [v.aval for v in inputs])
-    nodes = list[Op]()
-    shared = {name: getattr(like, name) for name in vars(Node)["__dataclass_fields__"]} | fields
+    jaxpr = trace(lambda *xs: jax.tree.leaves(function(*xs)), inputs)
+    nodes, shared = list[Op](), _shared(like) | fields
 
     def add(eqn: Eqn, inputs: Sequence[Value]) -> Sequence[Value]:
         eqn = eqn.replace(source_info=like.source.info or eqn.source_info)
@@ -97,6 +94,13 @@ def traced(
         return nodes[-1].outputs
 
     return nodes, inline(jaxpr, inputs, add)
+
+
+def trace(function: Callable[..., Sequence[Array]], inputs: Sequence[Value]) -> Jaxpr:
+    """A function's jaxpr, on the mesh that its inputs are split over."""
+    meshes = (v.aval.sharding.mesh for v in inputs if avals.is_meshed(v.aval))
+    with jax.sharding.use_abstract_mesh(next(meshes, jax.sharding.get_abstract_mesh())):
+        return jaxprs.trace(function, [v.aval for v in inputs])
 
 
 def literal(data: Any, aval: Aval) -> Value:

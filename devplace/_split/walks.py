@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from devplace._core import liveness
-from devplace._split.graph import Graph, Loop, Node, Op, Role, Value
+from devplace._split.graph import Graph, Loop, Node, Role, Value
 
 
 def walk(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -47,8 +47,8 @@ def without(graph: Graph, drop: Callable[[Node], Value | None], names: dict[Valu
 
 def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
     """The node, reading other values in place of some."""
-    fields = ("inputs", "after", "leaders") if isinstance(node, Op) else ("inputs", "after")
-    return node.replace(**{f: tuple(names.get(v, v) for v in getattr(node, f)) for f in fields})
+    inputs, after = (tuple(names.get(v, v) for v in read) for read in (node.inputs, node.after))
+    return node.replace(inputs=inputs, after=after)
 
 
 def copied(graph: Graph, names: dict[Value, Value]) -> Graph:

@@ -14,7 +14,8 @@ from devplace._core.operations import Kind
 from devplace._kernels import limits
 from devplace._kernels.dot import formulas
 from devplace._kernels.dot import tuning as few_rows
-from devplace._split.graph import Graph, Node, Op, Value
+from devplace._split import rows
+from devplace._split.graph import Graph, Node, Op, Take, Value
 from devplace._split.walks import makers_of, walk
 
 _PARTS = frozenset(name for name in operations.named(Kind.VIEW) if operations.of(name).indexes)
@@ -68,12 +69,17 @@ class Unpacking:
         node, found = self._makers.get(value), dict[Value, float]()
         if avals.size(value.aval) <= small:
             return found
-        if not (depth and isinstance(node, Op) and formulas.can_take_in(node.eqn)):
+        if not (depth and isinstance(node, Op) and _can_take_in(node)):
             return {value: 1}
         self.nodes.add(node)
         for operand in node.inputs:
             _merge(found, self._shares(operand, small, depth - 1), share_read(node, operand))
         return found
+
+
+def _can_take_in(node: Op) -> bool:
+    parts = rows.spelled_out(node) if isinstance(node, Take) else [node]
+    return all(formulas.can_take_in(part.eqn) for part in parts)
 
 
 def _merge(found: dict[Value, float], more: dict[Value, float], factor: float) -> None:

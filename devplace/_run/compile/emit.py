@@ -19,8 +19,9 @@ from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
 from devplace._core.survey import Trait
 from devplace._kernels import rewrite, simplify
+from devplace._split import rows
 from devplace._split.cut.steps import Repeat, Segment, may_use_kernels
-from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, Send, Unpack, Value
+from devplace._split.graph import Branch, Graph, Loop, Node, Op, Pack, RowOp, Send, Unpack, Value
 from devplace._split.walks import each_node, walk
 
 _State = tuple[Array, list[Array]]
@@ -85,6 +86,8 @@ def _node(
             mesh = (traces.current_mesh() or node.site.mesh) if keep_mesh else None
             stack.enter_context(traces.ambient_mesh(mesh))
             params = {k: None if isinstance(p, jax.NamedSharding) else p for k, p in params.items()}
+        if isinstance(node, RowOp):
+            return [rows.SPELLINGS[type(node)](*args)]
         return jaxprs.apply(eqn.primitive, args, params)
 
 

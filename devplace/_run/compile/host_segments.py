@@ -20,15 +20,15 @@ from devplace._split.graph import Copy, Op, Value
 class RowList:
     """A stack as the separate arrays that are its rows. See `_split/tune/row_lists.py`."""
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self.shape, self._rows = shape, dict[int, HostArray]()
+    def __init__(self) -> None:
+        self._rows = dict[int, HostArray]()
 
     def put(self, row: HostArray, i: HostArray) -> "RowList":
         self._rows[int(i)] = row
         return self
 
-    def __getitem__(self, window: tuple[slice, ...]) -> HostArray:
-        return self._rows[window[0].start][:, *window[1:]]
+    def __getitem__(self, i: int) -> HostArray:
+        return self._rows[i]
 
 
 def _broadcast(params: Params, x: HostArray) -> HostArray:
@@ -50,10 +50,11 @@ def _slice(params: Params, x: HostArray) -> HostArray:
 
 
 _OPERATIONS: dict[str, Callable[..., HostArray | list[HostArray]]] = {
+    "take_row": lambda params, stack, i: stack[int(i)],
+    "put_row": lambda params, kept, row, i: kept.put(row, i),
     "dynamic_slice": _dynamic_slice,
     "slice": _slice,
     "broadcast_in_dim": _broadcast,
-    "dynamic_update_slice": lambda params, kept, row, i, *zeros: kept.put(row, i),
     "reshape": lambda params, x: x.transpose(params["dimensions"] or range(x.ndim)).reshape(
         params["new_sizes"]
     ),
@@ -76,7 +77,7 @@ def take_views(segment: Segment, *args: AnyArray) -> Sequence[HostArray]:
     env: dict[Value, Any] = dict(zip(segment.inputs, args, strict=True))
     for node in segment.nodes:
         if isinstance(node, Copy):
-            env[node.outputs[0]] = RowList(node.outputs[0].aval.shape)
+            env[node.outputs[0]] = RowList()
         elif isinstance(node, Op):
             operands = [_on_host(env.get(v, v.literal)) for v in node.inputs]
             operation = _OPERATIONS.get(node.name)

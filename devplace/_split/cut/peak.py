@@ -22,8 +22,7 @@ from devplace._split.cut import allocator
 from devplace._split.cut.order import Turn
 from devplace._split.cut.pacing import Pacing, source
 from devplace._split.cut.steps import Body, Call, Move, Run, Slot, Step
-from devplace._split.graph import Copy
-from devplace._split.rows import is_put
+from devplace._split.graph import Copy, Put
 from devplace._split.walks import makers_of
 
 _MOST_LISTED = 8
@@ -179,7 +178,7 @@ def _overwritten(step: Run) -> Sequence[int]:
     """The inputs, by position, whose memory goes on as an output's: donated ones and row lists."""
     if not step.site.makes_views:
         return step.donated
-    updated = {n.inputs[0] for n in step.segment.nodes if is_put(n) and len(n.inputs) > 1}
+    updated = {n.stack for n in step.segment.nodes if isinstance(n, Put)}
     return [i for i, value in enumerate(step.segment.inputs) if value in updated]
 
 

@@ -16,7 +16,7 @@ from devplace._split.walks import walk
 _NOTES = {
     *("source", "tags", "after", "backward", "role", "reason", "obeyed", "apart", "stage"),
     *("site", "sites", "asked_at", "to", "transposed", "parking", "is_paced"),
-    *("summary", "leaders", "stacks", "bytes_read"),
+    *("summary", "leader", "bytes_read"),
 }
 """The fields that say how a node came to be in its segment, and that `emit` does not read."""
 

@@ -6,13 +6,14 @@ h = download(h)         # It is in pinned memory, and goes back from there.
 """
 
 import enum
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from devplace._split.cut.order import Turn, Version
 from devplace._split.cut.steps import Move, Run, Transfer
 from devplace._split.cut.unrolled import Unrolled
-from devplace._split.graph import Node, Op, Value
+from devplace._split.graph import Node, Op, Put, Take, Value
 
 
 class Memory(enum.Enum):
@@ -54,8 +55,8 @@ def _viewed(node: Node, origins: dict[Value, Origin]) -> Origin:
     """The memory behind the results of a node that NumPy runs."""
     if not (isinstance(node, Op) and node.inputs):
         return Memory.STAGED
-    if node.name == "dynamic_update_slice":  # A row list holds its rows where they are.
-        return origins.get(node.inputs[1], Memory.STAGED)
+    if isinstance(node, Put):  # A row list holds its rows where they are.
+        return origins.get(node.row, Memory.STAGED)
     return origins.get(node.inputs[0], Memory.STAGED) if _is_in_one_piece(node) else Memory.STAGED
 
 
@@ -67,4 +68,4 @@ def _is_in_one_piece(node: Op) -> bool:
     if node.name == "unstack":
         return params["axis"] == 0
     is_reshaped = node.name in ("reshape", "squeeze", "broadcast_in_dim")
-    return is_reshaped and node.inputs[0].nbytes == node.outputs[0].nbytes
+    return isinstance(node, Take) or (is_reshaped and math.prod(whole) == math.prod(part))

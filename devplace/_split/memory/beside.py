@@ -24,8 +24,20 @@ from devplace._core.prices import Speeds
 from devplace._core.sites import HOST, UNPLACED, Site
 from devplace._core.survey import Trait
 from devplace._kernels.limits import trips_for
-from devplace._split import rows, weights
-from devplace._split.graph import Branch, Graph, Loop, Node, Op, Reason, Role, Send, Value
+from devplace._split import weights
+from devplace._split.graph import (
+    Branch,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Reason,
+    Role,
+    RowOp,
+    Send,
+    Take,
+    Value,
+)
 from devplace._split.memory.buffers import Buffers
 from devplace._split.memory.resident import in_two
 from devplace._split.walks import copied, each_node, inside, joins, readers_of, upstream, walk
@@ -124,7 +136,7 @@ class Beside:
 
         def is_on_the_way(node: Node) -> bool:
             written = [*filter(weights.is_matrix, node.outputs)]
-            return leading.issuperset(written) or (isinstance(node, Op) and node.stacks)
+            return leading.issuperset(written) or isinstance(node, RowOp)
 
         return [
             n for n in free if n in products or is_small(n) or (n.is_light and is_on_the_way(n))
@@ -171,7 +183,7 @@ class Beside:
         self, resident: tuple[Value, ...], head: Graph | None = None, count: int = 0
     ) -> Offer | None:
         """`head` is the body of a loop of `count` trips, whose rows are fetched once a call."""
-        takes = filter(rows.is_take, head.nodes) if head else ()
+        takes = (n for n in head.nodes if isinstance(n, Take)) if head else ()
         away = self._cut({*resident}, dict.fromkeys(takes, count))
         if not away:
             return None
@@ -186,8 +198,7 @@ class Beside:
 
     def _row_bytes(self, loop: Loop, resident: Collection[Value]) -> int:
         """What a trip takes from stacks on the CPU, if weights are among that."""
-        takes = (n for n in loop.body.nodes if rows.is_take(n) and n.inputs[1:2] == (loop.index,))
-        taken = {n.inputs[0]: n.outputs[0] for n in takes if n.inputs[0] in self._buffers.stored}
+        taken = {n.stack: n.outputs[0] for n in loop.takes if n.stack in self._buffers.stored}
         taken = {v: row for v, row in taken.items() if self._is_away(v) and v not in resident}
         return 0 if taken.keys().isdisjoint(self._weights) else avals.total(taken.values())
 

@@ -16,7 +16,7 @@ from devplace._core import avals, operations, sites
 from devplace._core.operations import Kind
 from devplace._core.sites import HOST
 from devplace._core.survey import Trait
-from devplace._split.graph import Graph, Loop, Node, Op, Send, Value
+from devplace._split.graph import Graph, Loop, Node, Op, RowOp, Send, Value
 from devplace._split.place.whereabouts import Whereabouts, is_view
 from devplace._split.tile.loops import Tiles
 from devplace._split.walks import joins, upstream, walk
@@ -111,7 +111,7 @@ class Buffers:
         """Whether a node is light work that no annotation holds where it is."""
         if not (isinstance(node, Op) and node.is_light) or Trait.MESHED in node.contents.traits:
             return False
-        if node.stacks or (node.inputs and is_view(node, self.kept[node.inputs[0]])):
+        if isinstance(node, RowOp) or (node.inputs and is_view(node, self.kept[node.inputs[0]])):
             return True
         return node.site == self.kept.home and node.is_unpinned
 

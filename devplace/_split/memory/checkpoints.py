@@ -18,8 +18,7 @@ from devplace._core import avals, liveness, operations
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Node, Op, Python, Role, Value, variables
-from devplace._split.memory.origins import Origins
+from devplace._split.graph import Graph, Loop, Node, Op, Put, Python, Role, Take, Value, variables
 from devplace._split.memory.saving import can_be_saved, row_of, stack_for, stacking
 from devplace._split.place.whereabouts import Whereabouts
 from devplace._split.prune import prune
@@ -58,7 +57,7 @@ def _stretches(
 
     A stretch ends where the fewest bytes are alive, as they are between two layers.
     """
-    nodes = [n for n in graph.nodes if not (n.source.passes or rows.is_put(n))]
+    nodes = [n for n in graph.nodes if not (n.source.passes or isinstance(n, Put))]
     last_read = {v: i for i, node in enumerate(nodes) for v in node.reads}
     made_at: dict[Value, int] = {}
     heavy, changes = np.zeros(len(nodes), np.int64), np.zeros(len(nodes), np.int64)
@@ -91,18 +90,18 @@ def in_blocks(graph: Graph, kept: Whereabouts, least: int) -> Graph | None:
     None if there is no such loop.
     """
     pairs: list[_Blocks] = []
-    origins, readers = Origins(graph), readers_of(graph)
+    readers = readers_of(graph)
 
     def reader_of(stack: Value, loops: Sequence[Loop]) -> Loop | None:
         """The one loop that reads a stack, if it only takes the row of each of its trips."""
-        indices = {n.inputs[1] if n and rows.is_take(n) else None for n in readers[stack]}
+        indices = {n.index if isinstance(n, Take) else None for n in readers[stack]}
         return next((loop for loop in loops if indices == {loop.index}), None)
 
     def visit(graph: Graph) -> Graph:
         loops = [node for node in graph.nodes if isinstance(node, Loop) and node.length]
         replaced: dict[Node, list[Node]] = {}
         for forward in (loop for loop in loops if all(map(_is_pure, walk([loop])))):
-            stacked = origins.stacked(forward)
+            stacked = {stack: put.row for stack, put in forward.puts.items()}
             at_home = (s for s in stacked if kept[s] == kept.home and can_be_saved(stacked[s]))
             read_by = {stack: reader_of(stack, loops) for stack in at_home}
             backward = next(filter(None, read_by.values()), None)
@@ -201,12 +200,9 @@ class _Blocks:
         loop = _part(self._backward, given, start, count, {})
 
         def reading(node: Node) -> Node:
-            if not (rows.is_take(node) and node.inputs[0] in short):
+            if not (isinstance(node, Take) and node.stack in short):
                 return inside(node, lambda body: body.having(map(reading, body.nodes)))
-            inputs = short[node.inputs[0]], loop.index
-            return rows.nodes_of(rows.take, inputs, node, stacks=True)[0].replace(
-                outputs=node.outputs
-            )
+            return rows.take(short[node.stack], loop.index, node).replace(outputs=node.outputs)
 
         nodes.append(reading(loop))
         return loop.outputs

@@ -210,7 +210,7 @@ class _Writer:
         saved = (1 - 1 / experts) ** picks * self._routing.stack.nbytes / experts / speeds.link
 
         def trip() -> Value:
-            e = self._add(rows.take_slice, order, index) if picks < experts else index
+            e = self._add(rows.take_row, order, index) if picks < experts else index
 
             def update() -> Value:
                 return self._add(self._kept_where_chosen, ids, e, self._times(e), carry)

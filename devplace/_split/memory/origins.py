@@ -7,12 +7,12 @@ reads what the same arm gave before. This looks through both, to the value that 
     backward: r = ys[j]                  # The origin of `r` is `y`, on trip `j`.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from devplace._core.sites import UNPLACED
-from devplace._split import rows
-from devplace._split.graph import Branch, Control, Graph, Loop, Op, Send, Value
+from devplace._split.graph import Branch, Control, Graph, Loop, Op, Send, Take, Value
 from devplace._split.walks import makers_of, walk
 
 Path = tuple[tuple[Control, int], ...]
@@ -32,6 +32,7 @@ class Origins:
         self.makers = makers_of(walk(graph.nodes))
         self._paths: dict[Value, Path] = {}
         self._index(graph, ())
+        self._puts = functools.cache(lambda loop: loop.puts)
 
     def _index(self, graph: Graph, path: Path) -> None:
         self._paths.update(dict.fromkeys(graph.params, path))
@@ -51,15 +52,6 @@ class Origins:
         path = self.path(instance.value)
         return not instance.trips and reader[: len(path)] == path
 
-    def stacked(self, loop: Loop) -> dict[Value, Value]:
-        """The outputs of a loop that are stacks, each with the value that a trip puts there."""
-        puts = zip(loop.outputs, map(self.makers.get, loop.body.results), loop.carries, strict=True)
-        return {
-            stack: put.leaders[0]
-            for stack, put, carry in puts
-            if rows.is_put(put) and put.inputs[0] is carry
-        }
-
     def of(self, value: Value, trips: Mapping[Loop, Instance], reader: Path) -> Instance:
         """The origin of a value on some trips, for a reader that knows which arms it is in."""
         node = self.makers.get(value)
@@ -69,8 +61,8 @@ class Origins:
         found = None
         if isinstance(node, Branch):
             found = self._of_output(node, value, trips, reader)
-        elif node and rows.is_take(node):
-            found = self._of_row(value, trips, reader)
+        elif isinstance(node, Take):
+            found = self._of_row(node, trips, reader)
         elif isinstance(node, Send) and node.site is UNPLACED and not node.parking:
             found = self.of(node.inputs[0], trips, reader)  # It goes nowhere.
         if found and found.value.aval == value.aval:
@@ -80,14 +72,12 @@ class Origins:
         around = (c for c, _ in self.path(value) if isinstance(c, Loop) and c in trips)
         return Instance(value, tuple((loop, trips[loop]) for loop in around))
 
-    def _of_row(self, row: Value, trips: Mapping[Loop, Instance], reader: Path) -> Instance | None:
-        if not (taken := rows.taken_from(row, self.makers)):
-            return None
-        stack, index = (self.of(v, trips, reader) for v in taken)
+    def _of_row(self, take: Take, trips: Mapping[Loop, Instance], reader: Path) -> Instance | None:
+        stack, index = (self.of(v, trips, reader) for v in take.inputs)
         loop = self.makers.get(stack.value)
-        if not isinstance(loop, Loop) or not (put := self.stacked(loop).get(stack.value)):
+        if not isinstance(loop, Loop) or not (put := self._puts(loop).get(stack.value)):
             return None
-        return self.of(put, {**dict(stack.trips), loop: index}, reader)
+        return self.of(put.row, {**dict(stack.trips), loop: index}, reader)
 
     def _test_of(self, branch: Branch, trips: Mapping[Loop, Instance], reader: Path) -> Instance:
         """The origin of what selects an arm. A backward pass may cast that for itself."""

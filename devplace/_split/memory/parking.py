@@ -17,8 +17,7 @@ from devplace._core import avals
 from devplace._core.errors import error
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
-from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Node, Send, Value, variables
+from devplace._split.graph import Graph, Loop, Node, Send, Take, Value, variables
 from devplace._split.memory.origins import Origins
 from devplace._split.memory.saving import can_be_saved
 from devplace._split.policy import Policy
@@ -94,15 +93,14 @@ def _without_pointless_parks(graph: Graph) -> Graph:
             return value in arguments or value.literal is not None or value.table is not None
         if value in stacked:
             return is_alive_anyway(stacked[value])
-        return not variables(node.inputs) if node.kind is Kind.FILL else rows.is_take(node)
+        return not variables(node.inputs) if node.kind is Kind.FILL else isinstance(node, Take)
 
     def note_stacks(loop: Loop) -> None:
-        for put, stack in zip(map(makers.get, loop.body.results), loop.outputs, strict=True):
-            if rows.is_put(put):
-                stacked[stack] = put.leaders[0]
-                whole, index = rows.taken_from(put.leaders[0], makers) or (stack, None)
-                if index is loop.index and whole.aval == stack.aval:
-                    names[stack] = whole  # A stack of the rows of its input is that input.
+        taken = {take.outputs[0]: take.stack for take in loop.takes}
+        for stack, put in loop.puts.items():
+            stacked[stack] = put.row
+            if put.row in taken and taken[put.row].aval == stack.aval:
+                names[stack] = taken[put.row]  # A stack of the rows of its input is that input.
 
     def drop(node: Node) -> Value | None:
         if isinstance(node, Send) and node.parking == "out":
@@ -127,7 +125,7 @@ def _without_whole_fetches(graph: Graph) -> Graph:
     def through(node: Node) -> Sequence[Value]:
         if isinstance(node, Send):
             return () if node.to else node.inputs[:1]
-        return () if rows.is_take(node) else node.inputs
+        return () if isinstance(node, Take) else node.inputs
 
     readers = readers_of(graph).items()
     needed = upstream(graph, (v for v, nodes in readers if not all(map(passes_on, nodes))), through)

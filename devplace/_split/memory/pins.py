@@ -12,13 +12,11 @@ from collections.abc import Iterable
 from devplace._core import liveness
 from devplace._core.operations import Kind
 from devplace._core.sites import HOST
-from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Node, Reason, Send, Value
-from devplace._split.memory.origins import Origins
+from devplace._split.graph import Graph, Loop, Node, Reason, Send, Take, Value
 from devplace._split.place.follow import bound_for_fetches
 from devplace._split.place.whereabouts import Whereabouts
 from devplace._split.policy import LARGE_BYTES, Policy
-from devplace._split.walks import readers_of, walk
+from devplace._split.walks import makers_of, readers_of, walk
 
 
 def streamed(graph: Graph, policy: Policy, kept: Whereabouts) -> set[Value]:
@@ -47,9 +45,9 @@ def terms(graph: Graph, kept: Whereabouts) -> set[Value]:
     leaving = [n.inputs[0] for n in sends if n.site.is_cpu and not kept[n.inputs[0]].is_cpu]
     if not leaving:
         return set()
-    origins, readers = Origins(graph), readers_of(graph)
-    makers, loops = origins.makers, (n for n in walk(graph.nodes) if isinstance(n, Loop))
-    stacks = {stack: row for loop in loops for stack, row in origins.stacked(loop).items()}
+    makers, readers = makers_of(walk(graph.nodes)), readers_of(graph)
+    loops = (n for n in walk(graph.nodes) if isinstance(n, Loop))
+    stacks = {stack: put.row for loop in loops for stack, put in loop.puts.items()}
     summing = set[Node]()  # The light work that has been found to make terms.
 
     def is_term(value: Value) -> bool:
@@ -68,7 +66,7 @@ def terms(graph: Graph, kept: Whereabouts) -> set[Value]:
         if not (node.is_light or (isinstance(node, Send) and not kept.is_fetch(node))):
             return ()
         summing.add(node)
-        whole = (v for v in node.inputs if rows.is_take(node) or v.aval.size == value.aval.size)
+        whole = (v for v in node.inputs if isinstance(node, Take) or v.aval.size == value.aval.size)
         return filter(is_term, whole)
 
     return set(liveness.reachable(filter(is_term, leaving), parts))

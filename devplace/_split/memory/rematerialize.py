@@ -26,8 +26,18 @@ from devplace._core.sites import UNPLACED, Site
 from devplace._keep import fetches
 from devplace._keep.chooser import LAST_RESORT, Options, Step, Way, choose
 from devplace._keep.fetches import FREE, Makeup
-from devplace._split import rows
-from devplace._split.graph import Branch, Control, Graph, Loop, Node, Op, Send, Value, variables
+from devplace._split.graph import (
+    Branch,
+    Control,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Send,
+    Take,
+    Value,
+    variables,
+)
 from devplace._split.memory.origins import Instance, Origins, Path
 from devplace._split.memory.saving import Saver, can_be_saved
 from devplace._split.place.rebuild import is_count
@@ -172,7 +182,7 @@ class _Rewriter:
     def _wanted(self, graph: Graph) -> Iterator[Wanted]:
         for node, stale in zip(graph.nodes, self._stale(graph), strict=True):
             inside, wanted = self._hoisted_from(node), {}
-            for value in (*node.reads, *(node.outputs if rows.is_take(node) else ())):
+            for value in (*node.reads, *(node.outputs if isinstance(node, Take) else ())):
                 if value in self._names or value in inside or value.literal is not None:
                     continue
                 origin = self._origins.of(value, {}, self._path)
@@ -199,9 +209,9 @@ class _Rewriter:
         if not (is_later or (reader.backward and not maker.backward)):
             return False
         if value in self._terms.parked:
-            is_stack = isinstance(maker, Loop) and (reader.bodies or rows.is_take(reader))
+            is_stack = isinstance(maker, Loop) and (reader.bodies or isinstance(reader, Take))
             return not is_stack
-        is_work = not (reader.bodies or rows.is_take(reader)) and reader.site == self._kept.home
+        is_work = not (reader.bodies or isinstance(reader, Take)) and reader.site == self._kept.home
         return is_work and self._terms.large is not None and value.nbytes >= self._terms.large
 
     def _is_alive_anyway(self, instance: Instance) -> bool:
@@ -290,7 +300,7 @@ class _Rewriter:
             return False
         if isinstance(reader, Branch):
             return self._origins.of(value, {}, (*self._path, (reader, 0))) != origin
-        return rows.is_take(reader)
+        return isinstance(reader, Take)
 
     def _make(self, instance: Instance, reader: Node) -> Value:
         """A value that holds an instance here. The nodes that it needs are added."""
@@ -319,7 +329,7 @@ class _Rewriter:
         parked = self._loaded(
             instance._replace(value=self.saver.park(instance.value, site)), reader
         )
-        is_work = reader.site is not UNPLACED and isinstance(reader, Op) and not reader.stacks
+        is_work = reader.site is not UNPLACED and type(reader) is Op
         return self._add(
             Send.of(parked, reader.site if is_work else self._kept[instance.value], reader), True
         )[0]

@@ -77,8 +77,7 @@ class _Splitter:
 
     def _halves(self, loop: Loop) -> list[Node] | None:
         body, length = loop.body, loop.length or 0
-        slicing = (n for n in body.nodes if rows.is_take(n) and n.inputs[1:2] == (loop.index,))
-        takes = makers_of(node for node in slicing if node.inputs[0] in self._invariant)
+        takes = makers_of(take for take in loop.takes if take.stack in self._invariant)
         paced = (node for node in body.nodes if isinstance(node, Send) and node.is_paced)
         fetches = [send for send in paced if send.inputs[0] in takes]
         stacks = {takes[send.inputs[0]].inputs[0]: send.inputs[0].nbytes for send in fetches}

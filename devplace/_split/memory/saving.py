@@ -34,14 +34,13 @@ def stack_for(value: Value, loop: Loop) -> Value:
 def stacking(loop: Loop, value: Value, stack: Value, before: list[Node]) -> Loop:
     """The loop, with a value of each trip in one more output. `before` gets the empty stack."""
     carry = Value(stack.aval)
-    fields = dict(role=Role.BOOKKEEPING, reason=Reason.HOME, leaders=(value,), stacks=True)
-    nodes = rows.nodes_of(rows.put_slice, [carry, value, loop.index], loop, **fields)
-    return loop.carrying(nodes, [(_zeros(stack, loop, before), carry, nodes[-1].outputs[0], stack)])
+    put = rows.put(carry, value, loop.index, loop, role=Role.BOOKKEEPING, reason=Reason.HOME)
+    return loop.carrying([put], [(_zeros(stack, loop, before), carry, put.outputs[0], stack)])
 
 
 def row_of(stack: Value, index: Value, aval: Aval, like: Node) -> list[Op]:
     """The nodes that take a value of this type back out of a stack."""
-    nodes = rows.nodes_of(rows.take_slice, [stack, index], like, role=Role.REBUILT, stacks=True)
+    nodes: list[Op] = [rows.take(stack, index, like, role=Role.REBUILT)]
     if aval.weak_type and aval.shape == stack.aval.shape[1:]:
         cast = functools.partial(arrays.with_type, aval=aval)
         nodes += rows.nodes_of(cast, nodes[-1].outputs, like, role=Role.REBUILT)
@@ -81,8 +80,8 @@ class Saver:
     def _output(self, control: Control, arm: int, value: Value) -> Value:
         new = Value(value.aval)
         if isinstance(control, Loop):
-            for stack, row in self._origins.stacked(control).items():
-                if row is value:
+            for stack, put in control.puts.items():
+                if put.row is value:
                     return stack
             new = stack_for(value, control)
         return self._added[control.outputs].setdefault((value, arm), new)

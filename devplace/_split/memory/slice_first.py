@@ -15,7 +15,7 @@ from devplace._core.axes import Alignment
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split import rows
-from devplace._split.graph import Graph, Node, Op, Value
+from devplace._split.graph import Graph, Node, Op, Take, Value
 from devplace._split.prune import prune
 from devplace._split.walks import inside, makers_of, walk
 
@@ -57,6 +57,8 @@ class _Cutter:
     def _replacement(self, node: Op) -> Value | None:
         if not self._is_free(node) or node.outputs[0].aval.weak_type:
             return None
+        if isinstance(node, Take):
+            return self._row(node)
         if node.name not in ("dynamic_slice", "slice"):
             return None
         whole, shape = node.inputs[0], node.outputs[0].aval.shape
@@ -73,9 +75,25 @@ class _Cutter:
                 lax.dynamic_slice_in_dim, slice_size=size, axis=axis, allow_negative_indices=False
             )
             index = node.inputs[1 + axes[0]]
-            return self._add(node, take, value, index, stacks=node.stacks and not axis)
+            return self._add(node, take, value, index)
 
         return self._part(whole, axes[0], cut, 0)
+
+    def _row(self, take: Take) -> Value | None:
+        """The light work keeps its parameters, so it gets the row with an axis of length 1."""
+
+        def cut(value: Value, axis: int) -> Value:
+            if axis:
+                one = functools.partial(
+                    lax.dynamic_index_in_dim, axis=axis, allow_negative_indices=False
+                )
+                return self._add(take, one, value, take.index)
+            self._nodes.append(row := rows.take(value, take.index, take))
+            return self._add(take, lambda x: lax.reshape(x, (1, *x.shape)), *row.outputs)
+
+        if not self._alignment(take.stack, 0):
+            return None
+        return self._add(take, lambda x: lax.squeeze(x, [0]), self._part(take.stack, 0, cut, 0))
 
     def _is_stored(self, value: Value, depth: int) -> bool:
         """Whether a value is an argument or a constant, or what light work makes of one."""
@@ -111,6 +129,6 @@ class _Cutter:
     def _range(self, like: Op, start: int, stop: int, value: Value, axis: int) -> Value:
         return self._add(like, lambda x: lax.slice_in_dim(x, start, stop, axis=axis), value)
 
-    def _add(self, like: Op, f: Callable[..., Array], *inputs: Value, **fields: object) -> Value:
-        self._nodes += rows.nodes_of(f, inputs, like, **fields)
+    def _add(self, like: Op, f: Callable[..., Array], *inputs: Value) -> Value:
+        self._nodes += rows.nodes_of(f, inputs, like)
         return self._nodes[-1].outputs[0]

@@ -18,7 +18,7 @@ from devplace._core.errors import Source
 from devplace._core.operations import Kind
 from devplace._core.prices import DESKTOP, Speeds
 from devplace._core.sites import UNPLACED, Site
-from devplace._split.graph import Control, Loop, Node, Op, Reason, Role, Send, Value
+from devplace._split.graph import Control, Loop, Node, Op, Reason, Role, Send, Take, Value
 from devplace._split.memory.buffers import Buffers
 from devplace._split.memory.knapsack import Interval, Ledger
 from devplace._split.tile.loops import Tiles
@@ -210,9 +210,7 @@ class _Scope:
             return False
         # A large part of a layer's row comes with that row, whose other parts are wanted too.
         row = self._buffers.lazy.get(whole)
-        is_of_a_row = (
-            isinstance(row, Op) and row.stacks and isinstance(node, Op) and not node.stacks
-        )
+        is_of_a_row = isinstance(row, Take) and not isinstance(node, Take)
         return value.nbytes * (4 if is_of_a_row else 1) < whole.nbytes
 
     def _remade(self, value: Value, side: _Side, reader: Node) -> Value:

@@ -13,8 +13,7 @@ import math
 
 from devplace._core import avals
 from devplace._core.sites import Site
-from devplace._split import rows
-from devplace._split.graph import Graph, Node, Op, Role, Send, Value
+from devplace._split.graph import Graph, Node, Op, Put, Role, Send, Value
 from devplace._split.walks import inside, renamed
 
 _FETCH, _WORK, _PARK = range(3)
@@ -116,6 +115,6 @@ class _Stager:
         # An optimizer on the CPU gets no stage, so that `tune/updates.py` can still move it.
         nodes = []
         for node, (stage, part) in sorted(self._places.items(), key=lambda entry: entry[1]):
-            is_free = part == _PARK and not rows.is_put(node)
+            is_free = part == _PARK and not isinstance(node, Put)
             nodes.append(node if is_free else node.replace(stage=3 * stage + part))
         return self._graph.having(nodes)

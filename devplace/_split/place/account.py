@@ -18,7 +18,7 @@ from devplace._core.errors import Source, error
 from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.sites import HOME, Site
 from devplace._core.survey import Trait
-from devplace._split.graph import Graph, Node, Op, Reason, Role, Send
+from devplace._split.graph import Graph, Node, Op, Reason, Role, RowOp, Send
 from devplace._split.place import obey
 from devplace._split.policy import Policy
 from devplace._split.walks import walk
@@ -61,7 +61,7 @@ def _is_the_users(node: Node) -> TypeGuard[Send]:
 
 def _may_be_anywhere(node: Op) -> bool:
     """Whether a pass has put a node elsewhere on purpose, in a way that the manual allows."""
-    if node.role is not Role.WORK or node.stacks or node.reason is Reason.MESH:
+    if node.role is not Role.WORK or isinstance(node, RowOp) or node.reason is Reason.MESH:
         return True
     if not node.is_light:
         return False

@@ -49,7 +49,7 @@ class Refuge:
         if tag:
             node = node.replace(site=self._policy.reach(tag.site), reason=Reason.TAG, obeyed=tag)
         only = node.obeyed.only if node.obeyed else None
-        if only and only & {UNSUPPORTED, *names} and isinstance(node, Op) and not node.stacks:
+        if only and only & {UNSUPPORTED, *names} and type(node) is Op:
             # Rebuilt beside its reader, a conversion from float64 would be compiled at home.
             return node.replace(role=Role.WORK) if node.role is Role.REBUILT else node
         return node

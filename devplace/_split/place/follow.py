@@ -20,7 +20,19 @@ from devplace._core.operations import Kind
 from devplace._core.sites import HOST, UNPLACED, Location, Site
 from devplace._core.survey import Trait
 from devplace._keep import fetches
-from devplace._split.graph import Branch, Control, Graph, Loop, Node, Op, Reason, Send, Value
+from devplace._split.graph import (
+    Branch,
+    Control,
+    Graph,
+    Loop,
+    Node,
+    Op,
+    Put,
+    Reason,
+    Send,
+    Take,
+    Value,
+)
 from devplace._split.place import rebuild
 from devplace._split.place.whereabouts import is_view
 from devplace._split.policy import LARGE_BYTES, Policy
@@ -144,7 +156,7 @@ class _Follower:
     def _before_fetch(self, node: Op) -> Trail | None:
         """Where a node's results wait, if it is light work between the CPU's array and a fetch."""
         is_free = self._can_wait and (node.site is UNPLACED or node.is_left_home)
-        if not is_free or node.stacks or node.kind is Kind.VIEW or not node.is_light:
+        if not is_free or isinstance(node, Put) or node.kind is Kind.VIEW or not node.is_light:
             return None
         inputs = {v: self._where(v) for v in node.inputs}
         stored = [v for v, at in inputs.items() if at.waits and not at.pull]
@@ -168,14 +180,14 @@ class _Follower:
         return self._policy.reach(sites.beside_host()) if site == HOST else site
 
     def _of_op(self, node: Op, pull: Pull) -> Trail:
-        if node.stacks and node.leaders:
-            return self.found[node.leaders[0]]  # A stack is filled where its slices are.
+        if isinstance(node, Put):
+            return self.found[node.row]  # A stack is filled where its rows are.
         whole = self._where(node.inputs[0]) if node.kind is Kind.VIEW else self._nowhere
         is_on_cpu = whole.site.is_cpu and not whole.pull
         # In `transfer(ws[i])` only the slice moves, even if `i` follows another transfer.
         is_streamed = is_on_cpu and not self._bound.isdisjoint(node.outputs)
         if not is_view(node, whole.site) or (
-            pull and not (node.stacks or is_streamed or whole.waits)
+            pull and not (isinstance(node, Take) or is_streamed or whole.waits)
         ):
             return Trail(node.site, pull, waits=bool(pull) and self._goes_on_waiting(node))
         if is_on_cpu and (self._loops or node.outputs[0].nbytes < node.inputs[0].nbytes):

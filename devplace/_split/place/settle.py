@@ -21,7 +21,9 @@ from devplace._split.graph import (
     Python,
     Reason,
     Role,
+    RowOp,
     Send,
+    Take,
     Value,
 )
 from devplace._split.place.stacks import stack_sites
@@ -91,10 +93,11 @@ class _Settler:
 
     def _with_input(self, node: Op) -> Node:
         """For a rebuilt node, the site only says where to make it if no segment reads it."""
-        sites = {self.made_at.get(v, UNPLACED) for v in node.leaders or node.inputs} - {UNPLACED}
+        leaders = node.inputs if node.leader is None else [node.inputs[node.leader]]
+        sites = {self.made_at.get(v, UNPLACED) for v in leaders} - {UNPLACED}
         site = sites.pop() if len(sites) == 1 else UNPLACED
         if node.role is Role.REBUILT:
-            site = site if node.reason is Reason.HOME or node.stacks else node.site
+            site = site if node.reason is Reason.HOME or isinstance(node, Take) else node.site
             return node.replace(site=site, reason=Reason.REBUILT)
         if node.reason is Reason.FOLLOWS:
             return node
@@ -128,8 +131,7 @@ class _Settler:
 
     def _stack_at_home(self, node: Node) -> Node:
         """Where values cannot wait at other sites, a stack would cross whole on every trip."""
-        is_stacking = isinstance(node, Op) and node.stacks and node.name.startswith("dynamic_")
-        if not is_stacking or any(v.table is not None for v in node.inputs):
+        if not isinstance(node, RowOp) or any(v.table is not None for v in node.inputs):
             return node
         return node.replace(role=Role.WORK, site=self._home, reason=Reason.HOME)
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 from devplace._core import avals
 from devplace._core.sites import UNPLACED, Site
-from devplace._split.graph import Graph, Loop, Op, Role, Value
+from devplace._split.graph import Graph, Loop, Put, Role, RowOp, Take, Value
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.walks import walk
 
@@ -24,13 +24,13 @@ def stack_sites(graph: Graph) -> dict[Value, Site]:
     for value in (*graph.results, *(v for n in nodes for b in n.bodies for v in b.results)):
         readers[value].add(UNPLACED)
     for node in reversed(nodes):
-        is_slice = isinstance(node, Op) and node.stacks and node.role is Role.REBUILT
+        is_slice = isinstance(node, Take) and node.role is Role.REBUILT
         sites = readers[node.outputs[0]] if is_slice else {node.site}
-        if is_slice or not (isinstance(node, Op) and node.stacks):
+        if is_slice or not isinstance(node, RowOp):
             for value in node.inputs:
                 readers[value] |= sites
 
-    slices = {n.outputs[0]: n.leaders for n in nodes if isinstance(n, Op) and n.stacks}
+    slices = {n.outputs[0]: [n.row] for n in nodes if isinstance(n, Put)}
     found = {}
     for loop in (node for node in nodes if isinstance(node, Loop)):
         for stack, output in zip(loop.body.results, loop.outputs, strict=True):

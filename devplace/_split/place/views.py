@@ -21,8 +21,8 @@ from devplace._split.walks import each_node, makers_of, walk
 def slice_at_source(graph: Graph, kept: Whereabouts) -> Graph:
     nodes = [*walk(graph.nodes)]
     makers = makers_of(nodes)
-    updates = (n for n in nodes if isinstance(n, Op) and n.is_update)
-    updated = {v for node in updates if not node.stacks for v in node.inputs}
+    updates = (n for n in nodes if type(n) is Op and n.is_update)
+    updated = {v for node in updates for v in node.inputs}
     chosen: dict[Node, Site] = {}
     for value, end in _taken_away(nodes, kept):
         root, chain = value, list[Op]()

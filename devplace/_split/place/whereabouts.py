@@ -12,8 +12,7 @@ from devplace._core import sites
 from devplace._core.operations import Kind
 from devplace._core.sites import UNPLACED, Site
 from devplace._keep import fetches
-from devplace._split import rows
-from devplace._split.graph import Control, Graph, Loop, Node, Op, Reason, Send, Value
+from devplace._split.graph import Control, Graph, Loop, Node, Op, Put, Reason, Send, Take, Value
 from devplace._split.walks import makers_of
 
 
@@ -21,7 +20,7 @@ def is_view(node: Node, whole: Site) -> bool:
     """Whether a node only picks out elements of an array, and may do so where that is kept."""
     if not (isinstance(node, Op) and node.kind is Kind.VIEW):
         return False
-    is_free = node.reason is not Reason.TAG or node.is_left_home or node.stacks
+    is_free = node.reason is not Reason.TAG or node.is_left_home or isinstance(node, Take)
     return is_free or (node.is_on_accelerator and whole.is_cpu)
 
 
@@ -51,8 +50,8 @@ class Whereabouts(dict[Value, Site]):
                 self._add_control(node)
                 continue
             site = node.site
-            if rows.is_put(node) and node.reason is not Reason.WAITS:
-                site = self[node.inputs[len(node.inputs) > 1]]  # A stack is where its rows are.
+            if isinstance(node, Put) and node.reason is not Reason.WAITS:
+                site = self[node.row]  # A stack is where its rows are.
             elif node.inputs and (site is UNPLACED or is_view(node, self[node.inputs[0]])):
                 site = self[node.inputs[0]]
             self.update(dict.fromkeys(node.outputs, site))

@@ -24,7 +24,7 @@ from devplace._core import avals
 from devplace._core.codec import codec_for
 from devplace._core.errors import Source
 from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Node, Op, Reason, Role, Value
+from devplace._split.graph import Graph, Loop, Node, Op, Reason, Role, RowOp, Value
 from devplace._split.tile.cuts import INTO, SAME, Cut, Way, operands_of
 from devplace._split.tile.fusion import Fusion, Shifts, Step, Tile
 from devplace._split.tile.positions import shifted
@@ -110,12 +110,12 @@ class _Writer:
         self.nodes += nodes
         return outputs
 
-    def copy(self, node: Node) -> Node:
-        """A node as part of this loop. It no longer takes or puts a scan's whole row."""
-        fields = dict(after=(), backward=self.like.backward)
-        if isinstance(node, Op) and node.stacks:
-            return node.replace(**fields, stacks=False, leaders=(), role=Role.WORK)
-        return node.replace(**fields)
+    def copy(self, node: Node) -> None:
+        """Add a node as part of this loop. It no longer takes or puts a scan's whole row."""
+        node = node.replace(after=(), backward=self.like.backward)
+        self.nodes += (
+            rows.spelled_out(node.replace(role=Role.WORK)) if isinstance(node, RowOp) else [node]
+        )
 
 
 class _Trip:
@@ -165,12 +165,12 @@ class _Trip:
         if isinstance(node, Op) and way.results == ("add",) and _is_narrow(node.outputs[0].aval):
             return writer.add(functools.partial(_widely, node), *inputs)
         if isinstance(node, Op):
-            writer.nodes.append(writer.copy(self._resized(node, way, inputs)))
+            writer.copy(self._resized(node, way, inputs))
         else:
             numbers = self.numbers(shifts) if any(w.work for w in way.inside.values()) else None
             names = dict(zip(operands_of(node), inputs, strict=True))
             control = self._control(node, way.inside, names, inputs[: len(node.inputs)], numbers)
-            writer.nodes.append(writer.copy(control))
+            writer.copy(control)
         return writer.nodes[-1].outputs
 
     def _resized(self, node: Op, way: Way, inputs: Sequence[Value]) -> Op:
@@ -203,7 +203,7 @@ class _Trip:
                         new = self._resized(inner, way, given)
                     else:
                         new = inner.again(given)
-                    writer.nodes.append(writer.copy(_led_by(new, names)))
+                    writer.copy(new)
                     made = new.outputs
                 names.update(zip(inner.outputs, made, strict=True))
             params, results = ([names.get(v, v) for v in x] for x in (body.params, body.results))
@@ -214,12 +214,6 @@ class _Trip:
 
 def _type_for(old: Value, tile: Value) -> Aval:
     return old.aval.update(shape=tile.aval.shape)
-
-
-def _led_by(node: Node, names: Mapping[Value, Value]) -> Node:
-    if isinstance(node, Op) and node.leaders:
-        return node.replace(leaders=tuple(names.get(v, v) for v in node.leaders))
-    return node
 
 
 def _spread(cut: Cut, shape: Sequence[int]) -> tuple[tuple[int, ...], int]:

@@ -18,7 +18,7 @@ from devplace._split.tile.cuts import Cut, Way, operands_of
 from devplace._split.tile.ways import Ways
 from devplace._split.walks import makers_of, readers_of, upstream
 
-_PARTS = "slice", "dynamic_slice"
+_PARTS = "slice", "dynamic_slice", "take_row"
 MOST_SHIFTS = 3
 """How often rows may be shifted on their way to a tile. A stencil triples the tiles each time."""
 

@@ -209,7 +209,7 @@ def _terms(node: Op, shares: set[Value]) -> Sequence[Value]:
         return ()
     if node.name in ("add", "add_any", "sub", "concatenate", "stack", "pad"):
         return node.inputs
-    if node.name == "dynamic_update_slice":
+    if node.name in ("dynamic_update_slice", "put_row"):
         return node.inputs[:2]
     if node.name in ("mul", "dot_general"):
         return [v for v in node.inputs if v in shares][:1]

@@ -11,10 +11,12 @@ gradients is then never made. `updates.py` does the like for layers that are not
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from jax import lax
+
 from devplace._compat.types import Array
 from devplace._core import avals, axes, liveness, operations
 from devplace._split import rows
-from devplace._split.graph import Graph, Loop, Node, Op, Role, Value, variables
+from devplace._split.graph import Graph, Loop, Node, Op, Put, Role, Value, variables
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.prune import prune
 from devplace._split.walks import inside, makers_of, recipe
@@ -38,18 +40,16 @@ def fold_updates(graph: Graph) -> Graph:
     return prune(folded) if loops else graph
 
 
-def _gradients(loop: Loop) -> dict[Value, Op]:
+def _gradients(loop: Loop) -> dict[Value, Put]:
     """The stacks that a backward loop fills in on a CPU, each with the node that writes a row."""
     if not (loop.is_driven and loop.backward and loop.length):
         return {}
-    makers = makers_of(loop.body.nodes)
-    puts = zip(loop.outputs, map(makers.get, loop.body.results), strict=True)
-    stacks = {stack: put for stack, put in puts if rows.is_put(put) and put.site.is_local_cpu}
+    stacks = {stack: put for stack, put in loop.puts.items() if put.site.is_local_cpu}
     is_worthwhile = avals.total(stacks) >= LARGE_BYTES * loop.length
     return stacks if is_worthwhile and len({put.site for put in stacks.values()}) == 1 else {}
 
 
-def _fold(graph: Graph, loop: Loop, gradients: Mapping[Value, Op]) -> Graph:
+def _fold(graph: Graph, loop: Loop, gradients: Mapping[Value, Put]) -> Graph:
     at, put = graph.nodes.index(loop), next(iter(gradients.values()))
     before, after = graph.nodes[:at], graph.nodes[at + 1 :]
     aligned = {n: a for n in after if isinstance(n, Op) and (a := _alignment(n, loop, put))}
@@ -74,15 +74,20 @@ def _fold(graph: Graph, loop: Loop, gradients: Mapping[Value, Op]) -> Graph:
 
     behind, carries = _behind(starts, by_rows, aligned), [Value(new.aval) for new in starts]
     carried = {x: c for x, c in zip(starts.values(), carries, strict=True) if x not in loop.inputs}
-    row_of, nodes = {stack: put.inputs[1] for stack, put in gradients.items()}, list[Op]()
+    nodes = list[Op]()
 
     def add(like: Op, function: Callable[..., Array], *inputs: Value) -> Value:
-        nodes.extend(rows.nodes_of(function, [*inputs, loop.index], like, stacks=like.stacks))
+        nodes.extend(rows.nodes_of(function, inputs, like))
         return nodes[-1].outputs[0]
 
     # The body reads a row of each stack, works on the rows, and writes some into the new carries.
+    # A row keeps the stack's first axis, so that operations keep their parameters.
+    row_of = {
+        stack: add(put, lambda row: lax.expand_dims(row, [0]), gradients[stack].row)
+        for stack in gradients
+    }
     for stack in (v for v in behind if v not in by_rows and v not in gradients):
-        row_of[stack] = add(put, rows.take, carried.get(stack, stack))
+        row_of[stack] = add(put, _one_row, carried.get(stack, stack), loop.index)
     for node in filter({*map(by_rows.get, behind)}.__contains__, aligned):
         pairs = zip(node.inputs, aligned[node], strict=False)
         inputs = (v if axis is None else row_of[v] for v, axis in pairs)
@@ -91,11 +96,15 @@ def _fold(graph: Graph, loop: Loop, gradients: Mapping[Value, Op]) -> Graph:
     # In one program with the reads of a stack, XLA would copy it whole in order to write a row.
     writer, added = put.replace(apart=True), []
     for (new, start), carry in zip(starts.items(), carries, strict=True):
-        added.append((start, carry, add(writer, rows.put, carry, row_of[new]), new))
+        added.append((start, carry, add(writer, rows.put_row, carry, row_of[new], loop.index), new))
     loop = loop.carrying(nodes, added).replace(sites=(*loop.sites, *[put.site] * len(added)))
     first = set(recipe(loop.reads, makers_of(early))[0])
     rest = (n for n in after if n not in first and starts.keys().isdisjoint(n.outputs))
     return graph.having([*before, *(n for n in after if n in first), loop, *rest])
+
+
+def _one_row(stack: Array, i: Array) -> Array:
+    return lax.dynamic_index_in_dim(stack, i, allow_negative_indices=False)
 
 
 def _alignment(node: Op, loop: Loop, put: Op) -> axes.Alignment | None:

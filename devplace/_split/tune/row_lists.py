@@ -12,8 +12,7 @@ from collections.abc import Mapping, Sequence
 
 from devplace._core import avals
 from devplace._core.sites import Host, Site
-from devplace._split import rows
-from devplace._split.graph import Copy, Graph, Loop, Node, Op, Role, Value
+from devplace._split.graph import Copy, Graph, Loop, Node, Op, Put, Role, Take, Value
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.walks import each_node, makers_of, readers_of, walk
 
@@ -56,19 +55,14 @@ def _is_filled_by_rows(
     """Whether a carry is a new stack, in which each trip puts a row from another device."""
     first, carry, updated = loop.inputs[i], loop.carries[i], loop.body.results[i]
     put = makers.get(updated)
-    if not (rows.is_put(put) and readers[carry] == [put] and readers[updated] == [None]):
+    if not (isinstance(put, Put) and readers[carry] == [put] and readers[updated] == [None]):
         return False
     if not isinstance(makers.get(first), Copy) or readers[first] != [loop]:
         return False
-    row, expand = put.inputs[1], makers.get(put.inputs[1])
-    if not (rows.is_put(expand) and expand.role is Role.REBUILT):
-        return False
-    maker = makers.get(expand.inputs[0])
+    maker = makers.get(put.row)
     is_made_there = isinstance(maker, Op) and (maker.site.is_cpu or maker.role is Role.REBUILT)
-    return avals.is_numpy(row.aval) and not is_made_there
+    return avals.is_numpy(put.row.aval) and not is_made_there
 
 
 def _takes_a_row(node: Node | None, host: Site) -> bool:
-    if not isinstance(node, Op) or node.role is Role.REBUILT or node.site != host:
-        return False
-    return node.name == "dynamic_slice" and node.outputs[0].aval.shape[0] == 1
+    return isinstance(node, Take) and node.role is not Role.REBUILT and node.site == host
