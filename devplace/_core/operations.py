@@ -90,7 +90,8 @@ def _read_or_written(eqn: Eqn) -> float:
     return max(map(avals.size, jaxprs.types_in(eqn)))
 
 
-def _row(eqn: Eqn) -> float:
+def _update(eqn: Eqn) -> float:
+    """XLA writes it in place."""
     return avals.size(eqn.invars[1].aval)
 
 
@@ -142,8 +143,8 @@ _rows("concatenate", Kind.ASSEMBLY, axes.all_but("dimension"))
 _rows("pad", Kind.ASSEMBLY, axes.pad)
 _rows("stack", Kind.ASSEMBLY, axes.stack)
 _rows("tile", Kind.ASSEMBLY, axes.untouched)
-_rows("dynamic_update_slice", Kind.ASSEMBLY, axes.untouched, indexes=True)
-_rows("put_row", Kind.ASSEMBLY, axes.row_put, flops=_row, indexes=True)
+_rows("dynamic_update_slice", Kind.ASSEMBLY, axes.untouched, flops=_update, indexes=True)
+_rows("put_row", Kind.ASSEMBLY, axes.row_put, flops=_update, indexes=True)
 _rows("scatter", Kind.ASSEMBLY, axes.scatter, indexes=True)
 _COMMUTING = "scatter-add scatter-max scatter-min scatter-mul scatter-sub"
 _rows(_COMMUTING, Kind.ASSEMBLY, axes.scatter, reduces=axes.scattered, indexes=True)

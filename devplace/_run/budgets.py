@@ -42,8 +42,8 @@ _GRAINS = (1, 3), (1, 6), (1, 16), (4, 64)
 Finer tiles and stages cost time, so they are tried only if coarse ones do not fit."""
 _CLOSE_ENOUGH = 0.94
 """A plan that uses this share of the budget is not worth improving on."""
-_WASTEFUL = 0.8
-"""A plan that uses less than this share is worth one more attempt, at a finer grain."""
+_CLIFF = 1.1
+"""A plan this much slower than one that was just over the budget is worth one more attempt."""
 _HOPELESS = 2
 """What holds this many times the budget by a rough count is not worth compiling."""
 _WORTH_CROSSING = 1.15
@@ -149,7 +149,8 @@ class Search:
             if found and coarser:
                 return min(coarser, found, key=lambda outcome: outcome.plan.seconds)
             # Finer stages may leave room for what these have crowded out.
-            if found and not (attempt.overshot and found.peak.nbytes < _WASTEFUL * limit):
+            missed = attempt.nearest_miss
+            if found and not (missed and found.plan.seconds > _CLIFF * missed.seconds):
                 return found
             coarser = coarser or found
         if coarser:
@@ -245,8 +246,8 @@ class _Attempt:
         self._search = search
         self.planner, plan_for = search.planning(movable, grain, trip, limit)
         self._plan_for, self._is_last = functools.cache(plan_for), limit is None
-        self.overshot = False
-        """Whether a choice of the planner's has turned out to be over the limit."""
+        self.nearest_miss: Plan | None = None
+        """The last of the planner's choices that has turned out to be over the limit."""
 
     def leanest(self, limit: float = math.inf) -> Outcome:
         return self._search.measured(self._plan_for(self.planner.leanest())[0], limit)
@@ -271,7 +272,7 @@ class _Attempt:
             plan, held = self._plan_for(choice)
             outcome = self._search.measured(plan, limit)
             if (peak := outcome.peak.nbytes) > limit:
-                over, self.overshot = (held, peak), True
+                over, self.nearest_miss = (held, peak), outcome.plan
             elif not under or held >= under[0]:
                 best, under = outcome, (held, peak)
             if _CLOSE_ENOUGH * limit <= peak <= limit:
