@@ -17,7 +17,7 @@ from common import Race, case, run
 from jax import lax
 
 import devplace
-from devplace._report.stopwatch import interleaved
+from devplace._report.stopwatch import seconds
 
 SIZES = {"500MB": 1, "5GB": 10}
 SHRINK = int(os.environ.get("SHRINK", "1"))
@@ -115,18 +115,23 @@ def prepared(program, scale):
     f, by_hand, length, args = program(scale / SHRINK)
     plain = peak(jax.jit(f).lower(*args).compile())
     ours = devplace.jit(f, device="cpu", max_bytes=plain // 16)
-    print(f"{program.__name__}: jax.jit holds {plain / 1e6:,.0f} MB\n{ours.plan(*args)}\n")
+    rows = [tiles["rows"] for tiles in ours.plan(*args).to_dict()["tiles"]]
+    print(f"{program.__name__}: jax.jit holds {plain / 1e6:,.0f} MB, and tiles have {rows} rows")
     return f, by_hand, length, args, ours, plain // 16
 
 
 def against_hand(program, scale):
     _, by_hand, length, args, ours, budget = prepared(program, scale)
-    sizes = (2**k for k in range(3, 14) if length % 2**k == 0)
-    scans = {n: jax.jit(functools.partial(by_hand, n)).lower(*args).compile() for n in sizes}
-    calls = {n: functools.partial(f, *args) for n, f in scans.items() if peak(f) <= budget}
-    times = interleaved(calls, 0.0, 2)
-    best = min(times, key=lambda n: times[n].median)
-    print(f"{program.__name__}: by hand, {best} rows at a time are quickest\n")
+    calls, times = {}, {}
+    for rows in (2**k for k in range(13, 2, -1) if length % 2**k == 0):
+        scan = jax.jit(functools.partial(by_hand, rows)).lower(*args).compile()
+        if peak(scan) <= budget:
+            calls[rows] = functools.partial(scan, *args)
+            times[rows] = min(seconds(calls[rows]) for _ in range(2))
+            if times[rows] > 1.5 * min(times.values()):
+                break  # Smaller slices are slower still.
+    best = min(times, key=times.get)
+    print(f"{program.__name__}: by hand, {best} rows at a time are quickest")
     return Race(lambda: ours(*args), calls[best], tolerance=5e-3, rounds=5)
 
 
