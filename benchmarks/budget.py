@@ -105,9 +105,19 @@ def first():
         jax.block_until_ready(step(placed, tokens))
         return time.perf_counter() - start
 
-    ours = seconds(budgeted(job.model, max_bytes), "cpu")
+    def refused(*args):
+        try:
+            budgeted(job.model, "10kB")(*args)
+        except devplace.PlacementError:
+            return
+        raise RuntimeError("10 kB should be too little")
+
+    ours, refusal = seconds(budgeted(job.model, max_bytes), "cpu"), seconds(refused, "cpu")
     peer = seconds(transformer.plain_step(job.model), "default")
-    return [row("first call, against jax.jit", ours, peer, short_time, 2)]
+    return [
+        row("first call, against jax.jit", ours, peer, short_time, 2),
+        row("a refusal, against the same", refusal, peer, short_time, 2),
+    ]
 
 
 def planning():
