@@ -78,7 +78,7 @@ def test_a_sum_that_every_row_needs_takes_a_second_loop():
 def test_a_row_that_is_too_large_is_cut_again():
     f = lambda x: jnp.sin(x[:, None, None] * x[:, None] + x).sum((1, 2))  # noqa: E731
     outer, inner, *_ = loops(10_000, f, normal(64))
-    assert outer.tiling.rows == 1 and inner in outer.body.nodes
+    assert outer.tiling.rows <= 2 and inner in outer.body.nodes
 
 
 @pytest.mark.quick_every(10)

@@ -80,6 +80,13 @@ def test_work_that_was_sent_home_is_tiled(annotated):
     ).tilings
 
 
+def test_tiles_pass_through_a_transfer_to_where_they_are(home):
+    def f(x):
+        return jnp.tanh(jax.device_put(jnp.sin(x[:, None] * x), home)).sum()
+
+    assert moved(within(400_000, jax.grad(f), normal(1000))) == 0
+
+
 def test_a_region_between_two_tiled_stretches(xla, cpu):
     def f(ws, x):
         y = devplace.on("cpu")(jnp.log1p)(wide.chain(["product"])(ws, x) ** 2)
@@ -109,6 +116,18 @@ def test_weights_cross_once_however_many_tiles_read_them():
 
 
 @pytest.mark.slow
+def test_where_both_sides_of_a_matrix_cross_its_tiles_are_not_thin(home):
+    def smooth(x, y):
+        return jnp.exp(-((x @ y.T) ** 2)) @ y
+
+    x, y = (np.asarray(normal(4096, 32, seed=seed)) / 6 for seed in (0, 1))
+    f = devplace.jit(smooth, max_bytes=3 * y.nbytes // 4)
+    plan = f.plan(x.copy(), y.copy())
+    assert_same(f(x.copy(), y.copy()), jax.jit(smooth)(x, y), 1e-3)
+    assert plan.peak_bytes[home] <= 3 * y.nbytes // 4
+    assert plan.to_dict()["traffic"]["nbytes"] < 400 * y.nbytes  # By single rows, 4,096 times.
+
+
 def test_light_work_on_a_huge_activation_stays_at_home(xla, home):
     def f(x):
         return jnp.tanh(jnp.cumsum(jnp.sin(jnp.cumsum(x[:, None] * x, 0)), 1)).sum(0)

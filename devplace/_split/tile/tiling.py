@@ -19,15 +19,15 @@ from devplace._compat.types import Eqn
 from devplace._core import avals, liveness, survey
 from devplace._core.errors import Source
 from devplace._core.operations import Kind
-from devplace._core.sites import Site
+from devplace._core.sites import UNPLACED, Site
 from devplace._split import rows
-from devplace._split.graph import Graph, Node, Op, Reason, Value
+from devplace._split.graph import Graph, Node, Op, Reason, Send, Value
 from devplace._split.prune import prune
 from devplace._split.tile.fusion import Fusion, fused
 from devplace._split.tile.loops import Tiles, loop_for
 from devplace._split.tile.transient import Sizes, Spilling, Transients
 from devplace._split.tile.ways import Ways, is_plain
-from devplace._split.walks import inside, renamed, walk
+from devplace._split.walks import inside, renamed, walk, without
 
 CACHED_BYTES = 8 * 2**20
 """On a CPU a trip holds about this much even if there is more room, so that it stays in cache."""
@@ -72,7 +72,7 @@ class _Tiler:
     def graph(self, graph: Graph, room: float, nesting: int) -> Graph:
         schedule = _Schedule(graph.nodes, _held(graph.nodes, graph.results), self.spilling)
         if self._is_too_large(graph, schedule.held, room):
-            opened = _opened(graph, self._is_free, {})
+            opened = _opened(_without_idle_transfers(graph, self.home), self._is_free, {})
             if best := self._best(opened, room):
                 graph, schedule = opened, best
         nodes, inner = list[Node](), _Tiler(self.home, schedule.spilling)
@@ -132,16 +132,44 @@ class _Tiler:
         if self.home.is_cpu:
             enough = min(_ENOUGH_ROWS * row_bytes, 3 * CACHED_BYTES)
             most = min(free, max(CACHED_BYTES, enough, 2 * avals.total(shared)))
-        nodes = loop_for(fusion, _rows(fusion.length, max(most, _LEAST_BYTES) / row_bytes))
+        count = _rows(fusion.length, max(most, _LEAST_BYTES) / row_bytes)
         if (row_bytes <= free and not is_too_wide) or nesting + 1 == _MOST_NESTED:
-            return nodes
+            return loop_for(fusion, count)
+        # Each trip goes through all that the rows share. So where that is cut too, a square tile
+        # is far quicker than a thin one, if it can be cut finely enough.
+        square = _rows(fusion.length, math.sqrt(most * fusion.length / row_bytes) / 2)
+        thin = self._nested(fusion, count, room, nesting + 1)
+        if square < 2 * count:
+            return thin
+        thick = self._nested(fusion, square, room, nesting + 1)
+        held = [most_held(Graph(nodes=(*nodes,), results=())) for nodes in (thick, thin)]
+        return thick if held[0] <= held[1] + free else thin
+
+    def _nested(self, fusion: Fusion, count: int, room: float, nesting: int) -> list[Node]:
+        """A loop over so many rows at a time, whose body is tiled in turn."""
+        nodes = loop_for(fusion, count)
         at = next(at for at, node in enumerate(nodes) if isinstance(node, Tiles))
-        loop = inside(nodes[at], lambda body: self.graph(body, room, nesting + 1))
+        loop = inside(nodes[at], lambda body: self.graph(body, room, nesting))
         left_over = Graph(nodes=(*nodes[:at],), results=loop.inputs)
-        return [*self.graph(left_over, room, nesting + 1).nodes, loop, *nodes[at + 1 :]]
+        return [*self.graph(left_over, room, nesting).nodes, loop, *nodes[at + 1 :]]
 
 
 _AT_HOME = Reason.HOME, Reason.TAG, Reason.FOLLOWS
+
+
+def _without_idle_transfers(graph: Graph, home: Site) -> Graph:
+    """Drop the transfers to home of what is computed there, since no tile can pass through one."""
+    made = set[Value]()
+
+    def drop(node: Node) -> Value | None:
+        if isinstance(node, Send):
+            is_idle = node.site in (home, UNPLACED) and node.spec is None and node.inputs[0] in made
+            return node.inputs[0] if is_idle else None
+        is_new = node.kind is not Kind.VIEW or node.inputs[0] in made
+        made.update(node.outputs if isinstance(node, Op) and node.site == home and is_new else ())
+        return None
+
+    return without(graph, drop, {})
 
 
 def _opened(graph: Graph, may_open: Callable[[Node], bool], names: dict[Value, Value]) -> Graph:
