@@ -60,6 +60,22 @@ def test_an_annotation_does_not_defeat_the_budget(loop, name, xla, home):
     assert f.plan(ws, x).peak_bytes[home] <= 14 * LAYER and xla.at_home("stablehlo.dot_general")
 
 
+@pytest.mark.parametrize("loop", [scanned, listed])
+@pytest.mark.quick_every(2)
+def test_a_residual_that_is_too_large_to_park_is_computed_again_in_tiles(loop, home):
+    def attend(h, w):
+        return jax.nn.softmax(h @ w @ h.T) @ h
+
+    def gradient(layer):
+        return jax.grad(lambda ws, x: (loop(layer, ws, x) ** 2).sum())
+
+    ws, x, scores = normal(2, 8, 8) / 8, normal(1024, 8), 4 * 1024**2
+    f = devplace.jit(gradient(parking(attend)), max_bytes=scores // 5)
+    assert_same(f(ws, x), jax.jit(gradient(attend))(ws, x), 1e-3)
+    plan = f.plan(ws, x)
+    assert plan.peak_bytes[home] <= scores // 5 and 0 < moved(plan) < scores // 4
+
+
 def test_under_a_budget_a_transfer_of_all_the_weights_waits_for_their_readers(home):
     f = lambda ws, x: listed(dense, devplace.transfer(ws, "home"), x)  # noqa: E731
     plan = devplace.jit(f, max_bytes=5 * LAYER).plan([shape(WIDTH, WIDTH)] * 12, shape(4, WIDTH))

@@ -21,7 +21,7 @@ from devplace._compat.types import Eqn, Jaxpr
 from devplace._core import avals, liveness, operations, prices, sites, survey
 from devplace._core.errors import Source, error
 from devplace._core.liveness import Use
-from devplace._core.primitives import placed_p
+from devplace._core.primitives import placed_p, transfer_p
 from devplace._core.program import Program
 from devplace._core.sites import HOME, HOST, Location, Site
 from devplace._core.sizes import AUTO
@@ -325,7 +325,7 @@ def _largest_step(jaxpr: Jaxpr, home: Site) -> int:
         for eqn in (eqn for eqn in jaxpr.eqns if not _is_elsewhere(eqn, home)):
             if bodies := survey.bodies(eqn):
                 found = max(found, *map(largest, bodies))
-            elif not survey.is_light(eqn, survey.survey_eqn(eqn)):
+            elif not (eqn.primitive is transfer_p or survey.is_light(eqn, survey.survey_eqn(eqn))):
                 found = max(found, least(eqn))
         return found
 

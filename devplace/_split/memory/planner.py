@@ -147,7 +147,14 @@ class Planner:
         def scheme(graph: Graph) -> _Scheme:
             return _Scheme(graph, policy, call, large, limit or math.inf)
 
-        schemes = [scheme(thinned := rematerialize(graph, kept, terms))]
+        huge, thinned = policy.grain // 4, rematerialize(graph, kept, terms)
+        if any(v.nbytes > huge for v in parked):
+            # A huge residual would cross in slices or not fit at all. Made again, it can be tiled.
+            unparked = rematerialize(graph, kept, terms._replace(huge=huge))
+            rank = _Scheme.seconds if limit else _Scheme.least
+            if rank(scheme(unparked)) < rank(scheme(thinned)):
+                thinned, terms = unparked, terms._replace(huge=huge)
+        schemes = [scheme(thinned)]
         if limit and (spilled := schemes[0].spilled()):
             window = policy.grain // 4
             offered = checkpoints.repeatable(graph, home, window, enough=2 * spilled + window)
@@ -253,7 +260,7 @@ class _Scheme:
         self.knapsack = Knapsack(
             away, at_home, arriving, self._stored, policy.grain // 6, call.speeds
         )
-        if self.knapsack.leanest().held + self._fed_back([*arriving.values()]) > limit:
+        if self.least() + self._fed_back([*arriving.values()]) > limit:
             buffers.pinned.update(arriving)
         self.knapsack.withdraw(buffers.pinned)
 
@@ -264,6 +271,10 @@ class _Scheme:
             for values in (self.buffers.graph.params, results)
         )
         return sum(nbytes * count for (_, _, nbytes), count in (given & made).items())
+
+    def least(self) -> int:
+        """The count of the least that home could hold."""
+        return self.knapsack.leanest().held
 
     def _selection(self) -> Selection:
         return self.knapsack.best(self._limit - self.margin)

@@ -16,6 +16,7 @@ The chooser weighs them all at once for each graph, and this pass points the rea
 """
 
 import copy
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
@@ -67,6 +68,8 @@ class Terms(NamedTuple):
     """Under a budget, the size from which a residual is worth any trouble."""
     repeatable: Mapping[Value, bool] = {}
     """Whether an activation may be computed again, where that is not just for light work."""
+    huge: float = math.inf
+    """A pinned residual above this size is made again if it can be, and so can be tiled."""
 
 
 def rematerialize(graph: Graph, kept: Whereabouts, terms: Terms) -> Graph:
@@ -230,7 +233,8 @@ class _Rewriter:
         value, speeds = instance.value, self._terms.speeds
         if self._is_alive_anyway(instance):
             return Options(0)
-        if not (can_be_saved(value) or self._origins.is_visible(instance, self._path)):
+        is_huge = value.nbytes > self._terms.huge and self._park_site(instance) is not None
+        if is_huge or not (can_be_saved(value) or self._origins.is_visible(instance, self._path)):
             keep = LAST_RESORT
         elif self._kept[value].is_cpu:
             keep = speeds.holding(value.nbytes) / _ROOM_ON_CPU
@@ -239,9 +243,11 @@ class _Rewriter:
         else:
             keep = speeds.holding(value.nbytes)
         is_cheap = value in self._cheap or self._makeup(value).steps > 0
-        if value not in self._makers or not self._terms.repeatable.get(value, is_cheap):
+        node, may_repeat = self._makers.get(value), self._terms.repeatable.get(value, is_cheap)
+        if is_huge and isinstance(node, Op):
+            may_repeat = fetches.is_repeatable(node.eqn, node.contents)
+        if not (node and may_repeat):
             return Options(keep)
-        node = self._makers[value]
         if isinstance(node, Send):
             seconds = value.nbytes / speeds.link if self._kept.is_fetch(node) else 0
         else:
