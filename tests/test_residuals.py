@@ -297,9 +297,15 @@ def test_a_pullback_that_leaves_devplace_jit_holds_no_fetched_weights(network, p
     ws = devplace.transfer(np.asarray(WS) if network is scanned else [*np.asarray(WS)[:3]], "cpu")
     f, h = devplace.jit(lambda ws, h: network(ws, h, place, fetch)), H[:1]
     xla.forget()
-    before = live_bytes()
+
+    def held():  # The pullback may have a second array for the buffer of `ws`.
+        at_home, on_cpu = live_bytes(home.client), jax.live_arrays("cpu")
+        whole = (x for x in on_cpu if len(x.devices()) == 1)
+        return at_home + sum({x.unsafe_buffer_pointer(): x.nbytes for x in whole}.values())
+
+    before = held()
     _, pullback = jax.vjp(f, ws, h)
-    assert live_bytes() - before < WS.nbytes / len(WS)
+    assert held() - before < WS.nbytes / len(WS)
     got = pullback(1.0)
     assert home not in xla.where("11x128x128xf32")
     assert_same(got, jax.grad(network, (0, 1))(jax.device_get(ws), h))
