@@ -223,6 +223,15 @@ def test_the_first_rows_of_a_stack_come_home_for_many_tokens(tokens, rows_at_hom
     assert max(crossings_in_loops(f.plan(ws, h)), default=0) <= h.nbytes
 
 
+def test_a_stack_that_waits_on_the_cpu_has_no_row_copied(cpu):
+    def token(ws, h):
+        return lax.scan(lambda h, w: (layer(h, w), None), h, ws)[0]
+
+    ws = devplace.transfer(matrix(0, DEPTH), "cpu")
+    plan = devplace.jit(token, max_bytes=2 * MATRIX).plan(ws, normal(WIDTH))
+    assert moved(plan) < MATRIX and plan.peak_bytes[cpu] < ws.nbytes + MATRIX / 2
+
+
 def test_weights_that_are_closed_over(xla):
     ws, h = [quantized(matrix(i)) for i in range(DEPTH)], normal(1, WIDTH)
     want = jax.jit(model)(ws, h)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax.extend.core
+import numpy as np
 from jax import lax
 
 from devplace._compat import arrays, jaxprs
@@ -22,11 +23,19 @@ R = TypeVar("R", bound=RowOp)
 
 
 def take_row(stack: Array, i: Array) -> Array:
-    return lax.dynamic_index_in_dim(stack, i, keepdims=False, allow_negative_indices=False)
+    """In plain primitives. JAX's own function may be a jit, which a kernel would not look into."""
+    sizes = 1, *stack.shape[1:]
+    rows = lax.dynamic_slice(stack, _corner(stack, i), sizes, allow_negative_indices=False)
+    return lax.squeeze(rows, [0])
 
 
 def put_row(stack: Array, row: Array, i: Array) -> Array:
-    return lax.dynamic_update_index_in_dim(stack, row, i, 0, allow_negative_indices=False)
+    rows = lax.expand_dims(row, [0])
+    return lax.dynamic_update_slice(stack, rows, _corner(stack, i), allow_negative_indices=False)
+
+
+def _corner(stack: Array, i: Array) -> list[Any]:
+    return [i, *[np.zeros((), i.dtype)] * (stack.ndim - 1)]
 
 
 SPELLINGS: dict[type[RowOp], Callable[..., Array]] = {Take: take_row, Put: put_row}
