@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from devplace._compat import arrays, jaxprs, traces
+from devplace._compat import arrays, jaxprs, standin, traces
 from devplace._compat.types import Array, Aval, Mesh
 from devplace._core import avals, support
 from devplace._core.errors import Source, error
 from devplace._core.operations import Kind, named
+from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._kernels import rewrite, simplify
 from devplace._split import rows
@@ -88,7 +89,28 @@ def _node(
             params = {k: None if isinstance(p, jax.NamedSharding) else p for k, p in params.items()}
         if isinstance(node, RowOp):
             return [rows.SPELLINGS[type(node)](*args)]
+        if node.name == "conv_general_dilated" and _is_compiled_for_a_cpu(node.site):
+            return [_features_last(*args, **params)]
         return jaxprs.apply(eqn.primitive, args, params)
+
+
+def _is_compiled_for_a_cpu(site: Site) -> bool:
+    return site.is_local and (site.is_cpu or standin.owns(site.devices[0]))
+
+
+def _features_last(x: Array, w: Array, *, dimension_numbers: Any, **params: Any) -> Array:
+    """A convolution with its axes in the one order for which XLA has fast code on a CPU.
+
+    XLA does this itself, but not inside a loop, where another order takes 30 to 100 times as long.
+    """
+    image, kernel, result = dimension_numbers
+    last, spatial = x.ndim - 1, range(x.ndim - 2)
+    x = lax.transpose(x, (image[0], *image[2:], image[1]))
+    w = lax.transpose(w, (*kernel[2:], kernel[1], kernel[0]))
+    plain = 0, last, *(axis + 1 for axis in spatial)
+    numbers = lax.ConvDimensionNumbers(plain, (last, last - 1, *spatial), plain)
+    y = lax.conv_general_dilated_p.bind(x, w, dimension_numbers=numbers, **params)
+    return lax.transpose(y, [plain[result.index(axis)] for axis in range(x.ndim)])
 
 
 def _bits_as(x: Array, aval: Aval) -> Array:
