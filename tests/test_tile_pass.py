@@ -1,5 +1,8 @@
 """The tiling pass by itself: a graph in, a graph out, and the same values from both."""
 
+import os
+import random
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -23,7 +26,7 @@ from devplace._split.walks import each_node, walk
 
 class OpeningAll(Policy):
     def opens(self, eqn, contents):
-        return eqn.primitive.name in ("scan", "while", "cond", "jit", "remat2")
+        return eqn.primitive.name in "scan while cond jit remat2 custom_linear_solve".split()
 
 
 def graph_of(f, *args):
@@ -32,13 +35,19 @@ def graph_of(f, *args):
     return each_node(graph, lambda node: node.replace(site=home))
 
 
-def loops(room, f, *args, tol=1e-3):
-    """Check the tiled program's values, and that no value exceeds the room. Returns its loops."""
+def same_in_tiles(room, f, *args, tol=1e-3):
+    """Check the tiled program's values. Returns its graph."""
     graph = tiled(graph_of(f, *args), sites.default(), room)
     tables = {v: v.table for v in graph.free if v.table is not None}
     got = jax.jit(lambda *leaves: emit._graph(graph, leaves, tables, False))(*jax.tree.leaves(args))
     assert_same(got, jax.tree.leaves(jax.jit(f)(*args)), tol)
-    given = max(x.nbytes for x in jax.tree.leaves((args, got)))
+    return graph
+
+
+def loops(room, f, *args, tol=1e-3):
+    """Also check that no value exceeds the room. Returns the loops over tiles."""
+    graph = same_in_tiles(room, f, *args, tol=tol)
+    given = max(v.nbytes for v in (*graph.params, *graph.results))
     assert max(v.nbytes for node in walk(graph.nodes) for v in node.outputs) <= max(room, given)
     return [node for node in walk(graph.nodes) if isinstance(node, Tiles)]
 
@@ -85,6 +94,94 @@ def test_a_row_that_is_too_large_is_cut_again():
 @pytest.mark.parametrize("step", wide.STEPS)
 def test_each_step_and_its_gradient(step):
     assert loops(250_000, wide.gradient(wide.chain([step])), *wide.arguments())
+
+
+def window(draw):
+    """A step along the last axis of a signal, which has 8 features before and after."""
+    taps, stride, dilation, spread = (draw.choice([1, 1, 2, 3]) for _ in range(4))
+    padding, groups = [(draw.randint(-1, 4), draw.randint(-1, 4))], draw.choice([1, 1, 2, 8])
+    stride, step = 1 if spread > 1 else stride, draw.choice([1, -1, 2])
+
+    def convolved(w, x):
+        w = w[:, : 8 // groups, :taps]
+        return lax.conv_general_dilated(x, w, [stride], padding, [spread], [dilation], None, groups)
+
+    def largest(w, x):
+        x = lax.stop_gradient(x)
+        return lax.reduce_window(x, -jnp.inf, lax.max, (1, 1, 3), (1, 1, stride), "SAME")
+
+    others = [
+        lambda w, x: x + lax.conv(jnp.sin(x), w, [1], "SAME"),
+        lambda w, x: lax.reduce_window(x, 0.0, lax.add, (1, 1, taps), (1, 1, 1), "SAME"),
+        lambda w, x: jnp.roll(x, 2, 2)[..., ::step],
+    ]
+    return draw.choice([convolved] * 4 + [largest, *others])
+
+
+@pytest.mark.quick_every(6)
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DEVPLACE_SEEDS", "12"))))
+def test_windows_along_one_long_signal(seed):
+    draw = random.Random(seed)
+    steps = [window(draw) for _ in range(draw.randint(1, 4))]
+
+    def loss(w, x):
+        x = jnp.sin(lax.conv(x, w[:, :1], [1], "SAME"))
+        for step in steps:
+            x = jnp.sin(step(w, x))
+        return (x**2).mean()
+
+    args = normal(8, 8, 3) / 5, normal(1, 1, 5003, seed=1)
+    graph = same_in_tiles(18_000, jax.value_and_grad(loss, (0, 1)), *args)
+    assert any(isinstance(node, Tiles) and node.tiling.length > 8 for node in walk(graph.nodes))
+
+
+def convolutions(loop):
+    return sum("conv_general_dilated" in node.contents.primitives for node in loop.body.nodes)
+
+
+def test_skip_connections_compute_each_layer_once():
+    def f(w, x):
+        x = lax.conv(x, w[:, :1], [1], "SAME")
+        for _ in range(5):
+            x = x + lax.conv(jnp.sin(x), w, [1], "SAME")
+        return x.sum(1)
+
+    (loop,) = loops(100_000, f, normal(16, 16, 3) / 9, normal(1, 1, 5003, seed=1))
+    assert convolutions(loop) == 6 and loop.tiling.axis == 2
+
+
+def test_a_narrow_kernels_gradient_is_summed_in_float32():
+    def loss(w, x):
+        return (lax.conv(x, w, [1], "VALID") ** 2).astype("float32").sum()
+
+    w, x = jnp.ones((16, 1, 3), "bfloat16"), jnp.ones((1, 1, 4001), "bfloat16")
+    (loop,) = loops(4_000, jax.grad(loss), w, x, tol=2**-8)
+    assert loop.length > 64 and loop.outputs[0].aval.dtype == np.float32
+
+
+def test_a_loop_makes_its_own_large_operand():
+    def f(x, v):
+        pairs = jnp.exp(-((x[:, None] - x) ** 2))
+        return lax.while_loop(lambda v: v.max() < 1e4, lambda v: pairs @ v, v)
+
+    (loop,) = loops(20_000, f, normal(211), jnp.ones(211))
+    assert {"exp", "dot_general"} <= loop.contents.primitives
+
+
+@pytest.mark.quick_every(2)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_loops_large_residuals_and_sums_are_made_from_small_ones(reverse):
+    def loss(x, scales):
+        pairs = jnp.sin(x[:, None] * x)
+
+        def trip(state, scale):
+            v, key = state[0], jax.random.split(state[1])[0]
+            is_kept = jax.random.bernoulli(key, 0.9, pairs.shape)
+            return (jnp.tanh(pairs * v * scale * is_kept).mean(1) + x, key), v.sum()
+
+        return lax.scan(trip, (x, jax.random.key(0)), scales, reverse=reverse)[1].sum()
+
+    assert loops(60_000, jax.value_and_grad(loss, (0, 1)), normal(211), normal(4, seed=1))
 
 
 @pytest.mark.quick_every(3)

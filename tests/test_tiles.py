@@ -33,7 +33,8 @@ def moved(plan):
 def test_random_programs_down_to_a_sixteenth_of_their_peak(seed):
     (f, name), args = wide.drawn(seed), wide.arguments(4001)
     print(name)
-    within(wide.plain_peak(f, *args) // (16, 4, 16, 8)[seed % 4], f, *args)
+    share = wide.plain_peak(f, *args) // (16, 4, 16, 8)[seed % 4]
+    within(max(share, 1.2 * sum(x.nbytes for x in jax.tree.leaves(args))), f, *args)
 
 
 def test_nothing_crosses_and_the_plan_says_what_is_tiled(xla, home):
@@ -175,3 +176,24 @@ def test_weak_types_and_64_bits_survive():
 
     with jax.enable_x64():
         assert within(100_000, f, jnp.linspace(0, 1, 307)).tilings
+
+
+def filtered(ws, image):
+    for w in ws:
+        image = jax.nn.relu(lax.conv(image, w, (1, 1), "SAME"))
+    return image
+
+
+def test_a_convolution_in_a_cpus_loop_has_its_features_last(xla, cpu):
+    """XLA has fast code for no other order, and does not rearrange one that is in a loop."""
+    args = [normal(16, 1, 3, 3), normal(1, 16, 3, 3, seed=1)], normal(1, 1, 96, 96, seed=2)
+    plan = within(300_000, filtered, *jax.device_put(args, cpu), device="cpu")
+    assert [tiling.axis for tiling in plan.tilings] == [2]
+    assert xla.on_cpu(r"dim_numbers = \[b, 0, 1, f\]x\[0, 1, i, o\]->\[b, 0, 1, f\]")
+
+
+@pytest.mark.slow
+def test_an_image_that_does_not_fit_crosses_in_slices_with_their_halos():
+    ws, image = [normal(8, 2, 3, 3), normal(2, 8, 3, 3, seed=1)], np.array(normal(1, 2, 1024, 128))
+    plan = within(image.nbytes // 2, filtered, ws, image)
+    assert 2 * image.nbytes <= moved(plan) < 3 * image.nbytes

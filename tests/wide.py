@@ -53,6 +53,32 @@ def convolution(w, h):
     )
 
 
+def along_the_rows(w, h):
+    """One long signal, which is filtered, pooled, halved and doubled again, beside a skip."""
+    kernel, numbers = w[:12].reshape(3, 4, WIDTH), ("NHC", "HIO", "NHC")
+
+    def filtered(x, stride, spread, dilation):
+        steps = (stride,), [(2, 2)], (spread,), (dilation,)
+        return lax.conv_general_dilated(x, kernel, *steps, numbers, WIDTH // 4)
+
+    x = lax.reduce_window(filtered(h[None], 1, 1, 2), 0.0, lax.add, (1, 3, 1), (1, 1, 1), "SAME")
+    return h + filtered(filtered(jnp.tanh(x), 2, 1, 1), 1, 2, 1)[0, : len(h)]
+
+
+def balanced(w, h):
+    """Sinkhorn's iteration, in which every trip needs sums over the rows and over the columns."""
+
+    def trip(v, _):
+        return -jax.nn.logsumexp(h - jax.nn.logsumexp(h + v, 1)[:, None], 0), None
+
+    return h + lax.scan(trip, w[0], length=3)[0] / 9
+
+
+def solved(w, h):
+    ridge = lambda v: h.T @ (h @ v) / len(h) + 99 * v  # noqa: E731
+    return h * 99 * jax.scipy.sparse.linalg.cg(ridge, w[0] + 1, maxiter=9)[0]
+
+
 def layers(w, h):
     return lax.scan(lambda h, w: (jnp.tanh(h @ w), None), h, jnp.stack([w, w.T, -w]))[0]
 
@@ -91,6 +117,9 @@ STEPS = {
     "largest": lambda w, h: h - lax.top_k(h, 3)[0].mean(1, keepdims=True),
     "attention": attention,
     "convolution": convolution,
+    "windows along the rows": along_the_rows,
+    "balanced": balanced,
+    "solved": solved,
     "checkpoint": jax.checkpoint(lambda w, h: jnp.sin(h @ w)),
     "inner jit": jax.jit(lambda w, h: jax.nn.relu(h @ w)),
     "custom rule": lambda w, h: clipping(h),

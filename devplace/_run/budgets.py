@@ -316,6 +316,8 @@ def _largest_step(jaxpr: Jaxpr, home: Site) -> int:
         lengths = (
             a.shape[i] for way in ways for a, i in zip(types, way, strict=True) if i is not None
         )
+        if eqn.primitive.name == "conv_general_dilated":  # Its image is cut too, with a halo.
+            lengths = (n for a in types for n in a.shape)
         share = 8 if eqn.primitive.name == "ragged_dot_general" else max(lengths, default=1) // 32
         return sum(map(avals.nbytes, types)) // max(share, 1)
 

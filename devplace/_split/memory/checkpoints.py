@@ -19,9 +19,9 @@ from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split import rows
 from devplace._split.graph import Graph, Loop, Node, Op, Put, Python, Role, Take, Value, variables
-from devplace._split.memory.saving import can_be_saved, row_of, stack_for, stacking
 from devplace._split.place.whereabouts import Whereabouts
 from devplace._split.prune import prune
+from devplace._split.stacking import can_be_saved, can_be_stacked, row_of, stack_for, stacking
 from devplace._split.walks import copied, inside, readers_of, walk
 
 _PURE = operations.LIGHT | operations.named(Kind.PRODUCT, Kind.DECOMPOSITION, Kind.LOOP)
@@ -116,7 +116,7 @@ def in_blocks(graph: Graph, kept: Whereabouts, least: int) -> Graph | None:
             each, saved = max(avals.total(stacks.values()), 1), avals.total(values)
             size = max(round(math.sqrt(length * saved / each)), 1)
             freed = (length - size - length % size) * each - length // size * saved
-            is_plain = all(can_be_saved(v) or avals.is_key(v.aval) for v in values)
+            is_plain = all(map(can_be_stacked, values))
             is_free = replaced.keys().isdisjoint([forward, backward])
             if is_plain and is_free and freed >= max(least, length * each / 2):
                 pairs.append(pair := _Blocks(forward, backward, stacks, state, size))

@@ -19,8 +19,8 @@ from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split.graph import Graph, Loop, Node, Send, Take, Value, variables
 from devplace._split.memory.origins import Origins
-from devplace._split.memory.saving import can_be_saved
 from devplace._split.policy import Policy
+from devplace._split.stacking import can_be_saved
 from devplace._split.walks import readers_of, upstream, walk, without
 
 

@@ -40,11 +40,12 @@ from devplace._split.graph import (
     variables,
 )
 from devplace._split.memory.origins import Instance, Origins, Path
-from devplace._split.memory.saving import Saver, can_be_saved
+from devplace._split.memory.saving import Saver
 from devplace._split.place.rebuild import is_count
 from devplace._split.place.whereabouts import Whereabouts
 from devplace._split.policy import LARGE_BYTES
 from devplace._split.prune import prune
+from devplace._split.stacking import can_be_saved
 from devplace._split.walks import renamed, walk
 
 _LAYER = 4

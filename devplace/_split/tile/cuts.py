@@ -5,11 +5,15 @@ Cut(axis=0, length=1000, inner=8)    # f32[8000,64], once a reshape has merged 8
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from devplace._compat.types import Array
+import jax.numpy as jnp
+from jax import lax
+
+from devplace._compat.types import Array, Aval
 from devplace._split.graph import Node, Op, Value
 
 Shape = tuple[int, ...]
@@ -48,6 +52,56 @@ class Shift(NamedTuple):
     offset: int
     length: int
 
+    def count(self, rows: int) -> int:
+        """How many of the operand's rows are read for so many of the result's."""
+        return rows
+
+    def of(self, numbers: Array) -> Array:
+        """Which those are. Some may lie beyond the operand's ends."""
+        return numbers * self.scale + self.offset
+
+
+class Halo(NamedTuple):
+    """Row `j` of a result comes from a window of `reach` places, from `stride * j - before` on.
+
+    The operand has `length` rows, `dilation` places apart. A tile's rows must be neighbours.
+    """
+
+    stride: int
+    before: int
+    reach: int
+    dilation: int
+    length: int
+
+    def places(self, rows: int) -> int:
+        """How far the windows of so many rows extend together."""
+        return self.stride * (rows - 1) + self.reach
+
+    def count(self, rows: int) -> int:
+        return -(-self.places(rows) // self.dilation)
+
+    def of(self, numbers: Array) -> Array:
+        first = -((self.before - self.stride * numbers[0]) // self.dilation)
+        return first + lax.iota(numbers.dtype, self.count(len(numbers)))
+
+
+Shifts = tuple[Shift | Halo, ...]
+"""How a tile's rows follow from those of the trip."""
+
+
+def extended(shifts: Shifts, new: Shift | Halo | None) -> Shifts:
+    """Two halos in a row become one, so that paths which reach as far share their tile."""
+    last = shifts[-1] if shifts else None
+    if isinstance(last, Halo) and isinstance(new, Halo) and last.dilation == 1:
+        stride, before = new.stride * last.stride, new.stride * last.before + new.before
+        return *shifts[:-1], Halo(stride, before, new.places(last.reach), new.dilation, new.length)
+    return (*shifts, new) if new else shifts
+
+
+def count_of(shifts: Shifts, rows: int) -> int:
+    """The rows of a tile, in a trip over so many."""
+    return functools.reduce(lambda count, shift: shift.count(count), shifts, rows)
+
 
 INTO = "into"
 """The join of an operation that updates its first operand. Each trip updates the last one's result.
@@ -67,10 +121,13 @@ class Way:
     """For each of `operands_of(node)`. One that has no cut is needed whole."""
     results: tuple[Cut | str, ...]
     """For a result that has no cut, the function of `lax` that joins the trips' shares of it."""
-    shifts: tuple[Shift | None, ...] = ()
+    shifts: tuple[Shift | Halo | None, ...] = ()
     """For each operand, if its rows are not those of the results."""
     work: Callable[..., Sequence[Array]] | None = None
-    """What to compute, if not the node itself. It takes the numbers of the rows, and the tiles."""
+    """What to compute, if not the node itself. It takes the numbers of the rows, and the tiles.
+
+    For a way with a `Halo` those numbers may lie beyond the ends. For others the nearest stand in.
+    """
     inside: Mapping[Node, "Way"] = dataclasses.field(default_factory=dict)
     """For a loop or a branch, the ways of those nodes in its bodies that touch the rows."""
 
@@ -80,7 +137,11 @@ class Way:
         copies = self.node.operation.scratch if isinstance(self.node, Op) else 0
         return copies and copies * max(4 * v.aval.size for v in self.node.outputs) // self.length
 
-    def needs(self) -> list[tuple[Value, Cut | None, Shift | None]]:
+    @property
+    def has_halo(self) -> bool:
+        return any(isinstance(shift, Halo) for shift in self.shifts)
+
+    def needs(self) -> list[tuple[Value, Cut | None, Shift | Halo | None]]:
         shifts = self.shifts or [None] * len(self.operands)
         return [*zip(operands_of(self.node), self.operands, shifts, strict=True)]
 
@@ -93,6 +154,11 @@ class Way:
         """The other results, each with its join."""
         pairs = zip(self.node.outputs, self.results, strict=True)
         return {value: join for value, join in pairs if isinstance(join, str)}
+
+
+def is_narrow(aval: Aval) -> bool:
+    """Whether the shares of a sum of this type are computed in float32."""
+    return jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
 
 
 def operands_of(node: Node) -> tuple[Value, ...]:

@@ -10,19 +10,18 @@ when the loop has ended. Of the first sink's ways, the one that takes in the mos
     g = (h - m).T @ y          # This joins the second, which has its tiles of h - m and of y.
 """
 
+import collections
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from devplace._core import avals, liveness
 from devplace._core.operations import Kind
 from devplace._split.graph import Node, Value
-from devplace._split.tile.cuts import Cut, Shift, Way
+from devplace._split.tile.cuts import Cut, Halo, Shift, Shifts, Way, count_of, extended
 from devplace._split.tile.transient import MOST_SHIFTS, Transients
 from devplace._split.walks import walk
-
-Shifts = tuple[Shift, ...]
-"""How a tile's rows follow from those of the trip."""
 
 
 class Tile(NamedTuple):
@@ -30,9 +29,20 @@ class Tile(NamedTuple):
     cut: Cut
     shifts: Shifts
 
-    @property
-    def row_bytes(self) -> float:
-        return self.value.nbytes / self.cut.length
+    def nbytes(self, rows: int) -> float:
+        """In a trip over so many rows."""
+        return self.value.nbytes / self.cut.length * count_of(self.shifts, rows)
+
+    def start_in(self, other: "Tile") -> int | None:
+        """Where its rows start among those of a tile of the same value that has a wider halo."""
+        *route, wide = other.shifts or [None]
+        if not isinstance(wide, Halo) or wide.dilation > 1 or self.shifts == other.shifts:
+            return None
+        *own, narrow = extended(self.shifts, Halo(1, 0, 1, 1, self.cut.length))
+        if own != route or not isinstance(narrow, Halo) or narrow.stride != wide.stride:
+            return None
+        start = wide.before - narrow.before
+        return start if 0 <= start <= wide.reach - narrow.reach else None
 
 
 class Step(NamedTuple):
@@ -43,7 +53,7 @@ class Step(NamedTuple):
 
     def reads(self) -> list[Tile | Value]:
         return [
-            Tile(value, cut, (*self.shifts, shift) if shift else self.shifts) if cut else value
+            Tile(value, cut, extended(self.shifts, shift)) if cut else value
             for value, cut, shift in self.way.needs()
         ]
 
@@ -63,12 +73,29 @@ class Fusion:
     whole: dict[Value, None] = dataclasses.field(default_factory=dict)
     results: dict[Value, Step] = dataclasses.field(default_factory=dict)
     """The kept values that it makes."""
+    parts: dict[Tile, tuple[Tile, int]] = dataclasses.field(default_factory=dict)
+    """The tiles that are sliced from wider ones, each with that one and the row it starts at."""
 
     def merge(self, other: "Fusion") -> None:
         self.steps |= other.steps
         self.taken |= other.taken
         self.whole |= other.whole
         self.results |= other.results
+
+    def share_halos(self) -> None:
+        """Drop the steps whose tiles lie within others. A skip connection makes many of those."""
+        alike: dict[Way, list[Step]] = collections.defaultdict(list)
+        for step in sorted(self.steps, key=lambda step: -count_of(step.shifts, 1)):
+            if len(step.way.results) > 1 or not step.writes() or step in self.results.values():
+                continue
+            (tile,) = step.writes()
+            for wide in (other.writes()[0] for other in alike[step.way]):
+                if (start := tile.start_in(wide)) is not None:
+                    self.parts[tile] = wide, start
+                    del self.steps[step]
+                    break
+            else:
+                alike[step.way].append(step)
 
     @property
     def reads(self) -> list[Value]:
@@ -79,20 +106,25 @@ class Fusion:
         """The results that every trip adds to."""
         return [value for value, step in self.results.items() if value not in step.way.cuts()]
 
-    def row_bytes(self) -> float:
-        """About the most that a trip holds for each of its rows. XLA never stores a broadcast."""
+    def nbytes(self, rows: int) -> int:
+        """About the most that a trip over so many rows holds. XLA never stores a broadcast."""
         seen, uses = set[Tile](), []
         for step in self.steps:
             reads = [tile for tile in step.reads() if isinstance(tile, Tile)]
+            reads = [self.parts[tile][0] if tile in self.parts else tile for tile in reads]
             new = [tile for tile in reads if tile in self.taken and tile not in seen]
             seen.update(new)
             writes = [] if step.way.node.kind is Kind.FILL else step.writes()
-            uses.append(liveness.Use(reads, new + writes, _inner_row_bytes(step.way)))
-        return max(1, *liveness.held(uses, lambda tile: round(tile.row_bytes + 0.5)))
+            uses.append(liveness.Use(reads, new + writes, rows * _inner_row_bytes(step.way)))
+        return max(1, *liveness.held(uses, lambda tile: math.ceil(tile.nbytes(rows))))
+
+    def row_bytes(self) -> float:
+        """What a trip holds for each of its rows, leaving halos aside."""
+        return self.nbytes(self.length) / self.length
 
 
 def _inner_row_bytes(way: Way) -> int:
-    """The same within one step, which may be a loop or a branch."""
+    """The bytes for each row within one step, which may be a loop or a branch."""
     inner = [way.inside[node] for node in walk([way.node]) if node in way.inside]
     stored = (w for w in inner if w.node.kind is not Kind.FILL)
     uses = [liveness.Use([*w.node.inputs], [*w.cuts()], w.scratch) for w in stored]
@@ -144,17 +176,24 @@ def _visiting(fusion: Fusion, transients: Transients) -> int:
 
 def _rank(fusion: Fusion, transients: Transients, room: float) -> tuple[float, ...]:
     """Lower is better: it fits, it serves many sinks, and its trips repeat little."""
-    visiting, row_bytes = _visiting(fusion, transients), fusion.row_bytes()
+    visiting, whole = _visiting(fusion, transients), fusion.nbytes(fusion.length)
     sinks = {step.way.node for step in fusion.results.values()} & transients.sinks
     served = sum(max(v.nbytes for v in (*node.reads, *node.outputs)) for node in sinks)
-    trips = row_bytes * fusion.length / room
+    trips = whole / room
     repeated = trips * (avals.total(fusion.whole) + 3 * avals.total(fusion.sums))
     tiles = [tile for step in fusion.steps for tile in step.writes()]
-    written = fusion.length * sum(tile.row_bytes for tile in tiles)
+    rows = max(int(fusion.length / max(trips, 1)), 1)
+    written = sum(tile.nbytes(rows) for tile in tiles) * fusion.length / rows
     # A tile of an array's last axis is scattered through memory.
     scattered = sum(t.value.nbytes for t in fusion.taken if t.cut.axis or t.shifts)
     too_much = visiting if visiting > room / 2 else 0
-    return too_much, -served, row_bytes > room / 2, written + repeated + scattered
+    return too_much, -served, fusion.nbytes(1) > room / 2, written + repeated + scattered
+
+
+def _can_follow(shifts: Shifts, way: Way) -> bool:
+    """Whether a way can give a tile whose rows are shifted like this."""
+    scales = [shift.scale for shift in shifts if isinstance(shift, Shift)]
+    return len(scales) <= MOST_SHIFTS + 1 and not (way.has_halo and {*scales} - {1})
 
 
 class _Growth:
@@ -187,6 +226,7 @@ class _Growth:
             elif node.bodies or node.effects or not (node in transients.free or node.is_light):
                 late.update(node.outputs)
         fusion.steps = dict.fromkeys(sorted(fusion.steps, key=lambda s: self._order[s.way.node]))
+        fusion.share_halos()
         return fusion
 
     def _ways(self, node: Node) -> Iterator[Way]:
@@ -254,7 +294,7 @@ class _Growth:
                     todo.append((self._tiled[read.value], True))
                 elif read.value in transients.values:
                     way = transients.ways.to(transients.makers[read.value], *read[:2])
-                    if way is None or len(read.shifts) > MOST_SHIFTS + 1:
+                    if way is None or not _can_follow(read.shifts, way):
                         return None
                     todo.append((Step(way, read.shifts), False))
                 else:

@@ -25,9 +25,8 @@ from devplace._core.codec import codec_for
 from devplace._core.errors import Source
 from devplace._split import rows
 from devplace._split.graph import Graph, Loop, Node, Op, Reason, Role, RowOp, Value
-from devplace._split.tile.cuts import INTO, SAME, Cut, Way, operands_of
-from devplace._split.tile.fusion import Fusion, Shifts, Step, Tile
-from devplace._split.tile.positions import shifted
+from devplace._split.tile.cuts import INTO, SAME, Cut, Shifts, Way, count_of, is_narrow, operands_of
+from devplace._split.tile.fusion import Fusion, Step, Tile
 from devplace._split.walks import renamed, walk
 
 _SHORT_SUM = 32
@@ -141,42 +140,50 @@ class _Trip:
         return [new[result.value] for result in results]
 
     def numbers(self, shifts: Shifts) -> Value:
-        """The numbers of a tile's rows."""
+        """The numbers of a tile's rows. Some may lie beyond its array's ends."""
         if shifts not in self._numbers:
             add = self.writer.add
             if shifts:
-                found = add(lambda rows: shifted(rows, shifts[-1]), self.numbers(shifts[:-1]))
+                found = add(shifts[-1].of, self.numbers(shifts[:-1]))
             else:
                 found = add(lambda start: start + lax.iota(np.int32, self._count), self.start)
             (self._numbers[shifts],) = found
         return self._numbers[shifts]
 
+    def _nearest(self, shifts: Shifts) -> Value:
+        """The same, with the nearest row in place of each that is not there."""
+        if not shifts:
+            return self.numbers(shifts)
+        last = shifts[-1].length - 1
+        return self.writer.add(lambda rows: jnp.clip(rows, 0, last), self.numbers(shifts))[0]
+
     def _tile(self, tile: Tile) -> Value:
         if tile not in self.tiles:
-            where = self.numbers(tile.shifts) if tile.shifts else self.start
-            take = functools.partial(_take, tile.cut, self._count)
-            (self.tiles[tile],) = self.writer.add(take, tile.value, where)
+            if tile in self._fusion.parts:
+                wide, start = self._fusion.parts[tile]
+                cut = tile.cut._replace(length=count_of(wide.shifts, self._count))
+                source, where = self.tiles[wide], rows.literal(start, self.start.aval)
+            else:
+                cut, source = tile.cut, tile.value
+                where = self._nearest(tile.shifts) if tile.shifts else self.start
+            take = functools.partial(_take, cut, count_of(tile.shifts, self._count))
+            (self.tiles[tile],) = self.writer.add(take, source, where)
         return self.tiles[tile]
 
     def _work(self, way: Way, inputs: Sequence[Value], shifts: Shifts) -> Sequence[Value]:
-        node, writer = way.node, self.writer
+        node, writer, count = way.node, self.writer, count_of(shifts, self._count)
         if way.work:
-            return writer.add(way.work, self.numbers(shifts), *inputs)
-        if isinstance(node, Op) and way.results == ("add",) and _is_narrow(node.outputs[0].aval):
+            numbers = self.numbers if way.has_halo else self._nearest
+            return writer.add(way.work, numbers(shifts), *inputs)
+        if isinstance(node, Op) and way.results == ("add",) and is_narrow(node.outputs[0].aval):
             return writer.add(functools.partial(_widely, node), *inputs)
         if isinstance(node, Op):
-            writer.copy(self._resized(node, way, inputs))
+            writer.copy(_resized(node, way, inputs, count))
         else:
-            numbers = self.numbers(shifts) if any(w.work for w in way.inside.values()) else None
             names = dict(zip(operands_of(node), inputs, strict=True))
-            control = self._control(node, way.inside, names, inputs[: len(node.inputs)], numbers)
-            writer.copy(control)
+            given, nearest = inputs[: len(node.inputs)], self._nearest(shifts)
+            writer.copy(self._control(node, way.inside, names, given, nearest))
         return writer.nodes[-1].outputs
-
-    def _resized(self, node: Op, way: Way, inputs: Sequence[Value]) -> Op:
-        axes = tuple(c.axis if isinstance(c, Cut) else None for c in (*way.operands, *way.results))
-        sizes = (cut.size(value.aval.shape, self._count) for value, cut in way.cuts().items())
-        return rows.on_part(node, axes, inputs, next(sizes, 0))
 
     def _control(
         self,
@@ -184,7 +191,7 @@ class _Trip:
         inside: Mapping[Node, Way],
         names: dict[Value, Value],
         inputs: Sequence[Value],
-        numbers: Value | None,
+        numbers: Value,
     ) -> Node:
         """A loop or a branch for a tile. `names` has the new values for the old."""
         bodies = []
@@ -194,13 +201,13 @@ class _Trip:
             writer = _Writer(self.writer.like)
             for inner in body.nodes:
                 given, way = [names.get(v, v) for v in inner.inputs], inside.get(inner)
-                if way and way.work and numbers:
+                if way and way.work:
                     made: Sequence[Value] = writer.add(way.work, numbers, *given)
                 else:
                     if inner.bodies:
                         new = self._control(inner, inside, names, given, numbers)
                     elif way and isinstance(inner, Op):
-                        new = self._resized(inner, way, given)
+                        new = _resized(inner, way, given, numbers.aval.size)
                     else:
                         new = inner.again(given)
                     writer.copy(new)
@@ -210,6 +217,12 @@ class _Trip:
             bodies.append(Graph(params=(*params,), nodes=(*writer.nodes,), results=(*results,)))
         outputs = (Value(_type_for(*pair)) for pair in zip(node.outputs, results, strict=True))
         return node.replace(inputs=(*inputs,), outputs=(*outputs,), graphs=(*bodies,))
+
+
+def _resized(node: Op, way: Way, inputs: Sequence[Value], count: int) -> Op:
+    axes = tuple(c.axis if isinstance(c, Cut) else None for c in (*way.operands, *way.results))
+    sizes = (cut.size(value.aval.shape, count) for value, cut in way.cuts().items())
+    return rows.on_part(node, axes, inputs, next(sizes, 0))
 
 
 def _type_for(old: Value, tile: Value) -> Aval:
@@ -241,10 +254,6 @@ def _take(cut: Cut, count: int, x: Array, where: Array) -> Array:
     return lax.reshape(tile, (*x.shape[: cut.axis], size, *x.shape[cut.axis + 1 :]))
 
 
-def _is_narrow(aval: Aval) -> bool:
-    return jnp.issubdtype(aval.dtype, jnp.floating) and aval.dtype.itemsize < 4
-
-
 def _widely(node: Op, *operands: Array) -> Sequence[Array]:
     """A tile's share of a narrow sum, in float32."""
     params = node.eqn.params
@@ -266,7 +275,7 @@ class _Result:
         self._type = aval.update(weak_type=False)
         if self._cut:
             self._type = self._type.update(shape=_spread(self._cut, aval.shape)[0])
-        elif self._join == "add" and _is_narrow(aval):
+        elif self._join == "add" and is_narrow(aval):
             self._type = self._type.update(dtype=np.dtype(np.float32))
         is_sum = isinstance(node, Op) and node.name == "reduce_sum" and self._join == "add"
         is_exact = not is_sum or not jnp.issubdtype(aval.dtype, jnp.inexact)

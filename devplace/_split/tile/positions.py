@@ -32,11 +32,6 @@ def ways(node: Op, cuts_of: CutsOf) -> Iterator[Way]:
     return rule(node, cuts_of) if rule else iter(())
 
 
-def shifted(rows: Array, shift: Shift) -> Array:
-    """The operand's rows for some of the result's. Where it has none, the nearest will do."""
-    return jnp.clip(rows * shift.scale + shift.offset, 0, shift.length - 1)
-
-
 def _along_axis(rows: Array, cut: Cut, shape: Shape) -> Array:
     """The positions that some rows take up along the whole axis."""
     outer, length, inner = cut.spread(shape)[cut.axis : cut.axis + 3]
@@ -47,7 +42,7 @@ def _along_axis(rows: Array, cut: Cut, shape: Shape) -> Array:
     return ((first * length + lax.broadcast_in_dim(rows, tile, [1])) * inner + last).ravel()
 
 
-def _with(items: Sequence[object], axis: int, item: object) -> tuple:
+def with_item(items: Sequence[object], axis: int, item: object) -> tuple:
     return (*items[:axis], item, *items[axis + 1 :])
 
 
@@ -56,7 +51,7 @@ def _iota(node: Op, cuts_of: CutsOf) -> Iterator[Way]:
 
     def work(cut: Cut, rows: Array) -> list[Array]:
         numbers = _along_axis(rows, cut, aval.shape).astype(aval.dtype)
-        return [lax.broadcast_in_dim(numbers, _with(aval.shape, axis, len(numbers)), [axis])]
+        return [lax.broadcast_in_dim(numbers, with_item(aval.shape, axis, len(numbers)), [axis])]
 
     for cut in cuts_of(aval.shape, axis):
         yield Way(node, cut.length, (), (cut,), work=functools.partial(work, cut))
@@ -72,7 +67,7 @@ def _random_bits(node: Op, cuts_of: CutsOf) -> Iterator[Way]:
     def work(cut: Cut, rows: Array, key: Array) -> list[Array]:
         numbers = {axis: lax.iota(np.uint32, aval.shape[axis]) for axis in drawn}
         numbers[cut.axis] = _along_axis(rows, cut, aval.shape).astype(np.uint32)
-        shape = _with(aval.shape, cut.axis, len(numbers[cut.axis]))
+        shape = with_item(aval.shape, cut.axis, len(numbers[cut.axis]))
         data = jax.random.key_data(key)
         halves = [lax.broadcast_in_dim(data[..., i], shape, range(key.ndim)) for i in (0, 1)]
         counter = _flat_positions(numbers, aval.shape, shape)
@@ -136,8 +131,8 @@ def _slice(node: Op, cuts_of: CutsOf) -> Iterator[Way]:
     strides = node.eqn.params["strides"] or (1,) * len(starts)
 
     def work(axis: int, rows: Array, x: Array) -> Array:
-        ends = _with(starts, axis, 0), _with(limits, axis, len(rows))
-        return lax.slice(x, *ends, _with(strides, axis, 1))
+        ends = with_item(starts, axis, 0), with_item(limits, axis, len(rows))
+        return lax.slice(x, *ends, with_item(strides, axis, 1))
 
     for axis in _unaligned(node):
         yield _shifting(node, axis, [(int(strides[axis]), int(starts[axis]))], work)
@@ -151,7 +146,7 @@ def _rev(node: Op, cuts_of: CutsOf) -> Iterator[Way]:
         yield _shifting(node, axis, [(-1, node.inputs[0].aval.shape[axis] - 1)], work)
 
 
-def _where_rows(is_chosen: Array, axis: int, x: Array, other: Array) -> Array:
+def where_rows(is_chosen: Array, axis: int, x: Array, other: Array) -> Array:
     chosen = lax.broadcast_in_dim(is_chosen, x.shape, [axis])
     return lax.select(chosen, x, jnp.broadcast_to(other, x.shape))
 
@@ -161,8 +156,8 @@ def _pad(node: Op, cuts_of: CutsOf) -> Iterator[Way]:
 
     def work(axis: int, rows: Array, x: Array, fill: Array) -> Array:
         first = int(padding[axis][0])
-        padded = lax.pad(x, fill, _with(padding, axis, (0, 0, 0)))
-        return _where_rows((rows >= first) & (rows < first + shape[axis]), axis, padded, fill)
+        padded = lax.pad(x, fill, with_item(padding, axis, (0, 0, 0)))
+        return where_rows((rows >= first) & (rows < first + shape[axis]), axis, padded, fill)
 
     for axis in _unaligned(node):
         if padding[axis][2] == 0:
@@ -175,7 +170,7 @@ def _concatenate(node: Op, cuts_of: CutsOf) -> Iterator[Way]:
 
     def work(axis: int, rows: Array, joined: Array, *others: Array) -> Array:
         for start, x in zip(starts[1:], others, strict=True):
-            joined = _where_rows(rows >= start, axis, x, joined)
+            joined = where_rows(rows >= start, axis, x, joined)
         return joined
 
     if len(starts) <= 4:  # Each trip computes a tile of every operand.

@@ -24,6 +24,7 @@ from devplace._split import rows
 from devplace._split.graph import Graph, Node, Op, Reason, Send, Value
 from devplace._split.prune import prune
 from devplace._split.tile.fusion import Fusion, fused
+from devplace._split.tile.inward import moved_inward
 from devplace._split.tile.loops import Tiles, loop_for
 from devplace._split.tile.transient import Sizes, Spilling, Transients
 from devplace._split.tile.ways import Ways, is_plain
@@ -35,6 +36,8 @@ _ENOUGH_ROWS = 256
 """A product with fewer rows is slow, so up to these a trip may hold three times as much."""
 _LEAST_BYTES = 2048
 """No value of this size or less is worth tiling, and no trip is made to hold less."""
+_WORTHWHILE = 0.8
+"""A schedule that repeats more work is taken if it holds less than this share of the other's."""
 _MOST_NESTED = 3
 _DEPTHS = math.inf, 48, 12
 _MOST_REPEATS = 8
@@ -70,11 +73,18 @@ class _Tiler:
     spilling: Spilling | None
 
     def graph(self, graph: Graph, room: float, nesting: int) -> Graph:
-        schedule = _Schedule(graph.nodes, _held(graph.nodes, graph.results), self.spilling)
+        schedule = self._as_written(graph)
         if self._is_too_large(graph, schedule.held, room):
             opened = _opened(_without_idle_transfers(graph, self.home), self._is_free, {})
             if best := self._best(opened, room):
                 graph, schedule = opened, best
+            # Each trip then repeats work, so this comes last. With spilling, the value can stream.
+            has_bodies = any(node.bodies for node in opened.nodes)
+            if has_bodies and max(schedule.held) > room and not self.spilling:
+                moved = moved_inward(opened, room / 4, self._is_free)
+                best = self._best(moved, room) or self._as_written(moved)
+                if max(best.held) < _WORTHWHILE * max(schedule.held):
+                    graph, schedule = moved, best
         nodes, inner = list[Node](), _Tiler(self.home, schedule.spilling)
         for item, held in zip(schedule.items, schedule.held, strict=True):
             left = room if self.spilling else max(room - held, room / 8)
@@ -86,6 +96,9 @@ class _Tiler:
             else:
                 nodes.append(item)
         return graph if tuple(nodes) == graph.nodes else graph.having(nodes)
+
+    def _as_written(self, graph: Graph) -> _Schedule:
+        return _Schedule(graph.nodes, _held(graph.nodes, graph.results), self.spilling)
 
     def _is_too_large(self, graph: Graph, held: list[int], room: float) -> bool:
         if not self.spilling:
@@ -113,7 +126,7 @@ class _Tiler:
             items = _needed(items, graph.results)
             spilling = self.spilling and self.spilling._replace(stored=frozenset(transients.stored))
             found = _Schedule(items, _held(items, graph.results), spilling)
-            if best is None or max(found.held) < 0.8 * max(best.held):
+            if best is None or max(found.held) < _WORTHWHILE * max(best.held):
                 best = found
             elif large < room / 64:
                 break
@@ -123,15 +136,18 @@ class _Tiler:
 
     def _loop(self, fusion: Fusion, room: float, nesting: int) -> list[Node]:
         row_bytes, shared = fusion.row_bytes(), [*fusion.whole, *fusion.sums]
+        halos = max(fusion.nbytes(1) - row_bytes, 0)
         if self.spilling:  # The rest is for what stays at home, and for the tiles that cross.
             free, is_too_wide = room / 4, any(v.nbytes > room / 4 for v in shared)
         else:  # A trip's share of a sum exists beside the sum.
             share = max((v.nbytes for v in fusion.sums), default=0)
             free, is_too_wide = max(room - share, room / 8), False
-        most = free
+        # Halos are computed again in each trip, so they should be the smaller part of it.
+        is_too_wide |= halos > free / 2
+        most = free = max(free - halos, free / 2)
         if self.home.is_cpu:
             enough = min(_ENOUGH_ROWS * row_bytes, 3 * CACHED_BYTES)
-            most = min(free, max(CACHED_BYTES, enough, 2 * avals.total(shared)))
+            most = min(free, max(CACHED_BYTES, enough, 2 * avals.total(shared), 4 * halos))
         count = _rows(fusion.length, max(most, _LEAST_BYTES) / row_bytes)
         if (row_bytes <= free and not is_too_wide) or nesting + 1 == _MOST_NESTED:
             return loop_for(fusion, count)

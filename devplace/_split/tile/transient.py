@@ -14,13 +14,15 @@ from devplace._core import avals, sites
 from devplace._core.operations import Kind
 from devplace._core.sites import Site
 from devplace._split.graph import Graph, Node, Op, Value
-from devplace._split.tile.cuts import Cut, Way, operands_of
+from devplace._split.tile.cuts import Cut, Halo, Shift, Way, operands_of
 from devplace._split.tile.ways import Ways
 from devplace._split.walks import makers_of, readers_of, upstream
 
 _PARTS = "slice", "dynamic_slice", "take_row"
 MOST_SHIFTS = 3
 """How often rows may be shifted on their way to a tile. A stencil triples the tiles each time."""
+_MOST_HALO = 1 / 12
+"""A run of convolutions ends in a kept value once its windows span this share of an axis."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +58,17 @@ class _Need(NamedTuple):
     whole: frozenset[Value] = frozenset()
     """The transient or streamed values that must then be whole."""
     shifts: int = 0
+    halo: float = 0
+    """The share of an axis that neighbouring tiles have in common, at the start of their work."""
+
+    def through(self, shift: Shift | Halo | None) -> "_Need | None":
+        """The same for a reader that shifts the rows, unless that would be too much."""
+        if isinstance(shift, Halo):
+            halo = self.halo + shift.count(1) / shift.length
+            return self._replace(halo=halo) if halo <= _MOST_HALO or not self.halo else None
+        if shift and (self.shifts == MOST_SHIFTS or (self.halo and shift.scale != 1)):
+            return None
+        return self._replace(shifts=self.shifts + bool(shift))
 
 
 class Transients:
@@ -151,18 +164,21 @@ class Transients:
         return sum(v.nbytes for v in values if v in self.values or self.is_streamed(v))
 
     def _need(self, way: Way) -> _Need:
-        whole, shifts = {v for v in way.shares() if self.is_streamed(v)}, 0
+        whole, shifts, halo = {v for v in way.shares() if self.is_streamed(v)}, 0, 0.0
         for value, cut, shift in way.needs():
+            if isinstance(shift, Halo):
+                halo = max(halo, shift.count(1) / shift.length)
             if value not in self.values:
                 whole.update([value] if not cut and self.is_streamed(value) else ())
                 continue
             need = self._needs[value].get(cut) if cut else None
-            count = need.shifts + bool(shift) if need else 0
-            if need and count <= MOST_SHIFTS and self._bytes(need.whole) < value.nbytes:
-                whole, shifts = whole | need.whole, max(shifts, count)
+            need = need and need.through(shift)
+            if need and self._bytes(need.whole) < value.nbytes:
+                whole |= need.whole
+                shifts, halo = max(shifts, need.shifts), max(halo, need.halo)
             else:
                 whole.add(value)
-        return _Need(frozenset(whole), shifts)
+        return _Need(frozenset(whole), shifts, halo)
 
     def _least_for(self, node: Node) -> Collection[Value]:
         """What must be kept for a node that makes a kept value."""

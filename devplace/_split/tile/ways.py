@@ -1,7 +1,7 @@
 """The analysis of rows: the ways in which each node can be done in slices.
 
-An operation has the alignments and reductions that the table gives it, and those of `positions`.
-A loop or a branch has a way if one cut of its arrays is consistent through all of its body:
+An operation has the alignments and reductions that the table gives it, and those of `positions`
+and `windows`. A loop or a branch has a way if one cut of its arrays is consistent through its body:
 
     for w in ws: h = tanh(h @ w)         # By the rows of h. Its columns meet in the product.
     for w in ws: h = h - h.mean(0)       # Not by rows, since each trip needs a sum of them all.
@@ -16,7 +16,7 @@ import numpy as np
 from devplace._core import avals, liveness, operations
 from devplace._core.operations import Kind
 from devplace._split.graph import Branch, Loop, Node, Op, Role, Value, variables
-from devplace._split.tile import positions
+from devplace._split.tile import positions, windows
 from devplace._split.tile.cuts import INTO, SAME, Cut, Shape, Way, operands_of
 from devplace._split.walks import joins, walk
 
@@ -55,7 +55,8 @@ class Ways:
             if not is_plain(node):
                 self._known[node] = []
             elif isinstance(node, Op):
-                self._known[node] = [*self._of_op(node), *positions.ways(node, self._cuts_of)]
+                by_position = positions.ways(node, self._cuts_of)
+                self._known[node] = [*self._of_op(node), *by_position, *windows.ways(node)]
             else:
                 self._known[node] = [*self._of_control(node)]
         return self._known[node]
