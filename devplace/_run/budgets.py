@@ -137,14 +137,11 @@ class Search:
         grains = (
             (max(int(limit) // a, finest), max(int(limit) // b, finest // 16)) for a, b in _GRAINS
         )
-        coarser = None
+        coarser, in_tiles = None, at_home.seconds(self.speeds()) if tiles else math.inf
         for grain, trip in dict.fromkeys(grains):
             attempt = _Attempt(self, movable, grain, trip, limit)
-            if tiles:
-                is_beaten = (
-                    at_home.seconds(self.speeds()) > _WORTH_CROSSING * attempt.planner.seconds()
-                )
-                return (attempt.within(limit) if is_beaten else None) or tiles
+            if tiles and in_tiles <= _WORTH_CROSSING * attempt.planner.seconds():
+                break
             found = attempt.within(limit)
             if found and coarser:
                 return min(coarser, found, key=lambda outcome: outcome.plan.seconds)
@@ -153,8 +150,8 @@ class Search:
             if found and not (missed and found.plan.seconds > _CLIFF * missed.seconds):
                 return found
             coarser = coarser or found
-        if coarser:
-            return coarser
+        if found := coarser or tiles:
+            return found
         last = _Attempt(self, movable, finest, finest // 16, None)
         found = last.within(limit) or last.least()
         if found.peak.nbytes > limit and ends < found.peak.nbytes:

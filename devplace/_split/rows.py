@@ -30,7 +30,7 @@ def take_row(stack: Array, i: Array) -> Array:
 
 
 def put_row(stack: Array, row: Array, i: Array) -> Array:
-    rows = lax.expand_dims(row, [0])
+    rows = lax.broadcast_to_rank(row, stack.ndim)
     return lax.dynamic_update_slice(stack, rows, _corner(stack, i), allow_negative_indices=False)
 
 
