@@ -265,7 +265,8 @@ def test_another_jit_runs_the_plan_that_its_arguments_were_placed_for(donated, x
     xla.modules.clear()
     ps, y = f(ps, x)
     assert not xla.modules and f.plan(ps, x).main is plan.main
-    assert layers_at_home(ps, home) == staying >= (4 if donated else 2)
+    # On a GPU the next layer arrives early, and so takes the room of a fourth.
+    assert layers_at_home(ps, home) == staying >= (3 if donated else 2)
     assert_same(y, model("list")(weights("list"), x), 1e-3)
 
 

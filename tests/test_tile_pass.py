@@ -96,6 +96,14 @@ def test_each_step_and_its_gradient(step):
     assert loops(250_000, wide.gradient(wide.chain([step])), *wide.arguments())
 
 
+@pytest.fixture
+def with_convolutions():
+    try:
+        lax.conv(jnp.ones((1, 2, 9)), jnp.ones((2, 2, 3)), [1], "SAME")
+    except (SystemError, jax.errors.JaxRuntimeError):
+        pytest.skip("plain JAX cannot convolve on this device, which has no cuDNN")
+
+
 def window(draw):
     """A step along the last axis of a signal, which has 8 features before and after."""
     taps, stride, dilation, spread = (draw.choice([1, 1, 2, 3]) for _ in range(4))
@@ -120,7 +128,7 @@ def window(draw):
 
 @pytest.mark.quick_every(6)
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DEVPLACE_SEEDS", "12"))))
-def test_windows_along_one_long_signal(seed):
+def test_windows_along_one_long_signal(seed, with_convolutions):
     draw = random.Random(seed)
     steps = [window(draw) for _ in range(draw.randint(1, 4))]
 
@@ -139,7 +147,7 @@ def convolutions(loop):
     return sum("conv_general_dilated" in node.contents.primitives for node in loop.body.nodes)
 
 
-def test_skip_connections_compute_each_layer_once():
+def test_skip_connections_compute_each_layer_once(with_convolutions):
     def f(w, x):
         x = lax.conv(x, w[:, :1], [1], "SAME")
         for _ in range(5):
@@ -150,7 +158,7 @@ def test_skip_connections_compute_each_layer_once():
     assert convolutions(loop) == 6 and loop.tiling.axis == 2
 
 
-def test_a_narrow_kernels_gradient_is_summed_in_float32():
+def test_a_narrow_kernels_gradient_is_summed_in_float32(with_convolutions):
     def loss(w, x):
         return (lax.conv(x, w, [1], "VALID") ** 2).astype("float32").sum()
 
