@@ -84,6 +84,8 @@ class Fusion:
 
     def share_halos(self) -> None:
         """Drop the steps whose tiles lie within others. A skip connection makes many of those."""
+        if not any(step.way.has_halo for step in self.steps):
+            return
         alike: dict[Way, list[Step]] = collections.defaultdict(list)
         for step in sorted(self.steps, key=lambda step: -count_of(step.shifts, 1)):
             if len(step.way.results) > 1 or not step.writes() or step in self.results.values():
