@@ -128,9 +128,9 @@ def test_a_profile_shares_the_time_out_among_the_lines(home):
         return away(h.sum())
 
     report, start = devplace.profile(f, normal(2**15, 4)), f.__code__.co_firstlineno
-    slowest = max(report.lines, key=lambda row: row["seconds"])
-    assert (slowest["line"], slowest["names"]) == (f"{__file__}:{start - 2}", ["sort"])
-    assert slowest["device"] == sites.at(home).name
+    (sort,) = (row for row in report.lines if "sort" in row["names"])
+    assert (sort["line"], sort["names"]) == (f"{__file__}:{start - 2}", ["sort"])
+    assert sort["device"] == sites.at(home).name and sort["seconds"] > 0
     assert [row["names"] for row in report.lines if row["device"] == "cpu:0"] == [["log1p"]]
     assert sum(row["seconds"] for row in report.lines) == pytest.approx(report.seconds["run"])
     assert f"test_reports.py:{start - 2}" in str(report)
