@@ -17,7 +17,7 @@ from devplace._core.program import Program
 from devplace._run.compile import emit
 from devplace._split.flatten import flatten
 from devplace._split.policy import Policy
-from devplace._split.tile import positions
+from devplace._split.tile import positions, tiling
 from devplace._split.tile.cuts import Cut
 from devplace._split.tile.loops import Tiles
 from devplace._split.tile.tiling import tiled
@@ -248,3 +248,17 @@ def test_a_cut_follows_its_rows_through_a_reshape():
     assert Cut(1, 5).reshaped((2, 5, 3), (10, 3)) == Cut(0, 5)
     assert Cut(0, 5).reshaped((5, 4, 3), (20, 3)) == Cut(0, 5, inner=4)
     assert Cut(0, 10).reshaped((10, 3), (2, 5, 3)) is None
+
+
+@pytest.mark.parametrize("scales", [[1.0] * 6, [1.0, 1.0, 2.0, 1.0, 2.0, -1.0]])
+def test_layers_share_a_loop_only_if_it_is_the_same(scales, monkeypatch):
+    def f(ws, x):
+        for (a, b), scale in zip(ws, scales, strict=True):
+            x = jnp.sort(jnp.tanh(scale * (x @ a)) @ b, axis=0)
+        return x
+
+    written, write = [], tiling.loop_for
+    monkeypatch.setattr(tiling, "loop_for", lambda *args: written.append(1) or write(*args))
+    ws = [(normal(4, 256) / (i + 2), normal(256, 4) / 16) for i in range(6)]
+    assert len(loops(100_000, f, ws, normal(512, 4))) == 6
+    assert len(written) <= len(set(scales)) + 1  # The last layer has more room.

@@ -4,7 +4,6 @@ reachable([z], operands_of)                           # {x, y, z}, if z is made 
 held([Use([x], [y]), Use([y], [z])], size, kept=[z])  # [size(y), size(y) + size(z)]
 """
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
@@ -24,11 +23,11 @@ def held(uses: Sequence[Use[V]], size: Callable[[V], int], kept: Iterable[V] = (
     """The bytes held during each operation. A value is freed after its last read, unless `kept`."""
     last_read = {v: i for i, use in enumerate(uses) for v in use.reads}
     last_read.update(dict.fromkeys(kept, len(uses)))
-    freed, live, found = Counter[int](), 0, []
+    freed, live, found = [0] * (len(uses) + 1), 0, []
     for i, use in enumerate(uses):
         for value in use.writes:
-            live += size(value)
-            freed[last_read.get(value, i)] += size(value)
+            live += (nbytes := size(value))
+            freed[last_read.get(value, i)] += nbytes
         found.append(live + use.scratch)
         live -= freed[i]
     return found

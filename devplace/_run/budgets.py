@@ -31,6 +31,7 @@ from devplace._run import homes
 from devplace._run.in_tiles import InTiles, Outcome, Planned
 from devplace._run.move import calibration, copies, free_memory
 from devplace._split import describe, split
+from devplace._split.cut import timing
 from devplace._split.cut.steps import Run
 from devplace._split.memory.planner import Budgeted, Call, Choice, Planner
 from devplace._split.plan import Plan
@@ -50,6 +51,8 @@ _WORTH_CROSSING = 1.15
 """A plan in which nothing crosses is taken unless it is this much slower than another."""
 
 Compilable = Callable[[Plan], Plan]
+_Planning = tuple[Planner, Callable[[int, Choice], tuple[Plan, int]]]
+"""A planner, and what gives the plan and its own count for a policy's `trip` and a choice."""
 
 
 class Search:
@@ -138,8 +141,9 @@ class Search:
             (max(int(limit) // a, finest), max(int(limit) // b, finest // 16)) for a, b in _GRAINS
         )
         coarser, in_tiles = None, at_home.seconds(self.speeds()) if tiles else math.inf
-        for grain, trip in dict.fromkeys(grains):
-            attempt = _Attempt(self, movable, grain, trip, limit)
+        planning = functools.lru_cache(1)(lambda grain: self._planning(movable, grain, limit))
+        for grain, trip in dict.fromkeys(grains if limit > finest else ()):
+            attempt = _Attempt(self, planning(grain), trip, is_last=False)
             if tiles and in_tiles <= _WORTH_CROSSING * attempt.planner.seconds():
                 break
             found = attempt.within(limit)
@@ -152,7 +156,7 @@ class Search:
             coarser = coarser or found
         if found := coarser or tiles:
             return found
-        last = _Attempt(self, movable, finest, finest // 16, None)
+        last = _Attempt(self, self._planning(movable, finest, None), finest // 16, is_last=True)
         found = last.within(limit) or last.least()
         if found.peak.nbytes > limit and ends < found.peak.nbytes:
             return min(whole(), found, key=lambda outcome: outcome.peak.nbytes)
@@ -183,23 +187,21 @@ class Search:
         peak, plan = plan.peak_on(self._device), self._compilable(plan)
         return Outcome(plan, plan.peak_on(self._device) if peak.nbytes <= limit else peak)
 
-    def planning(
-        self, movable: Collection[int], grain: int, trip: int, limit: float | None
-    ) -> tuple[Planner, Callable[[Choice], tuple[Plan, int]]]:
-        """A planner, and what gives the plan for each of its choices, with its own count."""
+    def _planning(self, movable: Collection[int], grain: int, limit: float | None) -> _Planning:
         home, on_cpu = self._home.site, Location(sites.beside_host(), True)
         leaving = set(movable) - self._copyable
         assumed = [on_cpu if i in leaving else at for i, at in enumerate(self._arguments)]
-        policy = Budgeted(self._home, grain, trip)
+        policy = Budgeted(self._home, grain)
         draft = split.draft(self._program, policy, assumed, Source.here())
         starts = [at.site for at in assumed]
         call = Call(starts, movable, self._donated, draft.homing, self.speeds(), self._copyable)
         planner = Planner(draft.graph, policy, draft.parked, call, limit)
 
-        def plan_for(choice: Choice) -> tuple[Plan, int]:
+        def plan_for(trip: int, choice: Choice) -> tuple[Plan, int]:
             graph, starts, leaving, held = planner.apply(choice)
             arguments = [Location(site, site not in (home, HOST)) for site in starts]
-            done = draft._replace(graph=graph).leaving(leaving, on_cpu.site)
+            done = draft._replace(graph=graph, policy=Budgeted(self._home, grain, trip))
+            done = done.leaving(leaving, on_cpu.site)
             return split.finish(done, arguments, self._donated), held
 
         return planner, plan_for
@@ -216,8 +218,11 @@ class Search:
         if isinstance(step, Run):
             what, source = ", ".join(describe.main_operations(step.segment)), step.segment.source
         has_pins = bool(homes.targets_of(self._program))
+        # That leaves out overlap, which takes long to work out for a plan of such small steps.
+        speeds = least.plan.speeds
+        seconds = sum(timing.seconds(step, speeds) for step in least.plan.main.steps)
         fix = (
-            f"At that budget a call would take about {short_time(least.plan.seconds)}, and a larger"
+            f"At that budget a call could take {short_time(seconds)}, and a larger"
             " one may be far quicker. Raise the budget, or use a smaller batch"
             f"{', or drop an annotation that keeps an array whole' * has_pins}."
         )
@@ -235,14 +240,11 @@ class Search:
 
 
 class _Attempt:
-    """The plans of one planner."""
+    """The plans of one planner, with stages of one size."""
 
-    def __init__(
-        self, search: Search, movable: Collection[int], grain: int, trip: int, limit: float | None
-    ) -> None:
-        self._search = search
-        self.planner, plan_for = search.planning(movable, grain, trip, limit)
-        self._plan_for, self._is_last = functools.cache(plan_for), limit is None
+    def __init__(self, search: Search, planning: _Planning, trip: int, is_last: bool) -> None:
+        self._search, self._is_last, self.planner = search, is_last, planning[0]
+        self._plan_for = functools.cache(functools.partial(planning[1], trip))
         self.nearest_miss: Plan | None = None
         """The last of the planner's choices that has turned out to be over the limit."""
 
@@ -253,8 +255,11 @@ class _Attempt:
         """The leanest plan, or one with a little more room if that holds less. It can, since an
         operation may overwrite what was made at home, and not what was fetched for it.
         """
+        lean = self.leanest()
+        if all(10 * buffer.slot.nbytes < lean.peak.nbytes for buffer in lean.peak.alive):
+            return lean
         roomier = self.planner.choose(1.5 * self.planner.leanest().held)
-        both = self.leanest(), self._search.measured(self._plan_for(roomier)[0])
+        both = lean, self._search.measured(self._plan_for(roomier)[0])
         return min(both, key=lambda outcome: outcome.peak.nbytes)
 
     def within(self, limit: float) -> Outcome | None:

@@ -49,10 +49,10 @@ class Value:
     """The data of a constant that is placed once, and passed to the segments that read it."""
     parts: tuple["Value", ...] = ()
     """The small values that this one carries across a hop, if it is a bundle."""
+    nbytes: int = dataclasses.field(init=False, repr=False)
 
-    @property
-    def nbytes(self) -> int:
-        return avals.nbytes(self.aval)
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "nbytes", avals.nbytes(self.aval))
 
     def with_rows(self, axis: int | None, count: int) -> "Value":
         """A new value for a part of this one."""

@@ -52,8 +52,8 @@ def renamed(node: Node, names: Mapping[Value, Value]) -> Node:
 
 
 def copied(graph: Graph, names: dict[Value, Value]) -> Graph:
-    """An equal graph with values of its own, which are added to `names`."""
-    names |= {v: Value(v.aval) for v in (*graph.params, *makers_of(graph.nodes))}
+    """An equal graph with the values in `names`. Those that it makes and that lacks are added."""
+    names |= {v: Value(v.aval) for v in (*graph.params, *makers_of(graph.nodes)) if v not in names}
     nodes = (inside(renamed(node, names), lambda body: copied(body, names)) for node in graph.nodes)
     made = tuple(node.replace(outputs=(*map(names.get, node.outputs),)) for node in nodes)
     params, results = ((*(names.get(v, v) for v in vs),) for vs in (graph.params, graph.results))

@@ -27,7 +27,6 @@ from devplace._run.compile import host_segments
 from devplace._run.compile.emit import emit, emit_with_kernels, explaining_failure, mesh_for
 from devplace._run.move import meshes, remote, routes
 from devplace._split import describe
-from devplace._split.cut.segment_keys import key_of
 from devplace._split.cut.steps import Run, Segment
 from devplace._split.graph import Op
 from devplace._split.walks import walk
@@ -219,7 +218,7 @@ _executables = Shared()
 def executable(step: Run, options: Options, kind: type[Executable] | None = None) -> Executable:
     """The executable for a step: of the kind that the table has, unless one is given."""
     kind = kind or _TABLE[type(step.site)]
-    key = kind, key_of(step.segment), step.donated, options, traces.configuration()
+    key = kind, step.segment.key(), step.donated, options, traces.configuration()
     return _executables.get(key, lambda: kind(step, options))
 
 

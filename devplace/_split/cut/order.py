@@ -21,7 +21,7 @@ Every edge leads to a turn that is issued earlier, so following them cannot dead
 import dataclasses
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, MutableSequence, Sequence
 from typing import Any, Generic, TypeVar
 
 from devplace._core.sites import Site
@@ -60,7 +60,8 @@ class Version:
     """One array that a slot holds. A loop gives the slots of its body new ones in each trip."""
 
     def __init__(self, maker: "Turn | None" = None) -> None:
-        self.maker, self.readers = maker, deque[Turn]()
+        self.maker = maker
+        self.readers: list[Turn] = []
 
 
 class Turn:
@@ -166,8 +167,10 @@ class Order(Generic[T]):
     def _issued(self, turn: T) -> T:
         traits, awaits = turn.traits, turn.awaits
         turn.number = next(self._numbers)
-        for site, number in (pair for t in turn.after for pair in t.awaits.items()):
-            awaits[site] = max(number, awaits.get(site, -1))
+        for earlier in turn.after:
+            for site, number in earlier.awaits.items():
+                if number > awaits.get(site, -1):
+                    awaits[site] = number
         for site in traits.launches:
             turn.behind += [c for c in self._copies.pop(site, ()) if _is_prompt(c, turn, site)]
         for site in traits.copies:
@@ -181,7 +184,7 @@ def _is_prompt(copy: Turn, launch: Turn, gpu: Site) -> bool:
     return all(site == gpu or n <= launch.awaits.get(site, -1) for site, n in copy.awaits.items())
 
 
-def _remember(turns: deque[Turn], turn: Turn) -> None:
+def _remember(turns: MutableSequence[Turn], turn: Turn) -> None:
     while turns and turns[0].has_ended:
-        turns.popleft()
+        del turns[0]
     turns.append(turn)

@@ -9,7 +9,7 @@ runs. Each buffer counts from the earliest moment that the edges of `order` allo
 import bisect
 import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from devplace._compat.types import Device
@@ -31,8 +31,8 @@ _MOST_LISTED = 8
 @dataclasses.dataclass(eq=False)
 class Buffer:
     slot: Slot
-    origin: str
-    """Such as "an argument", or the line that made it."""
+    origin: str | tuple[Step, int]
+    """Such as "an argument", or the step that made it, with its position among the outputs."""
 
     def bytes_on(self, device: Device) -> int:
         site = self.slot.site
@@ -40,7 +40,8 @@ class Buffer:
         return self.slot.nbytes if device in held_by.devices else 0
 
     def __str__(self) -> str:
-        return f"{avals.describe(self.slot.aval)}, {self.origin}"
+        origin = self.origin if isinstance(self.origin, str) else _origin(*self.origin)
+        return f"{avals.describe(self.slot.aval)}, {origin}"
 
 
 class Moment(NamedTuple):
@@ -92,9 +93,13 @@ class Replay:
         step, now, buffers = turn.step, len(self._uses), self._buffers
         reads = {slot: buffers[x] for slot, x in turn.inputs.items() if x in buffers}
         follows: dict[Site, int] = {}
-        for site, moment in (p for t in turn.after for p in self._follows[t.number].items()):
-            follows[site] = max(moment, follows.get(site, 0))
-        start, made, spare = self._earliest(turn, follows), list[Buffer](), list[Buffer]()
+        for earlier in turn.after:
+            for site, moment in self._follows[earlier.number].items():
+                if moment > follows.get(site, 0):
+                    follows[site] = moment
+        start = self._earliest(turn, follows)
+        made: list[Buffer] = []
+        spare: list[Buffer] = []
         if isinstance(step, Run):
             spare = [reads[step.inputs[i]] for i in _overwritten(step) if step.inputs[i] in reads]
             follows[step.site] = now
@@ -102,10 +107,10 @@ class Replay:
             self._last_mark.update(dict.fromkeys(turn.traits.marks, now))
             if turn.traits.writes_much:
                 self._end_moves(turn, step.site)
-        for slot, x, origin in zip(step.outputs, turn.outputs, _origins(step), strict=True):
+        for at, (slot, x) in enumerate(zip(step.outputs, turn.outputs, strict=True)):
             size = self._slots[slot].nbytes
             reused = next((b for b in spare if b.slot.nbytes == size), None)
-            buffers[x] = reused or Buffer(_held_at(step, self._slots[slot]), origin)
+            buffers[x] = reused or Buffer(_held_at(step, self._slots[slot]), (step, at))
             spare.remove(reused) if reused else made.append(buffers[x])
         if isinstance(step, Move):
             self._sent.update(reads.values())
@@ -198,11 +203,10 @@ def _line(source: Source) -> str:
     return words.short_lines([str(source)])
 
 
-def _origins(step: Step) -> Iterator[str]:
+def _origin(step: Step, at: int) -> str:
+    if isinstance(step, Move):
+        transfer = step.transfers[at]
+        return f"moved from {transfer.start.name} for {_line(transfer.needed_at)}"
     if isinstance(step, Run):
-        makers = makers_of(step.segment.nodes)
-        yield from (f"made at {_line(makers[v].source)}" for v in step.segment.outputs)
-    elif isinstance(step, Move):
-        yield from (f"moved from {t.start.name} for {_line(t.needed_at)}" for t in step.transfers)
-    elif isinstance(step, Call):
-        yield from [f"made at {_line(step.node.source)}"] * len(step.outputs)
+        return f"made at {_line(makers_of(step.segment.nodes)[step.segment.outputs[at]].source)}"
+    return f"made at {_line(step.node.source)}" if isinstance(step, Call) else "made earlier"

@@ -7,17 +7,19 @@ Free(slots=(1,))
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 
 import jax
 
 from devplace._compat.types import Aval, Device, Effect, Eqn, Mesh
 from devplace._core import avals, survey
 from devplace._core.errors import Source
+from devplace._core.fingerprint import Fingerprint
 from devplace._core.sites import Site
 from devplace._core.survey import Trait
 from devplace._keep.fetches import is_fetch
 from devplace._kernels import limits
+from devplace._split import structure, walks
 from devplace._split.graph import Loop, Node, Op, Python, Reason, Record, Role, Value
 
 Slots = tuple[int, ...]
@@ -104,6 +106,14 @@ class Segment(Record):
             avals.is_wide(v.aval) for v in self.inputs
         )
         return is_wide or jax.config.jax_enable_x64
+
+    def key(self, of_literal: Callable[[Value], Hashable] = structure.of_literal) -> Hashable:
+        """It is equal for segments that compute the same thing, which can share an executable."""
+        found = structure.Structure(of_literal)
+        parts = [self.site, found.of_values(self.inputs)]
+        for node in walks.walk(self.nodes):
+            parts += [found.of_node(node), bool(self.kernels) and may_use_kernels(node)]
+        return Fingerprint(*parts, found.of_values(self.outputs))
 
     @property
     def source(self) -> Source:

@@ -64,7 +64,7 @@ class Budgeted(Policy):
     """The policy under a budget. Its sizes are shares of `grain`, which is about the budget."""
 
     grain: int
-    trip: int
+    trip: int = 0
     """The most that one trip of a loop may fetch or park at once."""
 
     streams = True

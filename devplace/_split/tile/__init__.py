@@ -16,5 +16,6 @@ other is *kept*. A transient value is computed again in each loop that needs it.
 | `transient` | Chooses the transient values |
 | `fusion` | Gathers the work on them into as few loops as it can |
 | `loops` | Writes those loops |
+| `repeats` | Copies a loop for each further layer that has the same one |
 | `tiling` | Calls these in order, and sizes the tiles |
 """

@@ -13,7 +13,7 @@ when the loop has ended. Of the first sink's ways, the one that takes in the mos
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from devplace._core import avals, liveness
@@ -21,7 +21,11 @@ from devplace._core.operations import Kind
 from devplace._split.graph import Node, Value
 from devplace._split.tile.cuts import Cut, Halo, Shift, Shifts, Way, count_of, extended
 from devplace._split.tile.transient import MOST_SHIFTS, Transients
-from devplace._split.walks import walk
+from devplace._split.walks import makers_of, walk
+
+_LOOKAHEAD = 256
+"""The search for a loop's next sink ends after so many values that would have to wait for the loop.
+Without an end, each layer's loops would look through all the other layers."""
 
 
 class Tile(NamedTuple):
@@ -139,24 +143,33 @@ def _inner_row_bytes(way: Way) -> int:
 
 def fused(nodes: Sequence[Node], transients: Transients, room: float) -> Iterator[Node | Fusion]:
     """The loops and the other nodes, in order. Those that make only transient values are gone."""
-    order = {node: at for at, node in enumerate(nodes)}
-    todo, at = [*nodes], 0
-    while at < len(todo):
-        node = todo[at]
+    order, done = {node: at for at, node in enumerate(nodes)}, set[Node]()
+    waiting = makers_of(nodes)
+
+    def pending(start: int) -> Iterator[Node]:
+        return (nodes[at] for at in range(start, len(nodes)) if nodes[at] not in done)
+
+    def settle(node: Node) -> None:
+        done.add(node)
+        for value in node.outputs:
+            waiting.pop(value, None)
+
+    for node in pending(0):
+        settle(node)
         if node not in transients.sinks:
             yield from [] if _is_transient(node, transients) else [node]
-            at += 1
             continue
-        later = todo[at + 1 :]
-        tried = (_Growth(transients, order, room).of(w, later) for w in transients.ways_of(node))
-        fusion = min(filter(None, tried), key=lambda f: _rank(f, transients, room))
+        grown = (
+            _Growth(transients, order, room).of(way, pending(order[node] + 1))
+            for way in transients.ways_of(node)
+        )
+        fusion = min(filter(None, grown), key=lambda f: _rank(f, transients, room))
         # What the loop reads is computed before it, wherever that was written.
-        waiting = {v: n for n in later for v in n.outputs}
-        early = _leading_to(fusion.reads, waiting)
-        yield from sorted(early, key=order.__getitem__)
+        early = sorted(_leading_to(fusion.reads, waiting), key=order.__getitem__)
+        yield from early
         yield fusion
-        done = {*early, *(step.way.node for step in fusion.results.values())}
-        todo, at = [n for n in later if n not in done], 0
+        for other in (*early, *(step.way.node for step in fusion.results.values())):
+            settle(other)
 
 
 def _is_transient(node: Node, transients: Transients) -> bool:
@@ -207,8 +220,9 @@ class _Growth:
         """The kept values that the loop has in tiles, or could have."""
         self._late = set[Value]()
         """What is known only after the loop."""
+        self._late_at_join = 0
 
-    def of(self, first: Way, later: Sequence[Node]) -> Fusion | None:
+    def of(self, first: Way, later: Iterable[Node]) -> Fusion | None:
         transients, late = self._transients, self._late
         self._fusion = fusion = Fusion(first.length)
         if not (part := self._pull(Step(first))):
@@ -216,6 +230,8 @@ class _Growth:
         fusion.merge(part[0])
         self._note(Step(first))
         for node in later:
+            if len(late) > self._late_at_join + _LOOKAHEAD:
+                break
             reads = node.reads
             if not late.isdisjoint(reads):
                 late.update(node.outputs)
@@ -255,6 +271,7 @@ class _Growth:
         if best:
             fusion.merge(best[2])
             self._note(Step(best[1]))
+            self._late_at_join = len(self._late)
         elif apart:  # It joins if a later sink asks for its tiles.
             self._note(Step(apart[0]))
         else:

@@ -26,6 +26,7 @@ from devplace._split.prune import prune
 from devplace._split.tile.fusion import Fusion, fused
 from devplace._split.tile.inward import moved_inward
 from devplace._split.tile.loops import Tiles, loop_for
+from devplace._split.tile.repeats import Repeats
 from devplace._split.tile.transient import Sizes, Spilling, Transients
 from devplace._split.tile.ways import Ways, is_plain
 from devplace._split.walks import inside, renamed, walk, without
@@ -50,7 +51,7 @@ def tiled(graph: Graph, home: Site, room: float, spilling: Spilling | None = Non
     With `spilling`, only huge values need be transient, which are those over a quarter of the room.
     Huge values that are kept are then read and written in slices, so that they can be on the CPU.
     """
-    result = _Tiler(home, spilling).graph(graph, max(room, _LEAST_BYTES), 0)
+    result = _Tiler(home, spilling, Repeats()).graph(graph, max(room, _LEAST_BYTES), 0)
     return graph if result is graph else prune(result)
 
 
@@ -71,6 +72,7 @@ class _Schedule(NamedTuple):
 class _Tiler:
     home: Site
     spilling: Spilling | None
+    repeats: Repeats
 
     def graph(self, graph: Graph, room: float, nesting: int) -> Graph:
         schedule = self._as_written(graph)
@@ -85,11 +87,12 @@ class _Tiler:
                 best = self._best(moved, room) or self._as_written(moved)
                 if max(best.held) < _WORTHWHILE * max(schedule.held):
                     graph, schedule = moved, best
-        nodes, inner = list[Node](), _Tiler(self.home, schedule.spilling)
+        nodes, inner = list[Node](), _Tiler(self.home, schedule.spilling, self.repeats)
         for item, held in zip(schedule.items, schedule.held, strict=True):
             left = room if self.spilling else max(room - held, room / 8)
             if isinstance(item, Fusion):
-                nodes += inner._loop(item, left, nesting)
+                write = functools.partial(inner._loop, item, left, nesting)
+                nodes += self.repeats.loop(item, inner.spilling, (left, nesting), write)
             elif item.bodies and not isinstance(item, Tiles):
                 bodies = tuple(inner.graph(body, left, nesting) for body in item.bodies)
                 nodes.append(item if bodies == item.bodies else item.replace(graphs=bodies))

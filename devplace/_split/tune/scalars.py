@@ -8,10 +8,10 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from devplace._core import avals, fingerprint
-from devplace._split.cut.segment_keys import key_of
+from devplace._core import avals
 from devplace._split.cut.steps import Segment
 from devplace._split.graph import Node, Value
+from devplace._split.structure import of_literal
 from devplace._split.walks import renamed
 
 _FEWEST = 4
@@ -24,11 +24,11 @@ def share_scalars(items: list[Segment | Node]) -> list[Segment | Node]:
     alike: dict[Hashable, list[Segment]] = defaultdict(list)
     for segment in segments:
         if _scalars(segment) and not any(node.bodies for node in segment.nodes):
-            alike[key_of(segment, _without_scalars)].append(segment)
+            alike[segment.key(_without_scalars)].append(segment)
     changed: dict[Segment | Node, Segment] = {}
     for family in (family for family in alike.values() if len(family) >= _FEWEST):
         columns = zip(*map(_scalars, family), strict=True)
-        varies = [len({_with_value(v) for v in column}) > 1 for column in columns]
+        varies = [len({of_literal(v) for v in column}) > 1 for column in columns]
         for segment in family if any(varies) else ():
             chosen = [v for v, flag in zip(_scalars(segment), varies, strict=True) if flag]
             names = {v: Value(v.aval, table=np.asarray(v.literal)) for v in chosen}
@@ -46,9 +46,5 @@ def _scalars(segment: Segment) -> list[Value]:
     return [v for node in segment.nodes for v in node.inputs if _is_scalar(v)]
 
 
-def _with_value(literal: Value) -> Hashable:
-    return fingerprint.of_constant(literal.literal, literal.aval)
-
-
 def _without_scalars(literal: Value) -> Hashable:
-    return literal.aval if _is_scalar(literal) else _with_value(literal)
+    return literal.aval if _is_scalar(literal) else of_literal(literal)
