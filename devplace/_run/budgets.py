@@ -265,7 +265,8 @@ class _Attempt:
     def within(self, limit: float) -> Outcome | None:
         """The plan that uses the most of a limit, of those tried. None if none is within it."""
         planner, least = self.planner, self.planner.leanest().held
-        if least > _HOPELESS * limit:
+        # The count can be too high, so the leanest plan has the last word.
+        if least > _HOPELESS * limit or (least > limit and self.leanest(limit).peak.nbytes > limit):
             return None
         best, room, tried = None, limit - planner.margin, set[Choice]()
         under = over = None  # The planner's count and the peak, of the nearest plan on each side.
