@@ -93,6 +93,16 @@ state, x = f.place((layers(), layers()), x)
 for _ in range(3):
     state, loss = jax.block_until_ready(f(state, x))
 """,
+    # The last call's results split the pool, and rows that are fetched once can take a whole part.
+    "rows that stay for a loop": """
+ws = [np.full((17, *shape), 1e-3, "f") for shape in [(535, 580), (580, 535)]]
+layers = lambda ws, h: lax.scan(lambda h, ws: (model(ws, h), None), h, ws)[0]
+budget, x = 28769613, jnp.ones((1, 535))
+sample = lambda ws, h: lax.scan(lambda h, _: (layers(ws, h), h), h, length=4)
+f = devplace.jit(sample, max_bytes=budget)
+for _ in range(10):
+    y = jax.block_until_ready(f(ws, x))
+""",
     "placed twice": """
 budget = 24 * LAYER
 ws, x = devplace.jit(model, max_bytes=budget).place(weights(32), x)
